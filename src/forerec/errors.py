@@ -1,0 +1,25 @@
+"""The errors that forerec raises on purpose."""
+
+
+class ForerecError(Exception):
+    """A failure whose message names its cause. The command line prints it without a traceback."""
+
+
+class InputError(ForerecError, ValueError):
+    """An argument, batch, file or setting is wrong."""
+
+
+class PlanError(InputError):
+    """No plan meets the constraints and budgets, or a plan does not fit the model."""
+
+
+class StorageError(ForerecError, OSError):
+    """Stored rows, a checkpoint or a run cannot be read or written."""
+
+
+class CollectiveError(ForerecError, RuntimeError):
+    """A collective failed: a peer reported an error, disagreed, timed out or died."""
+
+
+class UsageError(ForerecError, RuntimeError):
+    """Calls came in an order, or a combination, that cannot give the right result."""
