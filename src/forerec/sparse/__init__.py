@@ -1,0 +1,7 @@
+"""Jagged and keyed tensors, under TorchRec's names."""
+
+from forerec.sparse.jagged import JaggedTensor
+from forerec.sparse.keyed import KeyedTensor
+from forerec.sparse.keyed_jagged import KeyedJaggedTensor
+
+__all__ = ["JaggedTensor", "KeyedJaggedTensor", "KeyedTensor"]

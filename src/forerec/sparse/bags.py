@@ -1,0 +1,108 @@
+"""What both jagged types share: values, optional weights, and where each bag ends."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forerec.errors import InputError
+
+
+class Bags:
+    """Values cut into consecutive bags, by `lengths`, by `offsets`, or by both.
+
+    Whichever of the two is missing is worked out on first use, and kept. Construction reads no tensor's
+    contents: the embedding collections check those on every call.
+    """
+
+    def __init__(
+        self,
+        values: Tensor,
+        weights: Tensor | None = None,
+        lengths: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> None:
+        self._values = values
+        self._weights = weights
+        self._lengths = lengths
+        self._offsets = offsets
+        kind = type(self).__name__
+        if lengths is None and offsets is None:
+            raise InputError(f"a {kind} needs lengths or offsets, to say where each bag ends")
+        for name, part in self._parts().items():
+            if not isinstance(part, Tensor) and (part is not None or name == "values"):
+                raise InputError(f"a {kind}'s {name} must be a tensor, not {type(part).__name__}")
+
+    def _parts(self) -> dict[str, Any]:
+        """The four tensors or None, under the constructor's argument names."""
+        return {
+            "values": self._values,
+            "weights": self._weights,
+            "lengths": self._lengths,
+            "offsets": self._offsets,
+        }
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+        return {name: None if part is None else change(part) for name, part in self._parts().items()}
+
+    def values(self) -> Tensor:
+        return self._values
+
+    def weights(self) -> Tensor:
+        if self._weights is None:
+            raise InputError(f"this {type(self).__name__} has no weights; ask with weights_or_none()")
+        return self._weights
+
+    def weights_or_none(self) -> Tensor | None:
+        return self._weights
+
+    def lengths(self) -> Tensor:
+        """The number of values in each bag."""
+        if self._lengths is None:
+            self._lengths = self.offsets().diff()
+        return self._lengths
+
+    def lengths_or_none(self) -> Tensor | None:
+        return self._lengths
+
+    def offsets(self) -> Tensor:
+        """Where each bag starts, and then where the last one ends."""
+        if self._offsets is None:
+            lengths = self.lengths()
+            dtype = torch.int32 if lengths.dtype == torch.int32 else torch.int64
+            self._offsets = torch.nn.functional.pad(lengths.flatten().cumsum(0, dtype=dtype), (1, 0))
+        return self._offsets
+
+    def offsets_or_none(self) -> Tensor | None:
+        return self._offsets
+
+    def device(self) -> torch.device:
+        return self._values.device
+
+    def size_in_bytes(self) -> int:
+        return sum(part.nbytes for part in self._parts().values() if part is not None)
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """Keep the tensors' memory from reuse until the work now queued on `stream` is done."""
+        for part in self._parts().values():
+            if part is not None:
+                part.record_stream(stream)
+
+    def _describe(self) -> str:
+        return ", ".join(f"{name}={part!r}" for name, part in self._parts().items() if part is not None)
+
+
+def no_bags(
+    is_weighted: bool,
+    device: torch.device | str | None,
+    values_dtype: torch.dtype | None,
+    weights_dtype: torch.dtype | None,
+    lengths_dtype: torch.dtype,
+) -> dict[str, Any]:
+    """Constructor arguments for a jagged tensor that holds nothing."""
+    return {
+        "values": torch.empty(0, dtype=values_dtype, device=device),
+        "weights": torch.empty(0, dtype=weights_dtype, device=device) if is_weighted else None,
+        "lengths": torch.empty(0, dtype=lengths_dtype, device=device),
+    }

@@ -1,0 +1,109 @@
+"""Dense outputs of several features, side by side."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from forerec.errors import InputError
+from forerec.sparse.keys import Keys, refuse_unsupported
+
+
+class KeyedTensor(Keys):
+    """One tensor, of which each key owns `length_per_key` consecutive entries along `key_dim`."""
+
+    def __init__(
+        self,
+        keys: Sequence[str],
+        length_per_key: Sequence[int],
+        values: Tensor,
+        key_dim: int = 1,
+        **unsupported: object,
+    ) -> None:
+        refuse_unsupported("KeyedTensor", unsupported)
+        self._set_keys(keys)
+        self._length_per_key = list(length_per_key)
+        self._offset_per_key: list[int] | None = None
+        self._values = values
+        self._key_dim = key_dim
+        if len(self._keys) != len(self._length_per_key):
+            raise InputError(f"a KeyedTensor of {len(keys)} keys was given {len(length_per_key)} lengths")
+        if not -values.dim() <= key_dim < values.dim() or sum(length_per_key) != values.shape[key_dim]:
+            raise InputError(
+                f"a KeyedTensor's length_per_key adds up to {sum(length_per_key)} along dimension {key_dim}, "
+                f"but its values have the shape {list(values.shape)}"
+            )
+
+    @staticmethod
+    def from_tensor_list(
+        keys: Sequence[str], tensors: Sequence[Tensor], key_dim: int = 1, cat_dim: int = 1
+    ) -> "KeyedTensor":
+        lengths = [tensor.shape[key_dim] for tensor in tensors]
+        return KeyedTensor(keys, lengths, torch.cat(list(tensors), cat_dim), key_dim)
+
+    def values(self) -> Tensor:
+        return self._values
+
+    def key_dim(self) -> int:
+        return self._key_dim
+
+    def device(self) -> torch.device:
+        return self._values.device
+
+    def size_in_bytes(self) -> int:
+        return self._values.nbytes
+
+    def length_per_key(self) -> list[int]:
+        return self._length_per_key
+
+    def offset_per_key(self) -> list[int]:
+        if self._offset_per_key is None:
+            self._offset_per_key = list(accumulate(self._length_per_key, initial=0))
+        return self._offset_per_key
+
+    def __getitem__(self, key: str) -> Tensor:
+        index = self._index(key)
+        return self._values.narrow(self._key_dim, self.offset_per_key()[index], self._length_per_key[index])
+
+    def to_dict(self) -> dict[str, Tensor]:
+        """A view for each key. For many keys, its backward pass is cheaper than that of indexing each."""
+        return dict(zip(self._keys, self._values.split(self._length_per_key, self._key_dim), strict=True))
+
+    @staticmethod
+    def regroup(keyed_tensors: Sequence["KeyedTensor"], groups: Sequence[Sequence[str]]) -> list[Tensor]:
+        """For each group, its keys' entries side by side, from whichever tensor holds them."""
+        dims = {keyed._key_dim % keyed._values.dim() for keyed in keyed_tensors}
+        if len(dims) != 1:
+            raise InputError(f"regroup needs KeyedTensors that share one key_dim, not {sorted(dims)}")
+        parts = {key: part for keyed in keyed_tensors for key, part in keyed.to_dict().items()}
+        missing = [key for group in groups for key in group if key not in parts]
+        if missing:
+            raise KeyError(f"{missing[0]!r} is not one of the keys to regroup, {list(parts)}")
+        (dim,) = dims
+        return [torch.cat([parts[key] for key in group], dim) for group in groups]
+
+    @staticmethod
+    def regroup_as_dict(
+        keyed_tensors: Sequence["KeyedTensor"], groups: Sequence[Sequence[str]], keys: Sequence[str]
+    ) -> dict[str, Tensor]:
+        if len(groups) != len(keys):
+            raise InputError(f"regroup_as_dict was given {len(groups)} groups but {len(keys)} keys")
+        return dict(zip(keys, KeyedTensor.regroup(keyed_tensors, groups), strict=True))
+
+    def _with(self, values: Tensor) -> "KeyedTensor":
+        return KeyedTensor(self._keys, self._length_per_key, values, self._key_dim)
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "KeyedTensor":
+        return self._with(self._values.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "KeyedTensor":
+        return self._with(self._values.pin_memory())
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        self._values.record_stream(stream)
+
+    def __repr__(self) -> str:
+        return (
+            f"KeyedTensor(keys={self._keys}, length_per_key={self._length_per_key}, values={self._values!r})"
+        )

@@ -1,0 +1,240 @@
+"""A batch of several sparse features."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forerec.errors import InputError
+from forerec.sparse.bags import Bags, no_bags
+from forerec.sparse.jagged import JaggedTensor
+from forerec.sparse.keys import Keys, refuse_unsupported
+
+
+class KeyedJaggedTensor(Bags, Keys):
+    """`stride` bags for each key, key by key: bag `k * stride + b` is key `k` of sample `b`."""
+
+    def __init__(
+        self,
+        keys: Sequence[str],
+        values: Tensor,
+        weights: Tensor | None = None,
+        lengths: Tensor | None = None,
+        offsets: Tensor | None = None,
+        stride: int | None = None,
+        *,
+        length_per_key: Sequence[int] | None = None,
+        offset_per_key: Sequence[int] | None = None,
+        index_per_key: Mapping[str, int] | None = None,
+        **unsupported: object,
+    ) -> None:
+        refuse_unsupported("KeyedJaggedTensor", unsupported)
+        super().__init__(values, weights, lengths, offsets)
+        self._set_keys(keys)
+        self._stride = stride
+        # Sizes that the caller already knows spare a wait for the device.
+        self._length_per_key = None if length_per_key is None else list(length_per_key)
+        self._offset_per_key = None if offset_per_key is None else list(offset_per_key)
+        self._index_per_key = None if index_per_key is None else dict(index_per_key)
+        # Work done ahead for this very object. No copy, of any kind, takes it along.
+        self._prepared: dict[Any, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_prepared": {}}
+
+    @staticmethod
+    def from_offsets_sync(
+        keys: Sequence[str],
+        values: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None = None,
+        stride: int | None = None,
+        **further: Any,
+    ) -> "KeyedJaggedTensor":
+        return KeyedJaggedTensor(keys, values, weights, None, offsets, stride, **further).sync()
+
+    @staticmethod
+    def from_lengths_sync(
+        keys: Sequence[str],
+        values: Tensor,
+        lengths: Tensor,
+        weights: Tensor | None = None,
+        stride: int | None = None,
+        **further: Any,
+    ) -> "KeyedJaggedTensor":
+        return KeyedJaggedTensor(keys, values, weights, lengths, None, stride, **further).sync()
+
+    @staticmethod
+    def from_jt_dict(jt_dict: Mapping[str, JaggedTensor]) -> "KeyedJaggedTensor":
+        if not jt_dict:
+            return KeyedJaggedTensor.empty()
+        strides = {key: jagged.lengths().numel() for key, jagged in jt_dict.items()}
+        if len(set(strides.values())) > 1:
+            raise InputError(f"every feature needs the same batch size, but these differ: {strides}")
+        return _join(list(jt_dict), list(jt_dict.values()), max(strides.values()))
+
+    @staticmethod
+    def concat(kjt_list: Sequence["KeyedJaggedTensor"]) -> "KeyedJaggedTensor":
+        """The keys of several tensors, which describe the same samples."""
+        strides = [kjt.stride() for kjt in kjt_list]
+        if len(set(strides)) != 1:
+            raise InputError(f"concat needs one or more tensors of the same batch size, not of {strides}")
+        return _join([key for kjt in kjt_list for key in kjt._keys], kjt_list, strides[0])
+
+    @staticmethod
+    def empty(
+        is_weighted: bool = False,
+        device: torch.device | str | None = None,
+        values_dtype: torch.dtype | None = None,
+        weights_dtype: torch.dtype | None = None,
+        lengths_dtype: torch.dtype = torch.int32,
+    ) -> "KeyedJaggedTensor":
+        parts = no_bags(is_weighted, device, values_dtype, weights_dtype, lengths_dtype)
+        return KeyedJaggedTensor([], **parts, stride=0)
+
+    @staticmethod
+    def empty_like(kjt: "KeyedJaggedTensor") -> "KeyedJaggedTensor":
+        """No keys, with the same types, device and batch size."""
+        return kjt.permute([])
+
+    def stride(self) -> int:
+        """The batch size."""
+        if self._stride is None:
+            self._stride = self._bags() // len(self._keys) if self._keys else 0
+        return self._stride
+
+    def _bags(self) -> int:
+        return max(self.offsets().numel() - 1, 0) if self._lengths is None else self._lengths.numel()
+
+    def stride_per_key(self) -> list[int]:
+        return [self.stride()] * len(self._keys)
+
+    def stride_per_key_per_rank(self) -> list[list[int]]:
+        return []
+
+    def variable_stride_per_key(self) -> bool:
+        return False
+
+    def inverse_indices_or_none(self) -> None:
+        return None
+
+    def lengths_offset_per_key(self) -> list[int]:
+        return list(accumulate(self.stride_per_key(), initial=0))
+
+    def length_per_key(self) -> list[int]:
+        """How many values each key has. Meta tensors hold no lengths, so there every key has none."""
+        if self._length_per_key is None:
+            keys, stride = len(self._keys), self.stride()
+            if self._bags() != keys * stride:
+                raise InputError(
+                    f"{self._bags()} lengths cannot be {stride} bags for each of the features {self._keys}: "
+                    "give one length for every feature of every sample"
+                )
+            lengths = self.lengths().reshape(keys, stride)
+            self._length_per_key = [0] * keys if lengths.is_meta else lengths.sum(1).tolist()
+        return self._length_per_key
+
+    def length_per_key_or_none(self) -> list[int] | None:
+        return self._length_per_key
+
+    def offset_per_key(self) -> list[int]:
+        if self._offset_per_key is None:
+            self._offset_per_key = list(accumulate(self.length_per_key(), initial=0))
+        return self._offset_per_key
+
+    def offset_per_key_or_none(self) -> list[int] | None:
+        return self._offset_per_key
+
+    def sync(self) -> "KeyedJaggedTensor":
+        """Work out the per-key sizes now, which waits for the device."""
+        self.offset_per_key()
+        return self
+
+    def unsync(self) -> "KeyedJaggedTensor":
+        self._length_per_key = self._offset_per_key = None
+        return self
+
+    def _slice(self, first: int, stop: int) -> dict[str, Any]:
+        """Constructor arguments that view the keys from `first` up to `stop`."""
+        starts, stride = self.offset_per_key(), self.stride()
+        if starts[-1] != len(self._values) and not self._values.is_meta:
+            raise InputError(
+                f"the lengths of the features {self._keys} add up to {starts[-1]}, "
+                f"but there are {len(self._values)} values"
+            )
+        own = slice(starts[first], starts[stop])
+        return {
+            "values": self._values[own],
+            "weights": None if self._weights is None else self._weights[own],
+            "lengths": self.lengths().flatten()[first * stride : stop * stride],
+        }
+
+    def __getitem__(self, key: str) -> JaggedTensor:
+        index = self._index(key)
+        return JaggedTensor(**self._slice(index, index + 1))
+
+    def to_dict(self) -> dict[str, JaggedTensor]:
+        return {key: self[key] for key in self._keys}
+
+    def split(self, segments: Sequence[int]) -> list["KeyedJaggedTensor"]:
+        """Views of consecutive runs of keys, `segments[i]` keys in each."""
+        if min(segments, default=0) < 0 or sum(segments) > len(self._keys):
+            raise InputError(f"{len(self._keys)} keys cannot be split into runs of {list(segments)}")
+        return [
+            KeyedJaggedTensor(
+                self._keys[first:stop],
+                **self._slice(first, stop),
+                stride=self.stride(),
+                length_per_key=self.length_per_key()[first:stop],
+            )
+            for first, stop in pairwise(accumulate(segments, initial=0))
+        ]
+
+    def permute(self, indices: Sequence[int], indices_tensor: Tensor | None = None) -> "KeyedJaggedTensor":
+        """The keys at `indices`, which may repeat or omit some. `indices_tensor`, their copy, is not needed."""
+        for index in indices:
+            if not 0 <= index < len(self._keys):
+                raise InputError(f"cannot permute by {index}: it is not a position among {self._keys}")
+        runs = [(index, index + 1) for index in indices] or [(0, 0)]
+        parts = [Bags(**self._slice(*run)) for run in runs]
+        permuted = _join([self._keys[index] for index in indices], parts, self.stride())
+        permuted._length_per_key = [self.length_per_key()[index] for index in indices]
+        return permuted
+
+    def flatten_lengths(self) -> "KeyedJaggedTensor":
+        return self._with({**self._parts(), "lengths": self.lengths().flatten()})
+
+    def _with(self, parts: dict[str, Any]) -> "KeyedJaggedTensor":
+        return KeyedJaggedTensor(
+            self._keys, **parts, stride=self._stride, length_per_key=self._length_per_key
+        )
+
+    def to(
+        self, device: torch.device | str, non_blocking: bool = False, dtype: torch.dtype | None = None
+    ) -> "KeyedJaggedTensor":
+        """A new object on `device`. `dtype` is that of the weights."""
+        parts = self._map(lambda part: part.to(device, non_blocking=non_blocking))
+        if dtype is not None and self._weights is not None:
+            parts["weights"] = self._weights.to(device, dtype, non_blocking=non_blocking)
+        return self._with(parts)
+
+    def pin_memory(self) -> "KeyedJaggedTensor":
+        return self._with(self._map(Tensor.pin_memory))
+
+    def __repr__(self) -> str:
+        return f"KeyedJaggedTensor(keys={self._keys}, {self._describe()})"
+
+
+def _join(keys: list[str], parts: Sequence[Bags], stride: int) -> KeyedJaggedTensor:
+    weighted = {part.weights_or_none() is not None for part in parts}
+    if len(weighted) > 1:
+        raise InputError(f"only some of the features {keys} have weights; give the others weights of 1")
+    return KeyedJaggedTensor(
+        keys,
+        torch.cat([part.values() for part in parts]),
+        torch.cat([part.weights() for part in parts]) if True in weighted else None,
+        torch.cat([part.lengths().flatten() for part in parts]),
+        stride=stride,
+    )
