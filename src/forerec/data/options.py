@@ -1,0 +1,48 @@
+"""The settings of data preparation."""
+
+import math
+from dataclasses import dataclass
+
+from forerec.errors import InputError
+from forerec.specs import MAX_ROWS
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """How a log becomes features. Column names match in any case."""
+
+    label: str | None = None  # None takes the column named label, click, clicked, target or y.
+    positive_from: float | None = None  # label = value >= positive_from.
+    dense: tuple[str, ...] = ()
+    sparse: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    valid_fraction: float = 0.1  # Unused when there are validation files.
+    seed: int = 0
+    min_count: int = 2  # Rarer values share the row of unseen values.
+    max_vocabulary: int = 1_000_000  # A column with more values is hashed; 0 hashes every column.
+    hash_rows: int = 1_000_000  # The rows of a hashed column's table.
+    buckets: int = 16  # Each dense column also gives a sparse feature of this many quantiles; 0 gives none.
+    date_format: str | None = None  # A strptime format, for dates such as 01/02/2024.
+    skip_bad_rows: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("dense", "sparse", "ignore"):
+            names = getattr(self, name)
+            if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
+                raise InputError(f"{name} must be a list of column names, not {names!r}")
+            object.__setattr__(self, name, tuple(names))
+        for name, low, high in (
+            ("seed", -(2**63), 2**64 - 1),
+            ("min_count", 1, 2**31 - 1),
+            ("max_vocabulary", 0, 2**30),
+            ("hash_rows", 3, MAX_ROWS),
+            ("buckets", 0, 4096),
+        ):
+            value = getattr(self, name)
+            if not isinstance(value, int) or not low <= value <= high:
+                raise InputError(f"{name} must be an integer from {low:,} to {high:,}, not {value!r}")
+        if not isinstance(self.valid_fraction, int | float) or not 0 <= self.valid_fraction < 1:
+            raise InputError(f"valid_fraction must be at least 0 and below 1, not {self.valid_fraction!r}")
+        threshold = self.positive_from
+        if threshold is not None and not (isinstance(threshold, int | float) and math.isfinite(threshold)):
+            raise InputError(f"positive_from must be a finite number, not {threshold!r}")
