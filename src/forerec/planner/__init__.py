@@ -1,0 +1,10 @@
+"""Where tables should live: a pure function of their shapes, their access statistics and a topology."""
+
+from forerec.planner.access import Access
+from forerec.planner.constraint import Constraint
+from forerec.planner.plan import Plan
+from forerec.planner.planning import plan_tables
+from forerec.planner.sizes import format_size, parse_size
+from forerec.planner.topology import Topology
+
+__all__ = ["Access", "Constraint", "Plan", "Topology", "format_size", "parse_size", "plan_tables"]

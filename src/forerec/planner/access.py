@@ -1,0 +1,103 @@
+"""How often ids occur, and what follows from that: distinct ids in a batch, and misses in a cache."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from forerec.errors import PlanError
+from forerec.planner import checks
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Access:
+    """How one feature reads its table.
+
+    The k-th most frequent id occurs in proportion to k ** -exponent, so 0 is uniform. `coverage` replaces
+    that law by measurements: rising pairs of (k, the share of all ids that the k most frequent make up).
+    What its last pair leaves over is spread evenly over the table's other rows.
+    """
+
+    ids_per_bag: float = 1.0
+    exponent: float = 1.0
+    _: KW_ONLY
+    coverage: tuple[tuple[int, float], ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ids_per_bag", checks.number("ids_per_bag", self.ids_per_bag, 0, 1e9))
+        object.__setattr__(self, "exponent", checks.number("exponent", self.exponent, 0, 16))
+        try:
+            pairs = tuple(
+                (checks.integer("a count of ids", ids, 1), checks.number("a share", share, 0, 1))
+                for ids, share in self.coverage
+            )
+        except (TypeError, ValueError) as error:
+            raise PlanError(f"coverage must be pairs of (ids, share): {error}") from None
+        if any(a[0] >= b[0] or a[1] > b[1] for a, b in pairwise(pairs)):
+            raise PlanError(f"coverage must rise in both ids and share, not {pairs!r}")
+        object.__setattr__(self, "coverage", pairs)
+
+    @classmethod
+    def from_counts(cls, counts: ArrayLike, ids_per_bag: float = 1.0) -> Self:
+        """From how often each id occurred in a sample, in any order.
+
+        Ids not yet seen get the share of those seen once (the Good-Turing estimate).
+        """
+        given = np.asarray(counts)
+        if given.ndim != 1 or given.dtype.kind not in "iuf" or not np.all((given >= 0) & np.isfinite(given)):
+            raise PlanError("counts must be a flat list of numbers, each 0 or more")
+        seen = np.sort(given[given > 0].astype(np.float64))[::-1]
+        if not len(seen):
+            return cls(ids_per_bag, exponent=0.0)
+        running = np.cumsum(seen)
+        shares = running / (running[-1] + np.count_nonzero(seen == 1))
+        ends = _band_edges(len(seen))[1:].astype(np.int64)
+        return cls(ids_per_bag, coverage=tuple((int(end), float(shares[end - 1])) for end in ends))
+
+    def _covered(self, edges: Floats) -> Floats:
+        """The share of ids that fall on the `edges[i]` most frequent of a table's `edges[-1]` rows."""
+        if self.coverage:
+            points = [(0, 0.0), *(pair for pair in self.coverage if pair[0] < edges[-1]), (edges[-1], 1.0)]
+            return np.interp(edges, [ids for ids, _ in points], [share for _, share in points])
+        # Each band at its geometric middle: exact for the first ids, which are bands of one.
+        middles = np.sqrt((edges[:-1] + 1) * edges[1:])
+        running = np.cumsum(np.append(0.0, np.diff(edges) * middles**-self.exponent))
+        return running / running[-1]
+
+
+def _band_edges(rows: int) -> Floats:
+    """Cuts from 0 to `rows` into bands that grow by a quarter or less."""
+    steps = np.linspace(0, np.log(rows), int(np.log(rows) / np.log(1.25)) + 2)[:-1]
+    return np.unique(np.concatenate([[0.0], np.floor(np.exp(steps)), [float(rows)]]))
+
+
+class Popularity:
+    """A table's rows from most to least frequent, in bands of about equal frequency.
+
+    Features that share a table are taken to favour the same rows.
+    """
+
+    def __init__(self, rows: int, features: Sequence[Access]) -> None:
+        self.edges = _band_edges(rows)  # [bands + 1]
+        self.sizes = np.diff(self.edges)  # [bands]
+        self.ids_per_sample = sum(feature.ids_per_bag for feature in features)
+        self._rates = np.zeros_like(self.sizes)  # [bands]: how often one sample reads one row.
+        for feature in features:
+            self._rates += feature.ids_per_bag * np.diff(feature._covered(self.edges)) / self.sizes
+
+    def chances(self, samples: float) -> Floats:
+        """For each band, the chance that this many samples read a given row of it."""
+        if not self.ids_per_sample:
+            return self._rates
+        shares = np.minimum(self._rates / self.ids_per_sample, 1 - 1e-12)
+        ids = samples * self.ids_per_sample
+        return shares * ids if ids < 1 else -np.expm1(ids * np.log1p(-shares))
+
+    def distinct(self, samples: float, beyond: float = 0) -> float:
+        """The expected number of distinct rows read, not counting the `beyond` most frequent."""
+        return float(self.chances(samples) @ np.clip(self.edges[1:] - beyond, 0, self.sizes))

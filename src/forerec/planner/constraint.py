@@ -1,0 +1,77 @@
+"""What a user may fix about a table's placement."""
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from forerec.errors import PlanError
+from forerec.planner import checks
+from forerec.planner.topology import MAX_RANKS, Topology
+from forerec.specs import Exchange, Sharding, TableSpec, Tier
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """Choices for one table; the planner makes the rest.
+
+    `cache_rows` is per shard, and implies a cached tier. `ranks` are the ranks that may hold shards:
+    `row`, `column` and `grid` spread over all of them, as far as the table's size allows.
+    """
+
+    sharding: Sharding | None = None
+    tier: Tier | None = None
+    cache_rows: int | None = None
+    exchange: Exchange | None = None
+    ranks: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        for label, kind in (("sharding", Sharding), ("tier", Tier), ("exchange", Exchange)):
+            checks.choice(label, getattr(self, label), (*get_args(kind), None))
+        if self.cache_rows is not None:
+            object.__setattr__(self, "cache_rows", checks.integer("cache_rows", self.cache_rows, 1))
+        if self.ranks is not None:
+            given = self.ranks if isinstance(self.ranks, Iterable) else ()
+            ranks = tuple(checks.integer("a rank", rank, 0, MAX_RANKS - 1) for rank in given)
+            if not ranks or len(set(ranks)) != len(ranks):
+                raise PlanError(f"ranks must be a list of one or more distinct ranks, not {self.ranks!r}")
+            object.__setattr__(self, "ranks", ranks)
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> PlanError:
+    names = sorted(set(known))
+    near = difflib.get_close_matches(str(name), names, n=1)
+    listed = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
+    hint = f"did you mean {near[0]!r}?" if near else f"it has {listed or 'none'}"
+    return PlanError(f"the model has no {what} {name!r}; {hint}")
+
+
+def match_constraints(
+    specs: Sequence[TableSpec], constraints: Mapping[str, Constraint], topology: Topology
+) -> list[Constraint]:
+    """One constraint per table. A bare name covers every table of that name, and a full key overrides it."""
+    known = {spec.key for spec in specs} | {spec.name for spec in specs}
+    for name, constraint in constraints.items():
+        if name not in known:
+            raise unknown_name("table", name, known)
+        if not isinstance(constraint, Constraint):
+            raise PlanError(f"table {name!r}: expected a forerec.Constraint, not {constraint!r}")
+        if conflict := _conflict(constraint, topology):
+            raise PlanError(f"table {name!r}: {conflict}")
+    free = Constraint()
+    return [constraints.get(spec.key) or constraints.get(spec.name, free) for spec in specs]
+
+
+def _conflict(constraint: Constraint, topology: Topology) -> str | None:
+    ranks = constraint.ranks or range(topology.world_size)
+    if max(ranks) >= topology.world_size:
+        return f"there is no rank {max(ranks)}; choose ranks from 0 to {topology.world_size - 1}"
+    if constraint.sharding == "replicated" and len(ranks) < topology.world_size:
+        return "a replicated table is on every rank; drop ranks, or choose another sharding"
+    if constraint.sharding == "replicated" and constraint.exchange == "pooled":
+        return "a replicated table uses the rows exchange; drop exchange, or choose another sharding"
+    if constraint.tier == "device" and constraint.cache_rows is not None:
+        return "the device tier holds every row and has no cache; drop cache_rows, or choose tier='disk'"
+    if constraint.tier == "disk" and topology.disk == 0:
+        return "the topology has disk=0; give it a disk budget, or choose another tier"
+    return None

@@ -1,0 +1,106 @@
+"""The ranks, budgets and links that a plan is made for."""
+
+from dataclasses import dataclass
+
+from forerec.errors import PlanError
+from forerec.planner import checks, machine
+from forerec.planner.sizes import parse_size
+
+MAX_RANKS = 65_536
+
+# Round figures for one rank: a core with Gloo over TCP, and a data-centre GPU with NCCL.
+_RATES = {
+    "cpu": {"memory_bandwidth": 1e10, "intra_host_bandwidth": 1e9, "inter_host_bandwidth": 3e8},
+    "cuda": {"memory_bandwidth": 2e12, "intra_host_bandwidth": 2e11, "inter_host_bandwidth": 2.5e10},
+}
+_LATENCY = {"cpu": 2e-4, "cuda": 3e-5}
+_GPU_MEMORY = "80GB"
+_GPUS_PER_HOST = 8
+
+
+@dataclass(frozen=True, init=False)
+class Topology:
+    """Where a model will run. No device is touched, and defaults are resolved here, once.
+
+    Sizes are bytes, or texts such as "8GB". Rank r runs on host r // ranks_per_host.
+
+    Args:
+        ranks_per_host: By default what torchrun says; otherwise all ranks on CPU, up to 8 on CUDA.
+        host_memory: Per host, shared by its ranks. By default this machine's, within its cgroup's limit.
+        device_memory: Per rank. On CUDA 80 GB by default. On CPU the device tier is part of
+            `host_memory`, and this is an optional cap on one rank's share of it.
+        disk: Per host. By default the size of the working directory's file system. 0 rules the tier out.
+        headroom: The share of each memory budget that is left for batches and dense layers. Tables take
+            from it, with a warning, only when they cannot fit otherwise.
+        memory_bandwidth, intra_host_bandwidth, inter_host_bandwidth: Bytes a second, per rank.
+        latency: Seconds that one collective takes with nothing in it.
+    """
+
+    world_size: int
+    device_type: str
+    ranks_per_host: int
+    host_memory: int
+    device_memory: int | None
+    disk: int
+    headroom: float
+    memory_bandwidth: float
+    intra_host_bandwidth: float
+    inter_host_bandwidth: float
+    latency: float
+
+    def __init__(
+        self,
+        world_size: int = 1,
+        device_type: str = "cpu",
+        *,
+        ranks_per_host: int | None = None,
+        host_memory: int | str | None = None,
+        device_memory: int | str | None = None,
+        disk: int | str | None = None,
+        headroom: float = 0.2,
+        memory_bandwidth: float | None = None,
+        intra_host_bandwidth: float | None = None,
+        inter_host_bandwidth: float | None = None,
+        latency: float | None = None,
+    ) -> None:
+        world_size = checks.integer("world_size", world_size, 1, MAX_RANKS)
+        checks.choice("device_type", device_type, _RATES)
+        if ranks_per_host is None:
+            most = world_size if device_type == "cpu" else _GPUS_PER_HOST
+            even = max(count for count in range(1, most + 1) if world_size % count == 0)
+            ranks_per_host = machine.launched_ranks_per_host(world_size) or even
+        ranks_per_host = min(checks.integer("ranks_per_host", ranks_per_host, 1, MAX_RANKS), world_size)
+        if world_size % ranks_per_host:
+            raise PlanError(
+                f"ranks_per_host must divide world_size {world_size}, and {ranks_per_host} does not"
+            )
+        if host_memory is None:
+            host_memory = machine.memory_bytes()
+        if device_memory is None and device_type == "cuda":
+            device_memory = _GPU_MEMORY
+        rates = {
+            "memory_bandwidth": memory_bandwidth,
+            "intra_host_bandwidth": intra_host_bandwidth,
+            "inter_host_bandwidth": inter_host_bandwidth,
+        }
+        vars(self).update(
+            world_size=world_size,
+            device_type=device_type,
+            ranks_per_host=ranks_per_host,
+            host_memory=parse_size(host_memory, "host_memory"),
+            device_memory=None if device_memory is None else parse_size(device_memory, "device_memory"),
+            disk=parse_size(machine.disk_bytes() if disk is None else disk, "disk"),
+            headroom=checks.number("headroom", headroom, 0, 0.99),
+            latency=checks.number("latency", _LATENCY[device_type] if latency is None else latency, 0, 3600),
+        )
+        for name, rate in rates.items():
+            vars(self)[name] = checks.number(name, _RATES[device_type][name] if rate is None else rate, 1)
+
+    @property
+    def hosts(self) -> int:
+        return self.world_size // self.ranks_per_host
+
+    @property
+    def slow_links(self) -> bool:
+        """Whether links between hosts have under half the bandwidth of those within one."""
+        return self.hosts > 1 and 2 * self.inter_host_bandwidth < self.intra_host_bandwidth
