@@ -1,0 +1,5 @@
+"""Streaming metrics that merge across ranks."""
+
+from forerec.metrics.binary import BinaryMetrics, BinaryResult
+
+__all__ = ["BinaryMetrics", "BinaryResult"]

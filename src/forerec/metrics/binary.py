@@ -1,0 +1,152 @@
+"""AUC, log loss and calibration of a binary classifier, in fixed memory."""
+
+import math
+from typing import TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forerec.errors import InputError
+from forerec.metrics.scale import BINS, logit_at, place_of
+
+_LOSS, _PREDICTED, _NOT_FINITE = range(3)
+_TOTALS = 3
+_STATE_SIZE = _TOTALS + 4 * BINS
+
+
+class BinaryResult(TypedDict):
+    """Plain numbers, fit for JSON. A measure that the labels leave undefined is None."""
+
+    auc: float | None  # Needs both classes.
+    logloss: float  # Mean, in nats.
+    ne: float | None  # Log loss over that of always predicting the share of positives. Needs both classes.
+    calibration: float | None  # Predicted positives over actual ones. Needs a positive.
+    rows: int
+
+
+class BinaryMetrics:
+    """Metrics of all the rows given to `update`, in 8 MB whatever their number.
+
+    Log loss and calibration are exact. AUC comes from a histogram that also keeps where in each bin its
+    rows lie. It is within 1e-4 of the exact value unless the logits agree in their first three digits.
+    """
+
+    def __init__(self) -> None:
+        self._state = np.zeros(_STATE_SIZE)
+
+    def _histogram(self) -> np.ndarray:
+        """A view, `[counts or summed fractions, label, bin]`."""
+        return self._state[_TOTALS:].reshape(2, 2, BINS)
+
+    def update(self, logits: Tensor, labels: Tensor) -> None:
+        """Add rows, on any device. Labels are 0 or 1.
+
+        A logit that is not finite is only counted here. Reading a result then raises, which after a merge
+        happens on every rank alike.
+        """
+        scores, truth = _column(logits, "logits"), _column(labels, "labels")
+        if len(scores) != len(truth):
+            raise InputError(f"metrics need one label for each logit, not {len(truth)} for {len(scores)}")
+        wrong = truth[(truth != 0) & (truth != 1)]
+        if len(wrong):
+            raise InputError(f"labels must be 0 or 1, but one is {wrong[0]:g}")
+        finite = np.isfinite(scores)
+        self._state[_NOT_FINITE] += len(scores) - finite.sum()
+        scores, positive = scores[finite], truth[finite] == 1
+        self._state[_LOSS] += np.logaddexp(0, np.where(positive, -scores, scores)).sum()
+        self._state[_PREDICTED] += _sigmoid(scores).sum()
+        fractions, bins = np.modf(place_of(scores))
+        cells = bins.astype(np.int64) + positive * BINS
+        counts, sums = self._histogram().reshape(2, -1)
+        np.add.at(counts, cells, 1.0)
+        np.add.at(sums, cells, fractions)
+
+    def state(self) -> Tensor:
+        """A float64 copy. The sum of several states is the state of all their rows."""
+        return torch.from_numpy(self._state.copy())
+
+    @classmethod
+    def from_state(cls, state: Tensor) -> "BinaryMetrics":
+        if state.shape != (_STATE_SIZE,) or state.dtype != torch.float64:
+            raise InputError(
+                f"a metrics state is {_STATE_SIZE} float64 values from state(), "
+                f"not {state.dtype} of the shape {list(state.shape)}"
+            )
+        metrics = cls()
+        metrics._state[:] = state.numpy(force=True)
+        return metrics
+
+    def _used_bins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The bins that hold rows, lowest first, with their counts and summed fractions by label."""
+        counts, sums = self._histogram()
+        if self._state[_NOT_FINITE]:
+            raise InputError(
+                f"{self._state[_NOT_FINITE]:,.0f} of the model's outputs are NaN or infinite, so there are "
+                "no metrics. Lower the learning rate, or look for extreme values in the dense features."
+            )
+        (bins,) = counts.any(0).nonzero()
+        if not len(bins):
+            raise InputError("there are no rows to compute metrics of")
+        return bins, counts[:, bins], sums[:, bins]
+
+    def result(self) -> BinaryResult:
+        _, counts, sums = self._used_bins()
+        negatives, positives = counts.sum(1).tolist()
+        rows = negatives + positives
+        logloss = float(self._state[_LOSS]) / rows
+        auc = ne = None
+        if negatives and positives:
+            auc = _ordered_pairs(counts, sums) / (negatives * positives)
+            ne = logloss / -sum(n / rows * math.log(n / rows) for n in (negatives, positives))
+        calibration = float(self._state[_PREDICTED]) / positives if positives else None
+        return {"auc": auc, "logloss": logloss, "ne": ne, "calibration": calibration, "rows": int(rows)}
+
+    def roc_curve(self, points: int = 200) -> tuple[list[float], list[float]]:
+        """False and true positive rates from (0, 0) to (1, 1), about evenly spaced along the curve.
+
+        Both lists are empty unless both classes were seen.
+        """
+        counts = self._used_bins()[1]
+        if not counts.any(1).all():
+            return [], []
+        passed = np.pad(counts[:, ::-1].cumsum(1), ((0, 0), (1, 0)))
+        rates = passed / passed[:, -1:]
+        after = np.searchsorted(rates.sum(0), np.linspace(0, 2, max(points // 2, 2)))
+        kept = np.union1d(after, np.maximum(after - 1, 0))  # The points before keep a long step's corner.
+        return rates[0, kept].tolist(), rates[1, kept].tolist()
+
+    def calibration_curve(self, groups: int = 10) -> tuple[list[float], list[float], list[int]]:
+        """Mean prediction, share of positives and rows of groups of about equal size, lowest scores first.
+
+        Rows with the same score stay together, so there can be fewer groups than asked for.
+        """
+        if groups < 1:
+            raise InputError(f"a calibration curve needs 1 group or more, not {groups}")
+        bins, counts, sums = self._used_bins()
+        rows = counts.sum(0)
+        predicted = rows * _sigmoid(logit_at(bins + sums.sum(0) / rows))
+        group = (rows.cumsum() - rows / 2) * groups // rows.sum()
+        starts = np.unique(group, return_index=True)[1]
+        predicted, positives, sizes = np.add.reduceat([predicted, counts[1], rows], starts, axis=1)
+        return (predicted / sizes).tolist(), (positives / sizes).tolist(), sizes.astype(np.int64).tolist()
+
+
+def _column(values: Tensor, name: str) -> np.ndarray:
+    if values.shape[1:] not in ((), (1,)):
+        raise InputError(f"{name} must have the shape [rows] or [rows, 1], not {list(values.shape)}")
+    return values.detach().cpu().double().flatten().numpy()
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
+def _ordered_pairs(counts: np.ndarray, sums: np.ndarray) -> float:
+    """How many pairs of a positive and a negative have the positive higher, a tie counting as half."""
+    negatives, positives = counts
+    means = sums / np.maximum(counts, 1)
+    lead = means[1] - means[0]
+    # Within a bin, the share is 1/2 + lead for any two linear densities. A lone pair's order is known.
+    within = np.where(negatives * positives == 1, 0.5 + np.sign(lead) / 2, np.clip(0.5 + lead, 0, 1))
+    return float((positives * (negatives.cumsum() - negatives + negatives * within)).sum())
