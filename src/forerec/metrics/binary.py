@@ -29,7 +29,9 @@ class BinaryMetrics:
     """Metrics of all the rows given to `update`, in 8 MB whatever their number.
 
     Log loss and calibration are exact. AUC comes from a histogram that also keeps where in each bin its
-    rows lie. It is within 1e-4 of the exact value unless the logits agree in their first three digits.
+    rows lie. Only the order of three or more rows whose logits agree to four digits is estimated. So AUC
+    is within 1e-4 of the exact value, unless the logits' spread is under a thousandth of their size, or
+    the rows are so few that a single pair weighs more than that.
     """
 
     def __init__(self) -> None:

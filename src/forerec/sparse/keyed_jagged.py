@@ -193,7 +193,7 @@ class KeyedJaggedTensor(Bags, Keys):
         ]
 
     def permute(self, indices: Sequence[int], indices_tensor: Tensor | None = None) -> "KeyedJaggedTensor":
-        """The keys at `indices`, which may repeat or omit some. `indices_tensor`, their copy, is not needed."""
+        """The keys at `indices`, which may repeat or omit some. `indices_tensor` is not needed."""
         for index in indices:
             if not 0 <= index < len(self._keys):
                 raise InputError(f"cannot permute by {index}: it is not a position among {self._keys}")

@@ -1,0 +1,114 @@
+import copy
+import re
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from forerec.errors import InputError
+from forerec.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+
+
+def features(lengths=(1, 0, 2, 1), **further):
+    return KeyedJaggedTensor(["a", "b"], torch.arange(4), lengths=torch.tensor(lengths), **further)
+
+
+def test_constructors_do_no_tensor_work():
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.append(operation)
+            return operation(*args, **(kwargs or {}))
+
+    seen = []
+    values, lengths, pooled = torch.arange(4), torch.tensor([1, 3]), torch.zeros(2, 4)
+    with Record():
+        built = KeyedJaggedTensor(["a"], values, lengths=lengths)
+        JaggedTensor(values, lengths=lengths)
+        KeyedTensor(["a"], [4], pooled)
+        assert (built.stride(), seen) == (2, [])
+        built.offsets()
+    assert seen
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.copy,
+        copy.deepcopy,
+        lambda original: original.to("cpu"),
+        lambda original: original.permute([0, 1]),
+        lambda original: original.split([2])[0],
+        lambda original: original.flatten_lengths(),
+        lambda original: KeyedJaggedTensor.concat([original]),
+    ],
+)
+def test_prepared_work_stays_with_the_original(duplicate):
+    original = features()
+    original._prepared["tables"] = "route"
+    other = duplicate(original)
+    assert other._prepared == {}
+    assert original._prepared == {"tables": "route"}
+    assert other["b"].values().tolist() == [1, 2, 3]
+
+
+def test_prepared_work_is_not_sent_to_another_process():
+    original = features().to("meta")
+    original._prepared["tables"] = "a route"
+    assert b"a route" not in bytes(ForkingPickler.dumps(original))
+
+
+def test_meta_tensors_keep_their_shapes():
+    meta = features().to("meta")
+    assert (meta.stride(), meta.offsets().shape) == (2, (5,))
+    assert [part.lengths().shape for part in meta.to_dict().values()] == [(2,), (2,)]
+    assert meta.permute([1]).device().type == "meta"
+    assert features().sync().to("meta")["b"].values().shape == (3,)
+
+
+def test_a_batch_of_no_samples_keeps_its_keys():
+    nothing = torch.zeros(0, dtype=torch.int64)
+    batch = KeyedJaggedTensor.from_lengths_sync(["a", "b"], nothing, nothing)
+    assert (batch.stride(), batch.length_per_key(), batch.offsets().tolist()) == (0, [0, 0], [0])
+    assert batch.permute([1, 0])["a"].to_padded_dense().shape == (0, 0)
+
+
+def test_regroup_passes_gradients_to_each_use_of_a_key():
+    values = torch.zeros(1, 3, requires_grad=True)
+    groups = KeyedTensor.regroup([KeyedTensor(["a", "b"], [1, 2], values)], [["b", "a"], ["b"]])
+    sum(group.sum() for group in groups).backward()
+    assert values.grad.tolist() == [[1, 2, 2]]
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: features(stride_per_key_per_rank=[[1], [3]]), "'stride_per_key_per_rank'"),
+        (lambda: features(inverse_indices=(["a"], torch.zeros(1))), "'inverse_indices'"),
+        (lambda: KeyedJaggedTensor(["a"], torch.arange(2)), "lengths or offsets"),
+        (lambda: KeyedJaggedTensor("ab", torch.arange(2), lengths=torch.ones(2)), "not one string"),
+        (lambda: JaggedTensor(torch.arange(2), lengths=[2]), "lengths must be a tensor, not list"),
+        (lambda: features().weights(), "no weights"),
+        (lambda: features([1, 1, 2]).sync(), "3 lengths cannot be 1 bags for each of the features"),
+        (lambda: features([1, 1, 2, 3])["b"], "add up to 7, but there are 4 values"),
+        (lambda: features().split([1, 2]), "2 keys cannot be split"),
+        (lambda: features().permute([2]), "cannot permute by 2"),
+        (lambda: KeyedJaggedTensor.concat([features(), features([2, 2])]), "not of [2, 1]"),
+        (lambda: KeyedJaggedTensor.concat([features(), features(weights=torch.ones(4))]), "only some"),
+        (
+            lambda: KeyedJaggedTensor.from_jt_dict({"a": features()["a"], "b": features([2, 2])["b"]}),
+            "{'a': 2, 'b': 1}",
+        ),
+        (lambda: JaggedTensor.from_dense_lengths(torch.zeros(1, 2), torch.tensor([3])), "the length 3"),
+        (lambda: JaggedTensor.from_dense([torch.zeros(2)], [torch.zeros(1)]), "one weight for each"),
+        (lambda: KeyedTensor(["a"], [3], torch.zeros(2, 4)), "adds up to 3"),
+    ],
+)
+def test_bad_arguments_are_refused_with_their_cause(attempt, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        attempt()
+
+
+def test_an_unknown_key_is_named_beside_the_known_ones():
+    with pytest.raises(KeyError, match=r"'c'.*\['a', 'b'\]"):
+        features()["c"]
