@@ -1,0 +1,113 @@
+"""The channels of a process group, from their making to the process's exit."""
+
+import atexit
+import math
+import os
+import sys
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from forerec.comm import progress
+from forerec.comm.channel import Channel
+from forerec.comm.engine import Engine, group_timeout
+from forerec.comm.header import Layout
+from forerec.comm.protocol import Settings
+from forerec.errors import CollectiveError, InputError, UsageError
+
+CHANNELS = ("step", "ahead", "dense")
+PAYLOAD_TIMEOUTS = 20  # By default a payload may take this many timeouts to come.
+LAST_WAIT = 2.0  # Seconds that closing waits for a payload, and a crashing process for its peers.
+
+_open: list["Communicator"] = []
+_shared: dict[dist.ProcessGroup, "Communicator"] = {}
+
+
+class Communicator:
+    """Channels that never wait for each other. All ranks of `group`, and no others, build it together.
+
+    `timeout`, by default the group's own, bounds the wait for a peer once an operation has reached the
+    head of its channel. A rank that has posted the operation but still waits for its payload keeps telling
+    its peers so, and is bound by `payload_timeout` instead. Both are in seconds.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        timeout: float | timedelta | None = None,
+        payload_timeout: float | None = None,
+    ) -> None:
+        self.group = _resolve(group)
+        self.rank, self.world_size = self.group.rank(), self.group.size()
+        if isinstance(timeout, timedelta):
+            timeout = timeout.total_seconds()
+        self.timeout = group_timeout(self.group) if timeout is None else timeout
+        if not 0 < self.timeout < math.inf:
+            raise InputError(f"the timeout must be a positive number of seconds, not {timeout!r}")
+        if payload_timeout is None:
+            payload_timeout = PAYLOAD_TIMEOUTS * self.timeout
+        self._settings = Settings(self.rank, Layout(self.world_size), self.timeout, payload_timeout)
+        self.bytes_sent = self._settings.bytes_sent  # Payload bytes to other ranks, by the tag's first word.
+        try:
+            engines = {name: Engine(self.group, self.timeout) for name in CHANNELS}
+        except RuntimeError as error:
+            raise CollectiveError(
+                f"rank {self.rank} could not connect to its peers within {self.timeout:g} s. "
+                f"Every rank of the group must take part. {error}"
+            ) from error
+        self._channels = {name: Channel(name, engines[name], self._settings, self._fail) for name in CHANNELS}
+        _open.append(self)
+
+    def channel(self, name: str) -> Channel:
+        if name not in self._channels:
+            raise InputError(f"there is no channel {name!r}: use one of {', '.join(CHANNELS)}")
+        return self._channels[name]
+
+    def _fail(self, failure: CollectiveError) -> None:
+        for channel in self._channels.values():
+            channel.fail(failure)
+
+    def close(self) -> None:
+        """Finish the queued work, then free the channels. The process's exit does this too."""
+        if progress.on_progress_thread():
+            raise UsageError("a communicator cannot be closed from a callback on one of its futures")
+        self._close(None)
+
+    def _close(self, patience: float | None) -> None:
+        self._settings.closing_deadline = time.monotonic() + LAST_WAIT
+        for channel in self._channels.values():
+            channel.close(patience)
+        if self in _open:
+            _open.remove(self)
+        if _shared.get(self.group) is self:
+            del _shared[self.group]
+
+
+def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
+    """The communicator that all of forerec shares for a process group. The first call is collective."""
+    group = _resolve(group)
+    if group not in _shared:
+        _shared[group] = Communicator(group)
+    return _shared[group]
+
+
+def _resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        raise UsageError("there is no process group: call torch.distributed.init_process_group first")
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise UsageError(f"rank {dist.get_rank()} is not a member of the process group that it was given")
+    return group
+
+
+@atexit.register
+def _drain() -> None:
+    # After an uncaught exception, peers may never post what this rank has queued. Its exit tells them.
+    patience = LAST_WAIT if hasattr(sys, "last_value") else None
+    for each in list(_open):
+        each._close(patience)
+    progress.finish(LAST_WAIT)
+
+
+os.register_at_fork(after_in_child=_open.clear)  # A child has none of the threads that closing waits for.

@@ -1,0 +1,69 @@
+"""The fixed-size header that ranks swap before every operation.
+
+A transport may abort the process, or report success, when ranks post unequal sizes. Headers always have
+the same size, and say what each rank is about to do. Small payloads ride in them.
+"""
+
+import enum
+import hashlib
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_FIELDS = struct.Struct("<qqq16s216s")
+_BYTES_PER_RANK = 16_384  # What one rank's headers add up to. Loopback latency is flat well past this.
+_SMALLEST = 1_024
+
+
+class State(enum.IntEnum):
+    INLINE = 0  # The payload is in this header.
+    FOLLOWS = 1  # The payload needs a transfer of its own.
+    WAITING = 2  # The rank is alive but has no payload yet: swap headers again.
+    FAILED = 3  # The rank has an error, whose text is in this header.
+
+
+class Header(NamedTuple):
+    sequence: int
+    state: int
+    size: int  # Bytes for the rank that reads this header.
+    digest: bytes  # Of the whole description.
+    description: bytes  # Its beginning, for messages.
+    payload: memoryview
+
+    def describe(self) -> str:
+        return self.description.rstrip(b"\0").decode(errors="replace")
+
+
+class Layout:
+    """Packs and unpacks one header per rank."""
+
+    def __init__(self, world_size: int) -> None:
+        self.world_size = world_size
+        self.stride = max(_SMALLEST, _BYTES_PER_RANK // world_size // 64 * 64)
+        self.capacity = self.stride - _FIELDS.size
+
+    def pack(
+        self,
+        sequence: int,
+        description: str,
+        state: State,
+        sizes: Sequence[int],
+        inline: Sequence[memoryview],
+    ) -> bytearray:
+        text = description.encode(errors="replace")
+        digest = hashlib.blake2b(text, digest_size=16).digest()
+        packed = bytearray(self.stride * self.world_size)
+        for rank, size in enumerate(sizes):
+            _FIELDS.pack_into(packed, rank * self.stride, sequence, state, size, digest, text)
+        for rank, piece in enumerate(inline):
+            start = rank * self.stride + _FIELDS.size
+            packed[start : start + len(piece)] = piece
+        return packed
+
+    def unpack(self, packed: bytearray) -> list[Header]:
+        headers, view = [], memoryview(packed)
+        for start in range(0, len(packed), self.stride):
+            sequence, state, size, digest, text = _FIELDS.unpack_from(packed, start)
+            payload = view[start + _FIELDS.size : start + self.stride][:size]
+            headers.append(Header(sequence, state, size, digest, text, payload))
+        return headers
