@@ -2,9 +2,21 @@
 
 from forerec.planner.access import Access
 from forerec.planner.constraint import Constraint
+from forerec.planner.estimate import RankEstimate
 from forerec.planner.plan import Plan
 from forerec.planner.planning import plan_tables
+from forerec.planner.problem import DEFAULT_BATCH_SIZE
 from forerec.planner.sizes import format_size, parse_size
 from forerec.planner.topology import Topology
 
-__all__ = ["Access", "Constraint", "Plan", "Topology", "format_size", "parse_size", "plan_tables"]
+__all__ = [
+    "DEFAULT_BATCH_SIZE",
+    "Access",
+    "Constraint",
+    "Plan",
+    "RankEstimate",
+    "Topology",
+    "format_size",
+    "parse_size",
+    "plan_tables",
+]

@@ -46,7 +46,8 @@ class Access:
     def from_counts(cls, counts: ArrayLike, ids_per_bag: float = 1.0) -> Self:
         """From how often each id occurred in a sample, in any order.
 
-        Ids not yet seen get the share of those seen once (the Good-Turing estimate).
+        Ids not yet seen get as large a share as those seen once had (the Good-Turing estimate), taken
+        evenly from all that were seen.
         """
         given = np.asarray(counts)
         if given.ndim != 1 or given.dtype.kind not in "iuf" or not np.all((given >= 0) & np.isfinite(given)):
@@ -54,12 +55,12 @@ class Access:
         seen = np.sort(given[given > 0].astype(np.float64))[::-1]
         if not len(seen):
             return cls(ids_per_bag, exponent=0.0)
-        running = np.cumsum(seen)
-        shares = running / (running[-1] + np.count_nonzero(seen == 1))
+        discount = min(np.count_nonzero(seen == 1) / len(seen), seen[-1])
+        shares = np.minimum(np.cumsum(seen - discount) / seen.sum(), 1)
         ends = _band_edges(len(seen))[1:].astype(np.int64)
         return cls(ids_per_bag, coverage=tuple((int(end), float(shares[end - 1])) for end in ends))
 
-    def _covered(self, edges: Floats) -> Floats:
+    def covered(self, edges: Floats) -> Floats:
         """The share of ids that fall on the `edges[i]` most frequent of a table's `edges[-1]` rows."""
         if self.coverage:
             points = [(0, 0.0), *(pair for pair in self.coverage if pair[0] < edges[-1]), (edges[-1], 1.0)]
@@ -83,20 +84,21 @@ class Popularity:
     """
 
     def __init__(self, rows: int, features: Sequence[Access]) -> None:
-        self.edges = _band_edges(rows)  # [bands + 1]
-        self.sizes = np.diff(self.edges)  # [bands]
-        self.ids_per_sample = sum(feature.ids_per_bag for feature in features)
-        self._rates = np.zeros_like(self.sizes)  # [bands]: how often one sample reads one row.
+        edges = _band_edges(rows)
+        sizes = np.diff(edges)
+        rates = np.zeros_like(sizes)  # How often one sample reads one row of each band.
         for feature in features:
-            self._rates += feature.ids_per_bag * np.diff(feature._covered(self.edges)) / self.sizes
+            rates += feature.ids_per_bag * np.diff(feature.covered(edges)) / sizes
+        order = np.argsort(-rates, kind="stable")
+        self.ids_per_sample = sum(feature.ids_per_bag for feature in features)
+        self.sizes = sizes[order]  # [bands]
+        self.edges = np.append(0.0, np.cumsum(self.sizes))  # [bands + 1]
+        self._shares = np.minimum(rates[order] / (self.ids_per_sample or 1), 1 - 1e-12)
 
     def chances(self, samples: float) -> Floats:
         """For each band, the chance that this many samples read a given row of it."""
-        if not self.ids_per_sample:
-            return self._rates
-        shares = np.minimum(self._rates / self.ids_per_sample, 1 - 1e-12)
         ids = samples * self.ids_per_sample
-        return shares * ids if ids < 1 else -np.expm1(ids * np.log1p(-shares))
+        return self._shares * ids if ids < 1 else -np.expm1(ids * np.log1p(-self._shares))
 
     def distinct(self, samples: float, beyond: float = 0) -> float:
         """The expected number of distinct rows read, not counting the `beyond` most frequent."""

@@ -1,10 +1,14 @@
 """The ways to cut a table into shards, and which of them a constraint allows."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import accumulate, cycle, pairwise, product
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from forerec.planner.constraint import Constraint
-from forerec.specs import Exchange, Shard, Sharding, TableSpec, Tier
+from forerec.specs import Exchange, Placement, Shard, Sharding, TableSpec, Tier
 
 # Unless asked to, the planner cuts no column group narrower than a cache line of float32.
 _MIN_COLUMNS = 16
@@ -18,21 +22,33 @@ class Layout(NamedTuple):
     row_groups: int = 1
     column_groups: int = 1
 
+    @classmethod
+    def of(cls, placement: Placement) -> Self:
+        return cls(
+            placement.sharding, placement.exchange, len(placement.row_groups), len(placement.column_groups)
+        )
+
     def count(self, world_size: int) -> int:
         return world_size if self.sharding == "replicated" else self.row_groups * self.column_groups
 
-    def shard(self, spec: TableSpec, index: int, rank: int, tier: Tier, cache_rows: int = 0) -> Shard:
-        """The shard at this place in the grid. None is larger than the first."""
-        row, column = divmod(index % (self.row_groups * self.column_groups), self.column_groups)
+    def row_counts(self, spec: TableSpec) -> NDArray[np.float64]:
+        rows, taller = divmod(spec.rows, self.row_groups)
+        return (rows + (np.arange(self.row_groups) < taller)).astype(np.float64)
+
+    def widths(self, spec: TableSpec) -> list[int]:
         width, wider = divmod(spec.width, self.column_groups)
-        start = column * width + min(column, wider)
-        return Shard(
-            table=spec.key,
-            rows=range(row, spec.rows, self.row_groups),
-            columns=range(start, start + width + (column < wider)),
-            rank=rank,
-            tier=tier,
-            cache_rows=cache_rows,
+        return [width + (group < wider) for group in range(self.column_groups)]
+
+    def shards(
+        self, spec: TableSpec, ranks: Sequence[int], tier: Tier, cache_rows: Sequence[int]
+    ) -> tuple[Shard, ...]:
+        """The grid, row group by row group; once for each rank if it is replicated."""
+        rows = [range(group, spec.rows, self.row_groups) for group in range(self.row_groups)]
+        columns = [range(*ends) for ends in pairwise(accumulate(self.widths(spec), initial=0))]
+        key = spec.key
+        return tuple(
+            Shard(table=key, rows=cell[0], columns=cell[1], rank=rank, tier=tier, cache_rows=cache)
+            for cell, rank, cache in zip(cycle(product(rows, columns)), ranks, cache_rows, strict=False)
         )
 
 

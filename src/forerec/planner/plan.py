@@ -1,14 +1,85 @@
 """The planner's result."""
 
+import dataclasses
+import json
 from dataclasses import dataclass
+from typing import Self
 
+from forerec.errors import InputError, PlanError
+from forerec.planner import checks, records, render
+from forerec.planner.estimate import RankEstimate
 from forerec.planner.topology import Topology
-from forerec.specs import Placement
+from forerec.specs import Placement, Rule
+
+FORMAT, VERSION = "forerec-plan", 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plan:
-    """Where every table of a model lives, by `TableSpec.key`."""
+    """Where every table of a model lives. It prints as a table with reasons.
+
+    Only `topology` and `placements` (by `TableSpec.key`) decide what is allocated. The rest records what
+    the planner assumed and expects: `estimates` has one entry per rank, or none in a plan made by hand.
+    """
 
     topology: Topology
     placements: dict[str, Placement]
+    optimizer: Rule | None = None
+    batch_size: int | None = None
+    estimates: tuple[RankEstimate, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def step_seconds(self) -> float:
+        """The slowest rank's estimated time in its tables: a way to compare plans, not a forecast."""
+        return max((rank.seconds for rank in self.estimates), default=0.0)
+
+    def table_rows(self) -> list[dict[str, str]]:
+        """The printed lines of the tables, by column heading."""
+        return [render.table_row(placement) for placement in self.placements.values()]
+
+    def rank_rows(self) -> list[dict[str, str]]:
+        """The printed lines of the ranks, by column heading."""
+        return [render.rank_row(rank, estimate) for rank, estimate in enumerate(self.estimates)]
+
+    def __repr__(self) -> str:
+        parts = [
+            render.heading(self.topology, self.optimizer, self.batch_size),
+            render.columns(self.table_rows()),
+            render.columns(self.rank_rows()),
+            "\n".join(f"warning: {render.printable(warning)}" for warning in self.warnings),
+        ]
+        return "\n\n".join(part for part in parts if part)
+
+    def to_json(self) -> str:
+        return json.dumps(
+            {
+                "format": FORMAT,
+                "version": VERSION,
+                "topology": dataclasses.asdict(self.topology),
+                "tables": [records.write_placement(placement) for placement in self.placements.values()],
+                "optimizer": self.optimizer,
+                "batch_size": self.batch_size,
+                "estimates": [dataclasses.asdict(estimate) for estimate in self.estimates],
+                "warnings": self.warnings,
+            }
+        )
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """The plan that `to_json` wrote, on any machine. Anything else raises a `PlanError`."""
+        try:
+            record = json.loads(text)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise PlanError(f"a plan must be the JSON text that Plan.to_json() gives: {error}") from None
+        if not isinstance(record, dict) or record.get("format") != FORMAT:
+            raise PlanError(f'this JSON is not a plan: it lacks "format": "{FORMAT}"')
+        if checks.integer("a plan's version", record.get("version"), 1) > VERSION:
+            raise PlanError(
+                f"this plan has version {record['version']} and this forerec reads up to {VERSION}; "
+                "upgrade forerec, or plan again"
+            )
+        try:
+            return cls(**records.read_plan(record))
+        except InputError as error:
+            raise PlanError(f"the plan is damaged: {error}") from None

@@ -1,11 +1,21 @@
 """From tables and a topology to a plan."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 
+from forerec.errors import PlanError
 from forerec.planner.access import Access
-from forerec.planner.constraint import Constraint, match_constraints
-from forerec.planner.layout import layouts
+from forerec.planner.caches import size_caches
+from forerec.planner.constraint import Constraint
+from forerec.planner.estimate import RankEstimate, estimate
+from forerec.planner.memory import Limits, host_share
+from forerec.planner.options import Options
 from forerec.planner.plan import Plan
+from forerec.planner.problem import DEFAULT_BATCH_SIZE, Demand, demands
+from forerec.planner.reasons import explain
+from forerec.planner.search import Pick, Search
+from forerec.planner.sizes import format_size
+from forerec.planner.tiers import choose_storage
 from forerec.planner.topology import Topology
 from forerec.specs import Placement, Rule, TableSpec
 
@@ -16,23 +26,129 @@ def plan_tables(
     constraints: Mapping[str, Constraint] | None = None,
     *,
     optimizer: Rule | None = "rowwise_adagrad",
-    batch_size: int = 2048,
+    batch_size: int = DEFAULT_BATCH_SIZE,
     statistics: Mapping[str, Access] | None = None,
 ) -> Plan:
-    """Honour the constraints, and deal shards to the ranks in turn."""
-    placements, turn = {}, 0
-    for spec, constraint in zip(specs, match_constraints(specs, constraints or {}, topology), strict=True):
-        ranks = constraint.ranks or range(topology.world_size)
-        layout = layouts(spec, constraint, topology.world_size, [len(ranks) if constraint.sharding else 1])[0]
-        tier = constraint.tier or ("disk" if constraint.cache_rows else "device")
-        cache_rows = 0 if tier == "device" else constraint.cache_rows or min(spec.rows, 16 * batch_size)
-        first = 0 if layout.sharding == "replicated" else turn
-        shards = tuple(
-            layout.shard(spec, index, ranks[(first + index) % len(ranks)], tier, cache_rows)
-            for index in range(layout.count(topology.world_size))
+    """Choose each table's sharding, exchange, ranks, tier and cache. Equal arguments give an equal plan.
+
+    Args:
+        constraints: By a table's name or full key.
+        optimizer: The rule whose state the rows will carry, or None for inference.
+        batch_size: Samples in a step, over all ranks.
+        statistics: By feature. One that is left out counts as `Access()`.
+
+    Raises:
+        PlanError: If an argument is wrong, or no placement is found within the constraints and budgets.
+    """
+    tables = demands(specs, topology, constraints, optimizer, batch_size, statistics)
+    placements = {}
+    if tables:
+        search = _start(tables, topology)
+        search.improve()
+        picks = [search.picks[index] for index in range(len(tables))]
+        caches = size_caches(picks, search.board.ledger, search.limits)
+        for table, pick, cache_rows in zip(tables, picks, caches, strict=True):
+            placements[table.spec.key] = _placement(pick, cache_rows, search.limits)
+    estimates = estimate(tables, placements, topology)
+    cautions = tuple(_cautions(topology, estimates))
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=2)
+    return Plan(topology, placements, optimizer, int(batch_size), estimates, cautions)
+
+
+def _start(tables: Sequence[Demand], topology: Topology) -> Search:
+    """A search whose tables all fit, outside the headroom if they can."""
+    roomy, budgets = Limits.of(topology, topology.headroom), Limits.of(topology, 0)
+    search = _attempt(tables, topology, roomy)
+    if search.fits:
+        return search
+    least = search.board.ledger.peak
+    limits = Limits(
+        *(
+            limit if need <= limit else min(budget, need + int((budget - need) * (1 - topology.headroom)))
+            for limit, need, budget in zip(roomy, least, budgets, strict=True)
         )
-        turn += len(shards)
-        placements[spec.key] = Placement(
-            table=spec.key, sharding=layout.sharding, exchange=layout.exchange, shards=shards
+    )
+    search = _attempt(tables, topology, limits)
+    if not search.fits:
+        raise _shortage(search, budgets)
+    return search
+
+
+def _attempt(tables: Sequence[Demand], topology: Topology, limits: Limits) -> Search:
+    """Ever tighter packings, until one fits. The last does not depend on the limits."""
+    storages, price = choose_storage(tables, limits)
+    search = Search(topology, [Options(t, s, price) for t, s in zip(tables, storages, strict=True)], limits)
+    search.fastest()
+    for preferred in (True, False):
+        if not search.fits:
+            search.smallest(preferred=preferred)
+            if search.fits:
+                search.rebalance()
+    return search
+
+
+def _shortage(search: Search, budgets: Limits) -> PlanError:
+    ledger = search.board.ledger
+    topology = search.picks[0].option.table.topology
+    kind = int(ledger.peak.device_memory <= budgets.device_memory)  # An index into `Limits`.
+    name, need, budget = Limits._fields[kind], int(ledger.peak[kind]), int(budgets[kind])
+    fullest = int((ledger.device, ledger.host)[kind].argmax())
+    sharers = topology.ranks_per_host if kind else 1
+
+    def size_there(pick: Pick) -> int:
+        return int(pick.option.sizes[kind][pick.ranks // sharers == fullest].sum())
+
+    largest = max(search.picks.values(), key=size_there)
+    table, constraint = largest.option.table, largest.option.table.constraint
+    remedies = [f"raise {name} to {need:,} bytes"]
+    if constraint.cache_rows:
+        remedies.append("lower the table's cache_rows")
+    if largest.option.tier != "disk":
+        remedies.append("give the topology a disk" if topology.disk == 0 else "let it use tier='disk'")
+    if (topology.hosts if kind else topology.world_size) > 1 or constraint.sharding == "replicated":
+        remedies.append("let it spread over more ranks")
+    return PlanError(
+        f"table {table.spec.key!r} does not fit: it needs {size_there(largest):,} bytes on "
+        f"{'host' if kind else 'rank'} {fullest}, and all tables there need {need:,} bytes "
+        f"({format_size(need)}), but {name} is {budget:,} bytes ({format_size(budget)}); "
+        + ", or ".join(remedies)
+    )
+
+
+def _placement(pick: Pick, cache_rows: list[int], limits: Limits) -> Placement:
+    table, layout, tier = pick.option.table, pick.option.layout, pick.option.tier
+    ranks = pick.ranks.tolist()
+    shards = layout.shards(table.spec, ranks, tier, cache_rows)
+    if "device" in table.tiers and all(shard.cache_rows >= len(shard.rows) for shard in shards):
+        shards = layout.shards(table.spec, ranks, "device", [0] * len(ranks))  # Smaller than a whole cache.
+    return Placement(
+        table=table.spec.key,
+        sharding=layout.sharding,
+        exchange=layout.exchange,
+        shards=shards,
+        reason=explain(table, layout, shards, limits),
+    )
+
+
+def _cautions(topology: Topology, estimates: Sequence[RankEstimate]) -> Iterator[str]:
+    step = topology.ranks_per_host
+    hosts = [estimates[first : first + step] for first in range(0, len(estimates), step)]
+    disk = max(sum(rank.disk_bytes for rank in host) for host in hosts)
+    if disk > topology.disk:
+        yield (
+            f"with every row written, tables would take {format_size(disk)} of a host's disk of "
+            f"{format_size(topology.disk)}; only written rows take space, and a full disk raises an error"
         )
-    return Plan(topology, placements)
+    used = Limits(
+        max(rank.device_bytes for rank in estimates),
+        max(
+            sum(rank.host_bytes + rank.device_bytes * host_share(topology) for rank in host) for host in hosts
+        ),
+    )
+    for name, size, limit in zip(Limits._fields, used, Limits.of(topology, topology.headroom), strict=True):
+        if size > limit:
+            yield (
+                f"tables take {format_size(size)} of a {name} of {format_size(getattr(topology, name))}, "
+                f"which leaves less than the headroom of {topology.headroom:.0%} for batches and dense layers"
+            )

@@ -1,0 +1,119 @@
+"""The priced ways to place one table, in order of preference."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from forerec.planner import costs
+from forerec.planner.access import Floats
+from forerec.planner.layout import Layout, layouts
+from forerec.planner.memory import host_share
+from forerec.planner.problem import Demand
+from forerec.planner.tiers import Storage
+from forerec.specs import Tier
+
+
+@dataclass(eq=False)
+class Option:
+    """A layout on a tier, before it is given ranks."""
+
+    table: Demand
+    layout: Layout
+    tier: Tier
+    cache_rows: int  # Per shard: what is set aside while placing. Caches grow afterwards.
+    span: int  # The number of ranks that share the shards.
+    one_host: bool
+    choice: int  # 0 for the table's first choice of tier and reach; more for each one further down.
+    least_bytes: int  # A lower bound on the device memory that all its shards take.
+    everyone: float  # Seconds on every rank, the price of memory included.
+    owner: float  # Further seconds on each of the `span` ranks.
+
+    @cached_property
+    def sizes(self) -> tuple[Floats, Floats]:
+        """Bytes of device memory and of host memory, each [shards]."""
+        table, topology = self.table, self.table.topology
+        rows, widths = self.layout.row_counts(table.spec), self.layout.widths(table.spec)
+        resident, slot, stored = np.array([table.row_bytes(width) for width in widths], dtype=float).T
+        if self.tier == "device":
+            device = np.outer(rows, resident)
+        else:
+            device = np.outer(np.minimum(rows, self.cache_rows), slot)
+        host = device * host_share(topology) + np.outer(rows, stored) * (self.tier == "host")
+        copies = self.layout.count(topology.world_size) // device.size
+        return np.tile(device.ravel(), copies), np.tile(host.ravel(), copies)
+
+
+class Options:
+    """A table's options in groups. A later group is for when nothing in an earlier one fits."""
+
+    def __init__(self, table: Demand, storage: Storage, price: float) -> None:
+        self.table, self._storage, self._price = table, storage, price
+        topology, constraint = table.topology, table.constraint
+        self.allowed = np.zeros(topology.world_size, dtype=bool)
+        self.allowed[slice(None) if constraint.ranks is None else list(constraint.ranks)] = True
+        # A constraint to spread is taken at its word when it names ranks, or when a host has only one.
+        spread = constraint.sharding not in (None, "table")
+        anywhere = spread and (constraint.ranks is not None or topology.ranks_per_host == 1)
+        anywhere |= storage.tier == "disk" and table.stored_bytes > topology.disk
+        reaches = (True, False) if topology.slow_links and not anywhere else (False,)
+        # Half of the cache it wants keeps ranks from filling up, and leaves slack for the packing.
+        stores = [(storage.tier, storage.cached_rows // 2)]
+        stores += [(tier, 0) for tier in table.tiers[table.tiers.index(storage.tier) :] if tier != "device"]
+        self._kinds = [(tier, reserved, one_host) for tier, reserved in stores for one_host in reaches]
+        self._groups: dict[int, list[Option]] = {}
+        self.preferred = range(len(reaches))  # The choices that have the storage asked for.
+        self.every = range(len(self._kinds))
+
+    def group(self, choice: int) -> list[Option]:
+        if choice not in self._groups:
+            self._groups[choice] = list(self._priced(choice))
+        return self._groups[choice]
+
+    def _priced(self, choice: int) -> Iterator[Option]:
+        tier, reserved, one_host = self._kinds[choice]
+        table, topology, constraint = self.table, self.table.topology, self.table.constraint
+        world = topology.world_size
+        most = int(self.allowed.reshape(topology.hosts if one_host else 1, -1).sum(axis=1).max())
+        spans = [most] if constraint.sharding else _spans(most, topology.ranks_per_host)
+        candidates = layouts(table.spec, constraint, world, spans)
+        free = constraint.sharding is None and constraint.exchange != "pooled"
+        if free and tier == "device" and world > 1 and self.allowed.all():
+            candidates.append(Layout("replicated", "rows"))
+        for layout in candidates:
+            count, groups = layout.count(world), layout.row_groups
+            span = world if layout.sharding == "replicated" else min(count, most)
+            width = -(-table.spec.width // layout.column_groups)
+            cached = constraint.cache_rows or -(-self._storage.cached_rows // groups)
+            cost = costs.shard_cost(table, layout, width, tier, cached)
+            rows, row = table.spec.rows / groups, table.row_bytes(width)
+            size = count * (rows * row.resident if tier == "device" else min(cached, rows) * row.slot)
+            cache_rows = 0 if tier == "device" else constraint.cache_rows or max(1, reserved // groups)
+            fewest, narrowest = (
+                table.spec.rows // groups,
+                table.row_bytes(table.spec.width // layout.column_groups),
+            )
+            least = (
+                fewest * narrowest.resident if tier == "device" else min(fewest, cache_rows) * narrowest.slot
+            )
+            yield Option(
+                table,
+                layout,
+                tier,
+                cache_rows,
+                span=span,
+                one_host=one_host and layout.sharding != "replicated",
+                choice=choice,
+                least_bytes=count * least,
+                everyone=costs.request_seconds(table, layout)
+                + count * cost.everyone
+                + self._price * size / world,
+                owner=cost.owner * count / span,
+            )
+
+
+def _spans(most: int, ranks_per_host: int) -> list[int]:
+    """Every small number of ranks, then powers of two, a host, and all."""
+    spans = {*range(1, 9), *(2**power for power in range(most.bit_length())), ranks_per_host, most}
+    return sorted(span for span in spans if span <= most)

@@ -1,0 +1,117 @@
+"""A planning problem, checked: each table with its constraint and its share of a step's work."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, get_args
+
+from forerec.errors import PlanError
+from forerec.planner import checks
+from forerec.planner.access import Access, Popularity
+from forerec.planner.constraint import Constraint, match_constraints, unknown_name
+from forerec.planner.topology import Topology
+from forerec.specs import MAX_ROWS, MAX_WIDTH, Rule, Shard, TableSpec, Tier, shard_bytes
+
+DEFAULT_BATCH_SIZE = 2048
+
+
+class RowBytes(NamedTuple):
+    """What one row of a shard takes, optimizer state included."""
+
+    resident: int
+    slot: int  # In a cache.
+    stored: int  # Behind the cache.
+
+
+class Demand:
+    """What one step asks of one table."""
+
+    def __init__(
+        self,
+        spec: TableSpec,
+        constraint: Constraint,
+        features: Sequence[Access],
+        topology: Topology,
+        optimizer: Rule | None,
+        batch_size: int,
+    ) -> None:
+        self.spec, self.constraint, self.topology, self.optimizer = spec, constraint, topology, optimizer
+        self.popularity = Popularity(spec.rows, features)
+        self.batch_size = batch_size
+        self.distinct = self.popularity.distinct(batch_size)  # Over the global batch.
+        samples = batch_size / topology.world_size
+        self.local_distinct = self.popularity.distinct(samples)
+        self.local_ids = samples * self.popularity.ids_per_sample
+        self.local_bags = self.local_ids if spec.pooling is None else samples * len(features)
+        self.tiers = _tiers(constraint, topology)
+        self._row_bytes: dict[int, RowBytes] = {}
+
+    def row_bytes(self, width: int) -> RowBytes:
+        if width not in self._row_bytes:
+            tiers: tuple[Tier, ...] = ("device", "disk")
+            resident, cached = (
+                shard_bytes(
+                    self.spec,
+                    Shard(table="", rows=range(1), columns=range(width), rank=0, tier=tier, cache_rows=1),
+                    self.optimizer,
+                )
+                for tier in tiers
+            )
+            self._row_bytes[width] = RowBytes(resident["device"], cached["device"], cached["disk"])
+        return self._row_bytes[width]
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.spec.rows * self.row_bytes(self.spec.width).resident
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.spec.rows * self.row_bytes(self.spec.width).stored
+
+
+def _tiers(constraint: Constraint, topology: Topology) -> list[Tier]:
+    """The tiers open to a table, fastest first. On CPU the host tier saves no memory."""
+    if constraint.tier:
+        return [constraint.tier]
+    open_tiers: dict[Tier, bool] = {
+        "device": constraint.cache_rows is None,
+        "host": topology.device_type != "cpu",
+        "disk": topology.disk > 0,
+    }
+    return [tier for tier, is_open in open_tiers.items() if is_open] or ["host"]
+
+
+def demands(
+    specs: Sequence[TableSpec],
+    topology: Topology,
+    constraints: Mapping[str, Constraint] | None,
+    optimizer: Rule | None,
+    batch_size: int,
+    statistics: Mapping[str, Access] | None,
+) -> list[Demand]:
+    if not isinstance(topology, Topology):
+        raise PlanError(f"topology must be a forerec.Topology, not {topology!r}")
+    checks.choice("optimizer", optimizer, (*get_args(Rule), None))
+    batch_size = checks.integer("batch_size", batch_size, 1, 2**40)
+    for spec in specs:
+        checks.integer(f"the rows of table {spec.key!r}", spec.rows, 1, MAX_ROWS)
+        checks.integer(f"the width of table {spec.key!r}", spec.width, 1, MAX_WIDTH)
+    for key, count in Counter(spec.key for spec in specs).items():
+        if count > 1:
+            raise PlanError(f"{count} tables have the key {key!r}; give each its own name")
+    for label, given in (("constraints", constraints), ("statistics", statistics)):
+        if not isinstance(given, Mapping | None):
+            raise PlanError(f"{label} must be a mapping by name, not {given!r}")
+    statistics = statistics or {}
+    features = {feature for spec in specs for feature in spec.features}
+    for feature, access in statistics.items():
+        if feature not in features:
+            raise unknown_name("feature", feature, features)
+        if not isinstance(access, Access):
+            raise PlanError(f"feature {feature!r}: expected a forerec.Access, not {access!r}")
+    usual = Access()
+    return [
+        Demand(
+            spec, fixed, [statistics.get(f, usual) for f in spec.features], topology, optimizer, batch_size
+        )
+        for spec, fixed in zip(specs, match_constraints(specs, constraints or {}, topology), strict=True)
+    ]
