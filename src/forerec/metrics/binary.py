@@ -30,8 +30,8 @@ class BinaryMetrics:
 
     Log loss and calibration are exact. AUC comes from a histogram that also keeps where in each bin its
     rows lie. Only the order of three or more rows whose logits agree to four digits is estimated. So AUC
-    is within 1e-4 of the exact value, unless the logits' spread is under a thousandth of their size, or
-    the rows are so few that a single pair weighs more than that.
+    of 2,000 rows or more is within 1e-4 of the exact value, unless the logits' spread is under a
+    thousandth of their size.
     """
 
     def __init__(self) -> None:

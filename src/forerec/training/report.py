@@ -16,9 +16,9 @@ Rows = Sequence[Mapping[str, Any]]
 
 _NO_VALUE = "\N{EN DASH}"
 _HEADLINES = {
-    "auc": ("AUC", "0.5 is chance, 1 is perfect"),
+    "auc": ("AUC", "0.5 is chance"),
     "logloss": ("Log loss", "lower is better"),
-    "ne": ("Normalised entropy", "under 1 beats a constant"),
+    "ne": ("Normalised entropy", "1 is a constant score"),
     "calibration": ("Calibration", "predicted over actual"),
     "rows": ("Validation rows", "held out of training"),
 }
