@@ -138,6 +138,15 @@ def test_gpu_tables_overflow_to_host_memory_and_then_to_disk():
     assert tiers(plan) == {"small": "device", "busy": "host", "quiet": "disk"}
 
 
+def test_gpu_tables_share_device_and_host_memory_when_there_is_no_disk():
+    specs = [table(f"t{index}", 10**6) for index in range(10)]
+    topology = Topology(1, "cuda", device_memory=81 * 10**5 * ROW, host_memory="170MB", disk=0, headroom=0)
+    assert sorted(tiers(plan_tables(specs, topology)).values()) == ["device"] * 8 + ["host"] * 2
+    topology = dataclasses.replace(topology, device_memory=10**7 * ROW, host_memory=0, headroom=0.2)
+    with pytest.warns(UserWarning, match="headroom"):
+        assert set(tiers(plan_tables(specs, topology)).values()) == {"device"}
+
+
 def test_a_nominal_size_beyond_the_disk_warns():
     with pytest.warns(UserWarning, match="1.09 TB of a host's disk of 100 GB"):
         plan = plan_tables([table("t", 4 * 10**9, 64)], Topology(host_memory="2GB", disk="100GB"))

@@ -104,6 +104,12 @@ def test_expected_distinct_ids_and_misses_match_sampled_batches(rows, exponent):
             assert Popularity(rows, [access]).distinct(1024, cached) == pytest.approx(sampled, rel=tolerance)
 
 
+def test_counts_of_only_the_most_frequent_ids_leave_the_rest_of_the_total_to_the_others():
+    access = Access.from_counts([200, 500], total=1000)
+    assert access.coverage == ((1, 0.5), (2, 0.7))
+    assert Popularity(10**9, [access]).distinct(1000) == pytest.approx(2 + 300, rel=0.001)
+
+
 def test_features_that_share_a_table_add_up():
     rng = np.random.default_rng(0)
     sampled = [len(np.union1d(draw(rng, 10**4, 0, 1000), draw(rng, 10**4, 1.2, 5000))) for _ in range(10)]

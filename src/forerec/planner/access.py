@@ -43,11 +43,11 @@ class Access:
         object.__setattr__(self, "coverage", pairs)
 
     @classmethod
-    def from_counts(cls, counts: ArrayLike, ids_per_bag: float = 1.0) -> Self:
+    def from_counts(cls, counts: ArrayLike, ids_per_bag: float = 1.0, *, total: float | None = None) -> Self:
         """From how often each id occurred in a sample, in any order.
 
         Ids not yet seen get as large a share as those seen once had (the Good-Turing estimate), taken
-        evenly from all that were seen.
+        evenly from all that were seen. If `counts` has only the most frequent ids, give the `total` of all.
         """
         given = np.asarray(counts)
         if given.ndim != 1 or given.dtype.kind not in "iuf" or not np.all((given >= 0) & np.isfinite(given)):
@@ -56,7 +56,9 @@ class Access:
         if not len(seen):
             return cls(ids_per_bag, exponent=0.0)
         discount = min(np.count_nonzero(seen == 1) / len(seen), seen[-1])
-        shares = np.minimum(np.cumsum(seen - discount) / seen.sum(), 1)
+        shares = np.minimum(
+            np.cumsum(seen - discount) / max(seen.sum(), checks.number("total", total or 0, 0)), 1
+        )
         ends = _band_edges(len(seen))[1:].astype(np.int64)
         return cls(ids_per_bag, coverage=tuple((int(end), float(shares[end - 1])) for end in ends))
 
@@ -93,13 +95,16 @@ class Popularity:
         self.ids_per_sample = sum(feature.ids_per_bag for feature in features)
         self.sizes = sizes[order]  # [bands]
         self.edges = np.append(0.0, np.cumsum(self.sizes))  # [bands + 1]
+        self._chances: dict[float, Floats] = {}
         self._shares = np.minimum(rates[order] / (self.ids_per_sample or 1), 1 - 1e-12)
 
     def chances(self, samples: float) -> Floats:
         """For each band, the chance that this many samples read a given row of it."""
-        ids = samples * self.ids_per_sample
-        return self._shares * ids if ids < 1 else -np.expm1(ids * np.log1p(-self._shares))
+        if samples not in self._chances:
+            ids, shares = samples * self.ids_per_sample, self._shares
+            self._chances[samples] = shares * ids if ids < 1 else -np.expm1(ids * np.log1p(-shares))
+        return self._chances[samples]
 
     def distinct(self, samples: float, beyond: float = 0) -> float:
         """The expected number of distinct rows read, not counting the `beyond` most frequent."""
-        return float(self.chances(samples) @ np.clip(self.edges[1:] - beyond, 0, self.sizes))
+        return float(self.chances(samples) @ np.minimum(np.maximum(self.edges[1:] - beyond, 0), self.sizes))

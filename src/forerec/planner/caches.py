@@ -6,8 +6,8 @@ import numpy as np
 
 from forerec.planner import tiers
 from forerec.planner.access import Floats
+from forerec.planner.board import Pick
 from forerec.planner.memory import Ledger, Limits, host_share
-from forerec.planner.search import Pick
 
 
 def size_caches(picks: Sequence[Pick], ledger: Ledger, limits: Limits) -> list[list[int]]:
@@ -20,7 +20,7 @@ def size_caches(picks: Sequence[Pick], ledger: Ledger, limits: Limits) -> list[l
     }
     if not growing:
         return sized
-    topology = picks[0].option.table.topology
+    topology = ledger.topology
     options = [pick.option for pick in growing.values()]
     prices = tiers.price_steps([option.table for option in options], [option.tier for option in options])
 

@@ -31,13 +31,13 @@ class Ledger:
     """Counts are float64: exact up to 9 PB, and they cannot overflow."""
 
     def __init__(self, topology: Topology) -> None:
-        self._topology = topology
+        self.topology = topology
         self.device = np.zeros(topology.world_size)
         self.host = np.zeros(topology.hosts)
 
     def added(self, ranks: Ranks, device: Floats, host: Floats) -> Self:
         """A ledger that also holds shards of these sizes on these ranks."""
-        topology = self._topology
+        topology = self.topology
         ledger = type(self)(topology)
         ledger.device = self.device + np.bincount(ranks, device, topology.world_size)
         ledger.host = self.host + np.bincount(ranks // topology.ranks_per_host, host, topology.hosts)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from forerec.errors import PlanError
 from forerec.planner.access import Access
+from forerec.planner.board import Pick
 from forerec.planner.caches import size_caches
 from forerec.planner.constraint import Constraint
 from forerec.planner.estimate import RankEstimate, estimate
@@ -13,9 +14,9 @@ from forerec.planner.options import Options
 from forerec.planner.plan import Plan
 from forerec.planner.problem import DEFAULT_BATCH_SIZE, Demand, demands
 from forerec.planner.reasons import explain
-from forerec.planner.search import Pick, Search
+from forerec.planner.search import Search
 from forerec.planner.sizes import format_size
-from forerec.planner.tiers import choose_storage
+from forerec.planner.tiers import Allotment, choose_storage
 from forerec.planner.topology import Topology
 from forerec.specs import Placement, Rule, TableSpec
 
@@ -59,29 +60,33 @@ def plan_tables(
 def _start(tables: Sequence[Demand], topology: Topology) -> Search:
     """A search whose tables all fit, outside the headroom if they can."""
     roomy, budgets = Limits.of(topology, topology.headroom), Limits.of(topology, 0)
-    search = _attempt(tables, topology, roomy)
-    if search.fits:
-        return search
-    least = search.board.ledger.peak
-    limits = Limits(
+    first = _attempt(tables, choose_storage(tables, roomy), roomy, last_resort=True)
+    if first.fits:
+        return first
+    least = first.board.ledger.peak  # Of the tightest packing, which does not depend on the limits.
+    sparing = Limits(
         *(
-            limit if need <= limit else min(budget, need + int((budget - need) * (1 - topology.headroom)))
+            limit if need <= limit else min(budget, need + (budget - need) * (1 - topology.headroom) // 1)
             for limit, need, budget in zip(roomy, least, budgets, strict=True)
         )
     )
-    search = _attempt(tables, topology, limits)
-    if not search.fits:
-        raise _shortage(search, budgets)
-    return search
+    for limits in dict.fromkeys([sparing, budgets]):
+        allotment, hopeful = choose_storage(tables, limits), limits.covers(least)
+        if allotment.fits or hopeful:
+            search = _attempt(tables, allotment, limits, last_resort=hopeful)
+            if search.fits:
+                return search
+    raise _shortage(first, budgets)
 
 
-def _attempt(tables: Sequence[Demand], topology: Topology, limits: Limits) -> Search:
-    """Ever tighter packings, until one fits. The last does not depend on the limits."""
-    storages, price = choose_storage(tables, limits)
-    search = Search(topology, [Options(t, s, price) for t, s in zip(tables, storages, strict=True)], limits)
-    search.fastest()
-    for preferred in (True, False):
-        if not search.fits:
+def _attempt(tables: Sequence[Demand], allotment: Allotment, limits: Limits, last_resort: bool) -> Search:
+    """Ever tighter packings, until one fits."""
+    pairs = zip(tables, allotment.storages, strict=True)
+    search = Search(tables[0].topology, [Options(*pair, allotment.price) for pair in pairs], limits)
+    if allotment.fits:
+        search.fastest()
+    for preferred, worth_trying in ((True, allotment.fits), (False, last_resort)):
+        if worth_trying and not search.fits:
             search.smallest(preferred=preferred)
             if search.fits:
                 search.rebalance()
@@ -90,7 +95,7 @@ def _attempt(tables: Sequence[Demand], topology: Topology, limits: Limits) -> Se
 
 def _shortage(search: Search, budgets: Limits) -> PlanError:
     ledger = search.board.ledger
-    topology = search.picks[0].option.table.topology
+    topology = ledger.topology
     kind = int(ledger.peak.device_memory <= budgets.device_memory)  # An index into `Limits`.
     name, need, budget = Limits._fields[kind], int(ledger.peak[kind]), int(budgets[kind])
     fullest = int((ledger.device, ledger.host)[kind].argmax())
@@ -106,6 +111,8 @@ def _shortage(search: Search, budgets: Limits) -> PlanError:
         remedies.append("lower the table's cache_rows")
     if largest.option.tier != "disk":
         remedies.append("give the topology a disk" if topology.disk == 0 else "let it use tier='disk'")
+    if largest.option.tier == "host" and "device" in table.tiers:
+        remedies.append("raise device_memory")
     if (topology.hosts if kind else topology.world_size) > 1 or constraint.sharding == "replicated":
         remedies.append("let it spread over more ranks")
     return PlanError(

@@ -29,6 +29,14 @@ class Storage(NamedTuple):
     cached_rows: int  # Over all its shards.
 
 
+class Allotment(NamedTuple):
+    """Each table's tier and cache, were all ranks' memory one pool."""
+
+    storages: list[Storage]
+    price: float
+    fits: bool
+
+
 def price_steps(tables: Sequence[Demand], tiers: Sequence[Tier]) -> Floats:
     """Falling prices, from one at which no row is worth a slot down to 0."""
     worths = np.concatenate([_worth(table, tier) for table, tier in zip(tables, tiers, strict=True)])
@@ -44,25 +52,26 @@ def wanted_rows(table: Demand, tier: Tier, prices: Floats) -> Floats:
     return np.minimum(frequent + _BATCHES * table.distinct, table.spec.rows)
 
 
-def choose_storage(tables: Sequence[Demand], limits: Limits) -> tuple[list[Storage], float]:
-    """Each table's tier and cache, were all memory one pool, and the price at which they fit."""
+def choose_storage(tables: Sequence[Demand], limits: Limits) -> Allotment:
     topology = tables[0].topology
     behind: list[Tier] = [next((t for t in table.tiers if t != "device"), "device") for table in tables]
     while True:
-        storages, price = _fit_device(tables, behind, limits)
-        # The host tier goes to the tables with most misses per byte, and the rest move on to the disk.
+        allotment = _fit_device(tables, behind, limits)
+        storages = allotment.storages
+        # The host tier goes to the tables with most misses per byte, and the rest take another.
         left, moved = limits.host_memory * topology.hosts, False
         on_host = [index for index, storage in enumerate(storages) if storage.tier == "host"]
         for index in sorted(on_host, key=lambda index: _host_priority(tables[index], storages[index])):
-            if tables[index].stored_bytes > left and "disk" in tables[index].tiers:
-                behind[index], moved = "disk", True
+            others = [tier for tier in tables[index].tiers if tier != "host"]
+            if tables[index].stored_bytes > left and others:
+                behind[index], moved = others[-1], True
             else:
                 left -= tables[index].stored_bytes
         if not moved:
-            return storages, price
+            return allotment
 
 
-def _fit_device(tables: Sequence[Demand], behind: list[Tier], limits: Limits) -> tuple[list[Storage], float]:
+def _fit_device(tables: Sequence[Demand], behind: list[Tier], limits: Limits) -> Allotment:
     topology = tables[0].topology
     prices = price_steps(tables, behind)
     wanted, resident = [], []  # Each [tables, prices].
@@ -89,7 +98,7 @@ def _fit_device(tables: Sequence[Demand], behind: list[Tier], limits: Limits) ->
         Storage("device" if stays[step] else tier, max(1, int(rows[step])))
         for tier, rows, stays in zip(behind, wanted, resident, strict=True)
     ]
-    return storages, float(prices[step])
+    return Allotment(storages, float(prices[step]), bool(device[step] <= room[step]))
 
 
 def _worth(table: Demand, tier: Tier) -> Floats:
@@ -109,4 +118,4 @@ def _miss_seconds(table: Demand, tier: Tier, prices: Floats) -> Floats:
 
 
 def _host_priority(table: Demand, storage: Storage) -> tuple[bool, float]:
-    return "disk" in table.tiers, -costs.misses(table, storage.cached_rows) / table.stored_bytes
+    return len(table.tiers) > 1, -costs.misses(table, storage.cached_rows) / table.stored_bytes
