@@ -1,0 +1,1 @@
+"""Speed beside TorchRec and FBGEMM. Run `python -m benchmarks --help`."""

@@ -1,0 +1,149 @@
+"""One rank's training step of the same DLRM in either library: row-wise Adagrad, and SGD for dense layers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import forerec as fr
+from benchmarks.sides import Task
+from benchmarks.table_tasks import filled_tables
+from benchmarks.workloads import EPS, TABLE_RATE, ZIPF_EXPONENT, Workload, fill_table, noise
+
+DENSE_FEATURES = 13
+DENSE_RATE = 0.01
+
+
+@dataclass(frozen=True)
+class Layers:
+    bottom: tuple[int, ...]
+    top: tuple[int, ...]  # Before the one output.
+
+
+def _fill_dense(parameters: Iterable[torch.Tensor]) -> None:
+    """First weights that depend only on the shape, since the libraries name and order layers differently."""
+    for parameter in parameters:
+        if not parameter.is_meta:
+            parameter.detach().copy_(noise(parameter.shape, parameter.numel(), parameter.shape[-1] ** -0.5))
+
+
+class _Dlrm(Task):
+    model: torch.nn.Module
+    optimizers: list[torch.optim.Optimizer]
+
+    def __init__(self, workload: Workload, features_type: type) -> None:
+        self.workload, self.features_type, self.keys = workload, features_type, workload.keys()
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.samples = slice(*(rank * workload.batch // self.ranks for rank in (self.rank, self.rank + 1)))
+
+    def inputs(self, step: int) -> Any:
+        dense = noise((self.workload.batch, DENSE_FEATURES), step, 1)[self.samples]
+        return dense, *self.workload.bags(step, self.samples), (dense[:, 0] > 0.5).float()
+
+    def logits(self, inputs: Any) -> torch.Tensor:
+        dense, values, lengths, _ = inputs
+        return self.model(dense, self.features_type(self.keys, values, lengths=lengths)).flatten()
+
+    def step(self, inputs: Any) -> None:
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(
+            self.logits(inputs), inputs[-1], reduction="sum"
+        )
+        (loss * (self.ranks / self.workload.batch)).backward()
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def evidence(self) -> dict[str, np.ndarray]:
+        inputs = self.inputs(0)
+        with torch.no_grad():
+            before = self.logits(inputs)
+        self.step(inputs)
+        self.step(self.inputs(1))
+        with torch.no_grad():
+            change = self.logits(inputs) - before
+        return {"logits": before.numpy(), "their change in two steps": change.numpy()}
+
+
+class ForerecDlrm(_Dlrm):
+    """On several ranks, `exchange` is forced on every table, or left to the planner."""
+
+    def __init__(self, workload: Workload, layers: Layers, exchange: str | None = None) -> None:
+        from forerec.models import DLRM
+
+        super().__init__(workload, fr.KeyedJaggedTensor)
+        tables = filled_tables(workload)
+        self.model = DLRM(tables, dense_features=DENSE_FEATURES, bottom=layers.bottom, top=layers.top)
+        _fill_dense(fr.dense_parameters(self.model))
+        if self.ranks > 1:
+            self.model = fr.shard(self.model, self._plan(exchange))
+        self.optimizers = [
+            fr.optim.RowWiseAdagrad(self.model, lr=TABLE_RATE, eps=EPS),
+            torch.optim.SGD(fr.dense_parameters(self.model), lr=DENSE_RATE),
+        ]
+
+    def _plan(self, exchange: str | None) -> Any:
+        from forerec.planner import Access
+
+        workload = self.workload
+        access = Access(workload.bag, ZIPF_EXPONENT if workload.zipf else 0)
+        return fr.plan(
+            self.model,
+            fr.Topology(world_size=self.ranks, device_type="cpu"),
+            {config.name: fr.Constraint(exchange=exchange) for config in workload.configs(fr)},
+            batch_size=workload.batch,
+            statistics=dict.fromkeys(self.keys, access),
+        )
+
+    def bytes_sent(self) -> dict[str, int]:
+        """By this rank in one step, by kind of message."""
+        from forerec.tables import communicator_of
+
+        counted = communicator_of(self.model).bytes_sent
+        before = counted.copy()
+        self.step(self.inputs(2))
+        return dict(counted - before)
+
+
+class TorchrecDlrm(_Dlrm):
+    """Table-wise and fused, with the tables' update applied in backward."""
+
+    def __init__(self, workload: Workload, layers: Layers) -> None:
+        import torchrec
+        from torch.distributed.optim import _apply_optimizer_in_backward
+        from torchrec.distributed import DistributedModelParallel, sharding_plan
+        from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+        from torchrec.distributed.types import ShardingPlan
+        from torchrec.models.dlrm import DLRM
+        from torchrec.optim import RowWiseAdagrad
+
+        super().__init__(workload, torchrec.KeyedJaggedTensor)
+        configs, cpu = workload.configs(torchrec), torch.device("cpu")
+        tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+        _apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": TABLE_RATE, "eps": EPS})
+        model = DLRM(tables, DENSE_FEATURES, list(layers.bottom), [*layers.top, 1], dense_device=cpu)
+        _fill_dense(model.parameters())
+        dense = [parameter for parameter in model.parameters() if not parameter.is_meta]
+        # Consecutive tables share a rank, so that neither ids nor outputs need permuting.
+        owners = {
+            config.name: sharding_plan.table_wise(number * self.ranks // len(configs), compute_kernel="fused")
+            for number, config in enumerate(configs)
+        }
+        sharder, path = EmbeddingBagCollectionSharder(), "sparse_arch.embedding_bag_collection"
+        plan = sharding_plan.construct_module_sharding_plan(
+            tables, owners, sharder, local_size=self.ranks, world_size=self.ranks, device_type="cpu"
+        )
+        self.model = DistributedModelParallel(
+            model,
+            device=cpu,
+            plan=ShardingPlan({path: plan}),
+            sharders=[sharder],
+            init_data_parallel=self.ranks > 1,
+        )
+        state = self.model.state_dict()
+        for number, config in enumerate(configs):
+            for shard in state[f"{path}.embedding_bags.{config.name}.weight"].local_shards():
+                fill_table(shard.tensor, number)
+        self.optimizers = [torch.optim.SGD(dense, lr=DENSE_RATE)]

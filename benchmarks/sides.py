@@ -1,0 +1,115 @@
+"""A side of a comparison: long-lived processes that block on a pipe until it is their turn."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+_PATIENCE = 600  # Seconds for any one call, compiling included.
+
+
+class BenchmarkError(Exception):
+    """A side failed, or the sides did not compute the same result."""
+
+
+class Task:
+    """What one rank of a side does. It lives in that rank's process."""
+
+    def inputs(self, step: int) -> Any:
+        """A fresh batch, the same on every side. Making it is not timed."""
+
+    def step(self, inputs: Any) -> None:
+        """The timed work."""
+        raise NotImplementedError
+
+    def evidence(self) -> dict[str, np.ndarray]:
+        """Take some steps from the first weights. Return results, one row for each of this rank's samples."""
+        raise NotImplementedError
+
+    def turn(self, first: int, steps: int) -> float:
+        """Seconds a step. One step more comes first, untimed, since another side has just had the caches."""
+        warm_up, *batches = [self.inputs(step) for step in range(first, first + steps + 1)]
+        self.step(warm_up)
+        dist.barrier()
+        start = time.perf_counter()
+        for inputs in batches:
+            self.step(inputs)
+        return (time.perf_counter() - start) / steps
+
+
+class Side:
+    """`ranks` processes in a Gloo group on loopback. `threads`, of each, can change between calls."""
+
+    def __init__(self, name: str, ranks: int = 1, threads: int = 1) -> None:
+        self.name, self.ranks, self.threads = name, ranks, threads
+        self._pipes: list[Connection] = []
+        self._processes: list[Any] = []
+
+    def __enter__(self) -> "Side":
+        self._folder = tempfile.TemporaryDirectory(prefix="forerec-bench-")
+        context = multiprocessing.get_context("spawn")
+        for rank in range(self.ranks):
+            ours, theirs = context.Pipe()
+            arguments = (theirs, f"file://{self._folder.name}/store", rank, self.ranks)
+            process = context.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+    def call(self, what: str | type[Task], *arguments: Any) -> list[Any]:
+        """Each rank's result of a method of its task. Given a class, replace the task by a new one."""
+        for pipe in self._pipes:
+            pipe.send((self.threads, what, arguments))
+        results = {}
+        while pending := [pipe for pipe in self._pipes if pipe not in results]:
+            ready = wait(pending, _PATIENCE)
+            if not ready:
+                raise BenchmarkError(f"{self.name} gave no answer in {_PATIENCE} s")
+            try:
+                failure, results[ready[0]] = ready[0].recv()
+            except (EOFError, ConnectionError):
+                failure = "a process died"
+            if failure:
+                raise BenchmarkError(f"{self.name} failed: {failure}")
+        return [results[pipe] for pipe in self._pipes]
+
+
+def _serve(pipe: Connection, rendezvous: str, rank: int, ranks: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
+    os.dup2(2, 1)  # Standard output is for the results.
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["LOCAL_WORLD_SIZE"] = str(ranks)
+    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=ranks)
+    task = None
+    while True:
+        threads, what, arguments = pipe.recv()
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        try:
+            if isinstance(what, str):
+                pipe.send((None, getattr(task, what)(*arguments)))
+            else:
+                task = None
+                gc.collect()  # The old tables go before the new ones come.
+                task = what(*arguments)
+                pipe.send((None, None))
+        except Exception:
+            pipe.send((traceback.format_exc(), None))
