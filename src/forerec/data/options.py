@@ -34,9 +34,9 @@ class DataOptions:
         for name, low, high in (
             ("seed", -(2**63), 2**64 - 1),
             ("min_count", 1, 2**31 - 1),
-            ("max_vocabulary", 0, 2**30),
+            ("max_vocabulary", 0, 2**28),
             ("hash_rows", 3, MAX_ROWS),
-            ("buckets", 0, 4096),
+            ("buckets", 0, 256),
         ):
             value = getattr(self, name)
             if not isinstance(value, int) or not low <= value <= high:

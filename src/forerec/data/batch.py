@@ -1,0 +1,123 @@
+"""Encoded rows in memory, and their division into each rank's batches."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from forerec.data.arrays import offsets_from
+from forerec.data.cells import Bags
+from forerec.errors import InputError
+from forerec.sparse import KeyedJaggedTensor
+
+
+@dataclass
+class Batch:
+    """One rank's slice of a global batch."""
+
+    dense: torch.Tensor  # float32 [B, the encoder's dense width]
+    sparse: KeyedJaggedTensor  # Keyed by the encoder's features, in order.
+    labels: torch.Tensor | None  # float32 [B]
+    first: int  # This slice's place in the global batch.
+    total: int  # The global batch's size.
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
+        return replace(
+            self,
+            dense=self.dense.to(device, non_blocking=non_blocking),
+            sparse=self.sparse.to(torch.device(device), non_blocking=non_blocking),
+            labels=None if self.labels is None else self.labels.to(device, non_blocking=non_blocking),
+        )
+
+
+@dataclass(frozen=True)
+class Block:
+    """Encoded rows. The features of one id a row come first, then the lists."""
+
+    dense: np.ndarray  # [rows, dense width]
+    ids: np.ndarray  # [rows, features of one id]
+    bags: list[Bags]
+    labels: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    def slice(self, start: int, stop: int) -> "Block":
+        bags = [Bags(offsets[start : stop + 1], values) for offsets, values in self.bags]
+        labels = None if self.labels is None else self.labels[start:stop]
+        return Block(self.dense[start:stop], self.ids[start:stop], bags, labels)
+
+    def to_batch(self, keys: Sequence[str], first: int, total: int) -> Batch:
+        """The batch shares no memory with the block."""
+        rows, singles = self.ids.shape
+        lists = [bags.used() for bags in self.bags]
+        sizes = [rows] * singles + [len(values) for values in lists]
+        values, lengths = np.empty(sum(sizes), np.int64), np.ones((len(keys), rows), np.int32)
+        values[: rows * singles].reshape(singles, rows)[:] = self.ids.T
+        if lists:
+            np.concatenate(lists, out=values[rows * singles :])
+            lengths[singles:] = [np.diff(bags.offsets) for bags in self.bags]
+        sparse = KeyedJaggedTensor(
+            keys,
+            torch.from_numpy(values),
+            None,
+            torch.from_numpy(lengths.ravel()),
+            None,
+            rows,
+            length_per_key=sizes,
+        )
+        labels = None if self.labels is None else torch.from_numpy(self.labels.copy())
+        return Batch(torch.from_numpy(self.dense.copy()), sparse, labels, first, total)
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
+    bags = [
+        Bags(
+            offsets_from(np.concatenate([np.diff(part.offsets) for part in parts])),
+            np.concatenate([part.used() for part in parts]),
+        )
+        for parts in zip(*(block.bags for block in blocks), strict=True)
+    ]
+    labels = [block.labels for block in blocks if block.labels is not None]
+    return Block(
+        np.concatenate([block.dense for block in blocks]),
+        np.concatenate([block.ids for block in blocks]),
+        bags,
+        np.concatenate(labels) if labels else None,
+    )
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """Global batches of `batch_size` rows (the last may be short), of which each rank takes a run."""
+
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1:
+            raise InputError(f"the batch size must be 1 or more, not {self.batch_size}")
+        if not 0 <= self.rank < self.world_size:
+            raise InputError(f"rank {self.rank} is not one of {self.world_size} ranks")
+
+    def batches(self, blocks: Iterable[Block], keys: Sequence[str]) -> Iterator[Batch]:
+        parts: list[Block] = []
+        needed = self.batch_size
+        for block in blocks:
+            start = 0
+            while start < len(block):
+                parts.append(block.slice(start, min(start + needed, len(block))))
+                start, needed = start + len(parts[-1]), needed - len(parts[-1])
+                if not needed:
+                    yield self._own(join(parts), keys)
+                    parts, needed = [], self.batch_size
+        if parts:
+            yield self._own(join(parts), keys)
+
+    def _own(self, block: Block, keys: Sequence[str]) -> Batch:
+        first, stop = (len(block) * rank // self.world_size for rank in (self.rank, self.rank + 1))
+        return block.slice(first, stop).to_batch(keys, first, len(block))

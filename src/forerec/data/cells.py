@@ -1,0 +1,108 @@
+"""An Arrow column of any type as kinds, keys and numbers, alike for equal values however they were stored."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forerec.data.arrays import flags_of, offsets_from, values_of, view
+from forerec.data.parsing import INTEGER, LIST, MISSING, MISSING_KEY, TIME, parse_floats, parse_text
+
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_STRING, _BINARY = pa.string(), pa.binary()
+
+
+class Bags(NamedTuple):
+    """Bag i is `values[offsets[i]:offsets[i + 1]]`."""
+
+    offsets: np.ndarray
+    values: np.ndarray
+
+    def used(self) -> np.ndarray:
+        return self.values[self.offsets[0] : self.offsets[-1]]
+
+    def take(self, rows: np.ndarray) -> "Bags":
+        starts = self.offsets[rows]
+        lengths = self.offsets[rows + 1] - starts
+        offsets = offsets_from(lengths)
+        return Bags(offsets, self.values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])])
+
+
+@dataclass(slots=True)
+class Values:
+    """What encoding needs of a column."""
+
+    keys: np.ndarray  # int64: one a row, or all the bags' when there are offsets.
+    numbers: np.ndarray  # float64 [rows]; NaN where a cell is no number.
+    offsets: np.ndarray | None
+
+    def bags(self) -> Bags:
+        """As lists, where a missing value is an empty one."""
+        if self.offsets is not None:
+            return Bags(self.offsets, self.keys)
+        present = self.keys != MISSING_KEY
+        return Bags(offsets_from(present), self.keys[present])
+
+
+@dataclass(slots=True)
+class Cells(Values):
+    kinds: np.ndarray  # uint8 [rows]
+
+
+def read_cells(array: pa.Array) -> Cells:
+    """Raises an ArrowException for a type that has no form as text, such as a map."""
+    rows, kind = len(array), array.type
+    cells = Cells(np.empty(rows, np.int64), np.empty(rows), None, np.empty(rows, np.uint8))
+    if rows == 0:
+        return cells
+    if kind in (_STRING, _BINARY):
+        _, offsets, data = array.buffers()
+        bounds = view(offsets, np.int32, array.offset, rows + 1)
+        parse_text(view(data, np.uint8), bounds, cells.kinds, cells.keys, cells.numbers)
+    elif pa.types.is_floating(kind):
+        parse_floats(_values_as(array, np.float64), cells.kinds, cells.keys, cells.numbers)
+    elif (pa.types.is_integer(kind) and kind != pa.uint64()) or pa.types.is_boolean(kind):
+        cells.kinds[:] = INTEGER
+        cells.keys[:] = cells.numbers[:] = _values_as(array, np.int64)
+    elif pa.types.is_timestamp(kind):
+        seconds = view((values_of(array, np.int64) / _PER_SECOND[kind.unit]).data, np.float64)
+        parse_floats(seconds, cells.kinds, cells.keys, cells.numbers)
+        cells.kinds[:] = TIME
+    elif pa.types.is_duration(kind):
+        return read_cells(array.cast(pa.int64()))
+    elif pa.types.is_dictionary(kind):
+        return read_cells(array.dictionary_decode())
+    elif pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return _read_lists(array)
+    elif isinstance(kind, pa.BaseExtensionType):
+        return read_cells(array.storage)
+    else:
+        binary = pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
+        return read_cells(array.cast(_BINARY if binary else _STRING))
+    if array.null_count:
+        null = flags_of(array.is_null())
+        cells.kinds[null], cells.keys[null], cells.numbers[null] = MISSING, MISSING_KEY, np.nan
+    return cells
+
+
+def split_bars(array: pa.Array) -> Cells:
+    return _read_lists(pc.split_pattern(array.cast(_BINARY), "|"))
+
+
+def _values_as(array: pa.Array, dtype: type) -> np.ndarray:
+    wanted = pa.from_numpy_dtype(dtype)
+    return values_of(array if array.type == wanted else array.cast(wanted), dtype)
+
+
+def _read_lists(array: pa.Array) -> Cells:
+    items = read_cells(array.flatten())
+    if items.offsets is not None:
+        raise pa.ArrowNotImplementedError("a list of lists")
+    sizes = pc.list_value_length(array)
+    lengths = np.where(flags_of(sizes.is_null()), 0, _values_as(sizes, np.int64))
+    present = items.bags()
+    offsets = present.offsets[offsets_from(lengths)]
+    kinds = np.where(np.diff(offsets) > 0, LIST, MISSING).astype(np.uint8)
+    return Cells(present.values, np.full(len(array), np.nan), offsets, kinds)

@@ -1,0 +1,155 @@
+"""The fitted transforms of a log, which give training and prediction the same features."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self, cast
+
+import numpy as np
+import pyarrow as pa
+import safetensors.numpy
+import torch
+
+from forerec.data.arrays import columns_of, whole
+from forerec.data.batch import Batch, Block
+from forerec.data.cells import Bags, Values, read_cells
+from forerec.data.chunk import BadRows, Chunk
+from forerec.data.labels import Labels
+from forerec.data.manifest import read_manifest, write_manifest, writing
+from forerec.data.names import find_columns
+from forerec.data.options import DataOptions
+from forerec.data.reader import Expected, Parser
+from forerec.data.scaling import Scaling
+from forerec.data.schema import Column, Feature
+from forerec.data.spellings import Spellings
+from forerec.data.transforms import Transform, single_keys, to_seconds
+from forerec.errors import InputError
+
+VERSION = 1
+
+
+class Encoder:
+    """It never changes once made, so many threads may call it at once."""
+
+    def __init__(
+        self,
+        options: DataOptions,
+        columns: Sequence[Column],
+        scalings: Mapping[str, Scaling],
+        features: Sequence[tuple[Feature, Transform]],
+        spellings: Mapping[str, str],
+    ) -> None:
+        features = sorted(features, key=lambda pair: pair[0].is_list)
+        self.options, self.columns = options, tuple(columns)
+        self.features = tuple(feature for feature, _ in features)
+        self.label = next(column.name for column in columns if column.role == "label")
+        self.inputs = {c.name: cast(Expected, c.role) for c in columns if c.role not in ("label", "ignored")}
+        self.dense_width = len(scalings)
+        self.keys = [feature.name for feature in self.features]
+        self._scalings, self._spellings = dict(scalings), dict(spellings)
+        self._transforms = [transform for _, transform in features]
+        self._singles = sum(not feature.is_list for feature in self.features)
+
+    def parser(self, bad: BadRows, labels: bool) -> Parser:
+        reader = Labels(self.label, self.options.positive_from) if labels else None
+        return Parser(self.inputs, reader, Spellings(self._spellings, self.options.date_format), bad)
+
+    def transform(self, values: Mapping[str, Values], labels: np.ndarray | None) -> Block:
+        numbers = {name: values[name].numbers for name in self._scalings}
+        numbers |= {name: to_seconds(numbers[name]) for name in numbers if self.inputs[name] == "time"}
+        rows = len(values[next(iter(self.inputs))].numbers)
+        dense, ids = np.empty((self.dense_width, rows), np.float32), np.empty((self._singles, rows), np.int64)
+        for index, (name, scaling) in enumerate(self._scalings.items()):
+            scaling.apply(numbers[name], dense[index])
+        bags = []
+        for index, (feature, transform) in enumerate(zip(self.features, self._transforms, strict=True)):
+            if feature.is_list:
+                offsets, keys = values[feature.column].bags()
+                bags.append(Bags(offsets, transform.apply(keys, np.empty_like(keys))))
+            elif transform.takes_keys:
+                transform.apply(single_keys(values[feature.column]), ids[index])
+            else:
+                transform.apply(numbers[feature.column], ids[index])
+        return Block(dense.T, ids.T, bags, labels)
+
+    def encode(self, rows: pa.Table | pa.RecordBatch | Mapping[str, Any]) -> Batch:
+        """A batch with no labels, from an Arrow table or a dict of lists or arrays. Other columns are unread."""
+        given = rows if isinstance(rows, Mapping) else columns_of(pa.table(rows))
+        found = find_columns(self.inputs, [str(name) for name in given], "the input")
+        columns = {name: _as_array(name, given[own]) for name, own in zip(self.inputs, found, strict=True)}
+        if len(sizes := {len(array) for array in columns.values()}) > 1:
+            lengths = ", ".join(f"{name!r} {len(array)}" for name, array in columns.items())
+            raise InputError(f"the input's columns differ in length: {lengths}.")
+        size = sizes.pop()
+        parser = self.parser(BadRows(skip=False, remedy=""), labels=False)
+        parsed = parser.parse(Chunk("input row", np.arange(size), columns)) if size else None
+        cells = parsed.cells if parsed else {name: read_cells(array) for name, array in columns.items()}
+        return self.transform(cells, None).to_batch(self.keys, 0, size)
+
+    def save(self, folder: str | Path) -> None:
+        """Write encoder.json and encoder.safetensors."""
+        folder = Path(folder)
+        arrays = {f"{feature.name}.counts": feature.counts for feature in self.features}
+        arrays |= {f"{name}.data": t.data for name, t in zip(self.keys, self._transforms, strict=True)}
+        data = safetensors.numpy.save(arrays)
+        content: dict[str, Any] = {
+            "options": asdict(self.options),
+            "columns": [asdict(column) for column in self.columns],
+            "scalings": [[name, asdict(scaling)] for name, scaling in self._scalings.items()],
+            "features": [{k: v for k, v in vars(f).items() if k != "counts"} for f in self.features],
+            "spellings": self._spellings,
+        }
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "encoder.safetensors").write_bytes(data)
+            write_manifest(folder / "encoder.json", VERSION, {"sha256": _digest(content, data), **content})
+
+    @classmethod
+    def load(cls, folder: str | Path) -> Self:
+        with read_manifest(Path(folder, "encoder.json"), VERSION) as content:
+            data = Path(folder, "encoder.safetensors").read_bytes()
+            del content["version"]
+            if content.pop("sha256") != _digest(content, data):
+                raise ValueError("it or encoder.safetensors fails the checksum")
+            arrays = safetensors.numpy.load(data)
+            features = [Feature(**f, counts=arrays[f"{f['name']}.counts"]) for f in content["features"]]
+            return cls(
+                DataOptions(**content["options"]),
+                [Column(**column) for column in content["columns"]],
+                {name: Scaling(**scaling) for name, scaling in content["scalings"]},
+                [(f, Transform(f.kind, arrays[f"{f.name}.data"], f.rows)) for f in features],
+                content["spellings"],
+            )
+
+
+def _digest(content: dict[str, Any], data: bytes) -> str:
+    digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode())
+    digest.update(data)
+    return digest.hexdigest()
+
+
+def _as_text(value: object) -> str | None:
+    if isinstance(value, list | tuple | np.ndarray):
+        return "|".join(_as_text(item) or "" for item in value)
+    return (
+        None if value is None else value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    )
+
+
+def _as_array(name: str, values: Any) -> pa.Array:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return whole(values)
+    if isinstance(values, torch.Tensor):
+        values = values.numpy(force=True)
+    if (
+        isinstance(values, str | bytes | Mapping)
+        or not hasattr(values, "__len__")
+        or getattr(values, "ndim", 1) == 0
+    ):
+        raise InputError(f"column {name!r} must be a list or array with one value a row, not {values!r:.60}.")
+    try:
+        return whole(pa.array(values))
+    except (pa.ArrowException, OverflowError):  # Mixed types, or integers past 64 bits.
+        return pa.array([_as_text(value) for value in values], pa.string())

@@ -1,0 +1,89 @@
+"""From the paths that a user gives to opened files, known by their content and not their suffix."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from forerec.data.chunk import Source
+from forerec.data.delimited import DelimitedFile
+from forerec.data.json_lines import JsonLinesFile
+from forerec.data.layout import find_layout
+from forerec.data.parquet import ParquetFile
+from forerec.data.text import text_blocks
+from forerec.errors import InputError
+
+Paths = str | Path | Sequence[str | Path]
+
+
+class File(NamedTuple):
+    path: Path
+    partition: dict[str, str]  # Columns given by folders named key=value.
+
+
+def _in_order(paths: Collection[Path]) -> list[Path]:
+    """part-2 comes before part-10."""
+    return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda run: run[0].zfill(24), str(path)), path))
+
+
+def _parts(folder: Path) -> list[File]:
+    files = []
+    for path in _in_order([path for path in folder.rglob("*") if path.is_file()]):
+        parts = path.relative_to(folder).parts
+        if not any(part.startswith((".", "_")) and "=" not in part for part in parts):
+            pairs = [unquote(part).split("=", 1) for part in parts[:-1] if "=" in part]
+            files.append(File(path, {k: v.replace("__HIVE_DEFAULT_PARTITION__", "") for k, v in pairs}))
+    if not files:
+        raise InputError(f"the folder {folder} holds no data file.")
+    return files
+
+
+def list_files(paths: Paths) -> list[File]:
+    files = []
+    for given in [paths] if isinstance(paths, str | Path) else paths:
+        matches = [Path(given)] if os.path.exists(given) else _in_order([*map(Path, glob.glob(str(given)))])
+        if not matches:
+            raise InputError(f"{given} does not exist. Check the path.")
+        for path in matches:
+            if not path.is_dir() and not path.is_file():
+                raise InputError(f"{path} is not a regular file. Save the data to a file first.")
+            files += _parts(path) if path.is_dir() else [File(path, {})]
+    for file in files:
+        if not os.access(file.path, os.R_OK):
+            raise InputError(f"{file.path} cannot be read. Check its permissions.")
+    return files
+
+
+def open_source(path: Path, wanted: Collection[str]) -> Source:
+    """`wanted` holds folded column names, which help to find a header."""
+    with path.open("rb") as file:
+        if re.match(rb"PAR1[^ -~]", file.read(5)):
+            return ParquetFile(path)
+    head = b""
+    for _, block in text_blocks(path):
+        head += block
+        if head.count(b"\n", 0, 1 << 20) >= 50 or len(head) >= 1 << 20:
+            break
+    if re.match(rb'\s*\{\s*"', head):
+        return JsonLinesFile(path)
+    if re.match(rb'\s*\[\s*\{\s*"', head):
+        raise InputError(f"{path} is one JSON array. Save it as JSON Lines, one object a line.")
+    layout = find_layout(head, wanted)
+    if layout is None:
+        raise InputError(f"{path} is empty. Leave it out, or write it again.")
+    return DelimitedFile(path, layout)
+
+
+def fingerprint(paths: Paths, valid: Paths = ()) -> str:
+    """A digest of the files' bytes and order. Moving or renaming them does not change it."""
+    digest = hashlib.sha256()
+    for group in (paths, valid):
+        for file in list_files(group):
+            with file.path.open("rb") as stream:
+                digest.update(hashlib.file_digest(stream, "sha256").digest() + repr(file.partition).encode())
+        digest.update(b"\0")
+    return digest.hexdigest()

@@ -1,0 +1,127 @@
+"""Fitting an encoder to the training rows of a surveyed and spooled log."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from torch.nn import ModuleDict
+
+from forerec.data.encoder import Encoder
+from forerec.data.hashing import count_keys, empty_index
+from forerec.data.options import DataOptions
+from forerec.data.roles import infer_role
+from forerec.data.scaling import Scaling, fit_edges
+from forerec.data.schema import Column, Feature
+from forerec.data.spool import Spool
+from forerec.data.survey import Survey
+from forerec.data.transforms import Transform, to_seconds
+from forerec.errors import InputError
+
+_MIN_COUNTED = 1 << 18
+_MIN_REPEATED = 0.02  # Of an inferred column's ids. Below it the column names rows, not things.
+
+
+class Fitter:
+    def __init__(self, options: DataOptions, survey: Survey, spool: Spool) -> None:
+        self._options, self._survey, self._spool = options, survey, spool
+        self._scalings: dict[str, Scaling] = {}
+        self._features: dict[str, tuple[Feature, Transform]] = {}
+        self._training: list[np.ndarray] = []  # Per chunk, a bit a row.
+        first = 0
+        for labels in spool.labels():
+            self._training.append(np.packbits(~survey.held_out(first, len(labels))))
+            first += len(labels)
+
+    def fit(
+        self,
+        names: Sequence[str],
+        declared: Mapping[str, Column],
+        spellings: Mapping[str, str],
+        progress: Callable[[str, int], None],
+    ) -> Encoder:
+        numbers, labels = self._survey.sample()
+        columns = []
+        for name in names:
+            column = declared.get(name)
+            if column is None:
+                column = Column(name, *infer_role(name, self._survey.columns[name], numbers[name], labels))
+            elif column.role == "sparse" and self._survey.columns[name].is_list:
+                column = Column(name, "list", column.reason)
+            if column.role in ("dense", "time"):
+                self._fit_numbers(column, numbers[name])
+            elif column.role in ("sparse", "list"):
+                column = self._fit_ids(column, inferred=name not in declared)
+            columns.append(column)
+            progress("fitting columns", len(columns))
+        if not self._scalings and not self._features:
+            reasons = "; ".join(f"{c.name!r}: {c.reason}" for c in columns if c.role == "ignored")
+            raise InputError(
+                f"no column is left to learn from ({reasons}). Name some with --dense or --sparse."
+            )
+        return Encoder(self._options, columns, self._scalings, list(self._features.values()), spellings)
+
+    def _add(self, column: Column, transform: Transform, counts: np.ndarray, length: float = 1.0) -> None:
+        stem = re.sub(r"\W", "_", column.name, flags=re.ASCII) + (
+            "" if transform.takes_keys else f"_{transform.kind}"
+        )
+        if hasattr(ModuleDict, stem) or stem == "training":  # A table's name is an attribute of a module.
+            stem += "_"
+        name, copies = stem, 1
+        while name in self._features:
+            copies += 1
+            name = f"{stem}_{copies}"
+        counts = np.sort(counts[counts > 0])[::-1][: transform.rows].copy()
+        feature = Feature(
+            name, column.name, transform.kind, transform.rows, column.role == "list", length, counts
+        )
+        self._features[name] = feature, transform
+
+    def _fit_numbers(self, column: Column, numbers: np.ndarray) -> None:
+        numbers = to_seconds(numbers) if column.role == "time" else numbers
+        self._scalings[column.name] = Scaling.fit(numbers)
+        transforms = [Transform("hour"), Transform("weekday")] if column.role == "time" else []
+        if self._options.buckets:
+            transforms.append(Transform("bucket", fit_edges(numbers, self._options.buckets)))
+        for transform in transforms:
+            counts = np.bincount(transform.apply(numbers, np.empty(len(numbers), np.int64)))
+            if transform.kind == "bucket" or np.count_nonzero(counts[1:]) > 1:
+                self._add(column, transform, counts)
+
+    def _count(self, column: Column) -> tuple[np.ndarray, np.ndarray, int]:
+        """Keys, their counts and the number of ids. The counts fall short of it if the counter filled up."""
+        ids = max(self._survey.columns[column.name].ids, self._survey.rows)
+        capacity = min(ids, max(4 * self._options.max_vocabulary, _MIN_COUNTED))
+        slots, keys, counts = (
+            empty_index(capacity),
+            np.empty(capacity, np.int64),
+            np.empty(capacity, np.int64),
+        )
+        size = total = 0
+        for values, bits in zip(self._spool.column(column.name), self._training, strict=True):
+            training = np.unpackbits(bits, count=len(values.numbers)).view(bool)
+            if column.role == "list":
+                offsets, items = values.bags()
+                items = items[np.repeat(training, np.diff(offsets))]
+            else:
+                items = values.keys[training]
+            size, total = count_keys(items, slots, keys, counts, size), total + len(items)
+        return keys[:size], counts[:size], total
+
+    def _fit_ids(self, column: Column, inferred: bool) -> Column:
+        options = self._options
+        keys, counts, total = self._count(column)
+        if inferred and counts[counts > 1].sum() < _MIN_REPEATED * counts.sum():
+            return Column(column.name, "ignored", "nearly every value occurs once, like a row id")
+        kept = np.flatnonzero(counts >= options.min_count)
+        if counts.sum() < total or len(kept) > options.max_vocabulary or not options.max_vocabulary:
+            transform = Transform("hashed", hash_rows=options.hash_rows)
+            counts, note = counts[counts > 1], f"hashed into {options.hash_rows:,} rows"
+        else:
+            kept = kept[np.argsort(-counts[kept], kind="stable")]
+            transform = Transform("vocabulary", keys[kept])
+            note = f"{len(kept):,} values" + (
+                f", {len(keys) - len(kept):,} rare ones folded" * (len(keys) > len(kept))
+            )
+            counts = np.append(counts[kept], total - counts[kept].sum())
+        self._add(column, transform, counts, total / self._survey.training_rows)
+        return Column(column.name, column.role, f"{column.reason}; {note}")

@@ -1,0 +1,76 @@
+"""Kernels that count keys, look them up and draw seeded numbers.
+
+An index is an array of int32 slots, a power of two long and at most half full, with linear probing. A slot
+holds 0, or 1 + the key's place in an array of keys.
+"""
+
+import numpy as np
+from numba import njit
+
+
+def empty_index(capacity: int) -> np.ndarray:
+    return np.zeros(1 << (2 * capacity).bit_length(), np.int32)
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _mix(key: int) -> np.uint64:
+    """SplitMix64's finaliser. Hashed columns get their rows from it, so it is part of the stored format."""
+    bits = np.uint64(key)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@njit(cache=True, nogil=True)
+def count_keys(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, counts: np.ndarray, size: int) -> int:
+    """Add to the `size` keys known so far, and return the new size. Once full, count only known keys."""
+    mask = np.uint64(len(slots) - 1)
+    for key in keys:
+        slot = _mix(key) & mask
+        while slots[slot] and known[slots[slot] - 1] != key:
+            slot = (slot + np.uint64(1)) & mask
+        if slots[slot]:
+            counts[slots[slot] - 1] += 1
+        elif size < len(known):
+            known[size], counts[size] = key, 1
+            size += 1
+            slots[slot] = size
+    return size
+
+
+@njit(cache=True, nogil=True)
+def look_up(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, rows: np.ndarray) -> None:
+    """1 + each key's place in `known`, or 0."""
+    mask = np.uint64(len(slots) - 1)
+    for index in range(len(keys)):  # A pass with no branch lets the cache misses overlap.
+        rows[index] = slots[_mix(keys[index]) & mask]
+    for index in range(len(keys)):
+        if rows[index] and known[rows[index] - 1] != keys[index]:
+            slot = _mix(keys[index]) & mask
+            while slots[slot] and known[slots[slot] - 1] != keys[index]:
+                slot = (slot + np.uint64(1)) & mask
+            rows[index] = slots[slot]
+
+
+@njit(cache=True, nogil=True)
+def hash_keys(keys: np.ndarray, size: int, rows: np.ndarray) -> None:
+    for index in range(len(keys)):
+        rows[index] = _mix(keys[index]) % np.uint64(size)
+
+
+@njit(cache=True, nogil=True)
+def _draw(seed: int, purpose: int, first: int, out: np.ndarray) -> None:
+    base = _mix(np.int64(_mix(seed)) + purpose)
+    for index in range(len(out)):
+        bits = _mix(np.int64(base + np.uint64(first + index) * np.uint64(0x9E3779B97F4A7C15)))
+        out[index] = (bits >> np.uint64(11)) / 2.0**53
+
+
+HOLD_OUT, SAMPLE, SCATTER = 1, 2, 3
+
+
+def draw(seed: int, purpose: int, first: int, rows: int) -> np.ndarray:
+    """A number in [0, 1) for each row number from `first`: the same however the rows are chunked."""
+    out = np.empty(rows)
+    _draw(seed % 2**63, purpose, first, out)
+    return out

@@ -1,0 +1,112 @@
+"""Finding the separator, title lines and header of delimited text from its first lines."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from forerec.data.arrays import view
+from forerec.data.names import CRITEO_DENSE, CRITEO_SPARSE, fold
+from forerec.data.records import END, FIELDS, FILLED, LINE, START, find_records
+
+SEPARATORS = (b"\t", b"::", b";", b",", b"|")  # A tie goes to the one less likely to occur inside a value.
+_HEAD_LINES = 200
+_VALUE = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?|\d+[-/]\d+[-/]\d.*|true|false", re.IGNORECASE)
+_CRITEO = re.compile(r"([01]\t)?(-?\d*\t){13}([0-9a-fA-F]*\t){25}[0-9a-fA-F]*")
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: bytes
+    names: list[str]
+    has_names: bool  # False when the names are only positions.
+    first_line: int  # Of the data, from 1.
+
+
+def one_byte(text: bytes, separator: bytes) -> tuple[bytes, bytes]:
+    """The text and its separator, with `::` changed to the ASCII unit separator."""
+    return (text.replace(b"::", b"\x1f"), b"\x1f") if separator == b"::" else (text, separator)
+
+
+def records_of(text: bytes, separator: bytes, final: bool) -> np.ndarray:
+    data = view(text, np.uint8)
+    records = np.empty((np.count_nonzero(data == 10), 5), np.int64)
+    return records[: find_records(data, separator[0], final, records)]
+
+
+@dataclass
+class _Reading:
+    """The first records that are not blank, under one separator."""
+
+    separator: bytes
+    lines: list[range]
+    rows: list[list[str]]
+    width: int  # Of most rows.
+    score: tuple[bool, bool, float]
+
+
+def _read(head: bytes, separator: bytes, wanted: Collection[str]) -> _Reading:
+    text, byte = one_byte(head, separator)
+    records = records_of(text, byte, final=True)
+    lines, rows = [], []
+    for record in records[(records[:, FILLED] > 0) & (records[:, FIELDS] > 0)]:
+        raw = text[record[START] : record[END]].decode()
+        lines.append(range(record[LINE] + 1, record[LINE] + 1 + raw.count("\n")))
+        try:
+            cells = next(csv.reader([raw], delimiter=byte.decode()))
+        except csv.Error:  # A field too long for Python's parser, so this is data.
+            cells = ["0"] * record[FIELDS]
+        rows.append([cell.strip() for cell in cells])
+    widths = Counter(map(len, rows))
+    width = max(widths, key=lambda size: (widths[size], size), default=0)
+    named = any(len(row) > 1 and _names_any(row, wanted) and _is_header(row, []) for row in rows[:20])
+    return _Reading(separator, lines, rows, width, (named, width > 1, widths[width] / max(len(rows), 1)))
+
+
+def _names_any(row: list[str], wanted: Collection[str]) -> bool:
+    return any(fold(cell) in wanted for cell in row)
+
+
+def _values(row: list[str]) -> int:
+    return sum(_VALUE.fullmatch(cell[:64]) is not None for cell in row)
+
+
+def _is_header(row: list[str], below: list[list[str]]) -> bool:
+    """Names are rarely numbers. A few may be, if the rows below hold many more."""
+    return _values(row) == 0 or (bool(below) and _values(row) < min(map(_values, below)))
+
+
+def _header_index(reading: _Reading, wanted: Collection[str]) -> int | None:
+    rows = reading.rows
+    # A spreadsheet pads its title lines with separators.
+    full = [i for i, row in enumerate(rows[:50]) if sum(map(bool, row)) >= min(2, reading.width)]
+    fitting = [i for i in full if len(rows[i]) == reading.width]
+    for index in fitting + full:
+        if _names_any(rows[index], wanted) and _is_header(rows[index], rows[index + 1 : index + 6]):
+            return index
+    first = next((i for i in fitting if 2 * sum(map(bool, rows[i])) >= reading.width), None)
+    if first is None:
+        return None
+    positions = reading.width > 2 and rows[first] == [str(number) for number in range(reading.width)]
+    return first if positions or _values(rows[first]) == 0 else None
+
+
+def find_layout(text: bytes, wanted: Collection[str]) -> Layout | None:
+    """`wanted` holds folded names, of which a header should have some. None if the text is blank."""
+    head = b"\n".join(text.split(b"\n", _HEAD_LINES)[:_HEAD_LINES]) + b"\n"
+    separators = [separator for separator in SEPARATORS if separator in head] or [b","]
+    reading = max((_read(head, separator, wanted) for separator in separators), key=lambda r: r.score)
+    if not reading.rows:
+        return None
+    header = _header_index(reading, wanted)
+    if header is not None:
+        names = reading.rows[header]
+        separator = reading.separator if len(names) > 1 else b"\x1f"  # One column: a bar joins a list.
+        return Layout(separator, names, True, reading.lines[header].stop)
+    criteo = sum(_CRITEO.fullmatch("\t".join(row)) is not None for row in reading.rows)
+    if reading.separator == b"\t" and 2 * criteo > len(reading.rows):
+        return Layout(b"\t", ["label", *CRITEO_DENSE, *CRITEO_SPARSE][-reading.width :], True, 1)
+    return Layout(reading.separator, [f"column{i + 1}" for i in range(reading.width)], False, 1)

@@ -1,0 +1,54 @@
+"""Parquet files, read a batch of rows at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from forerec.data.arrays import columns_of
+from forerec.data.chunk import BadRows, Chunk
+from forerec.data.names import clean_names
+from forerec.errors import InputError
+
+_CELLS = 1 << 19  # In one chunk.
+
+
+def _leaves(field: pa.Field) -> list[str]:
+    if not pa.types.is_struct(field.type):
+        return [field.name]
+    return [name for child in field.flatten() for name in _leaves(child)]
+
+
+class ParquetFile:
+    has_names = True
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._open() as file:
+            leaves = [(leaf, field.name) for field in file.schema_arrow for leaf in _leaves(field)]
+        self.names = clean_names([leaf for leaf, _ in leaves], path)
+        self._stored = dict(zip(self.names, leaves, strict=True))
+
+    @contextmanager
+    def _open(self) -> Iterator[pyarrow.parquet.ParquetFile]:
+        try:
+            with pyarrow.parquet.ParquetFile(
+                self.path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+            ) as file:
+                yield file
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(
+                f"{self.path} is truncated or damaged Parquet ({error}). Copy it again."
+            ) from error
+
+    def chunks(self, names: Sequence[str], bad: BadRows, keep_empty: bool) -> Iterator[Chunk]:
+        fields = list(dict.fromkeys(self._stored[name][1] for name in names))
+        size, first = min(_CELLS // max(len(names), 1), 1 << 16), 1
+        with self._open() as file:
+            for batch in file.iter_batches(size, columns=fields, use_threads=False):
+                columns = columns_of(pa.Table.from_batches([batch]))
+                places = np.arange(first, first := first + len(batch))
+                yield Chunk(f"{self.path}, row", places, {n: columns[self._stored[n][0]] for n in names})

@@ -1,0 +1,195 @@
+"""Kernels that give each cell a kind, a 64-bit key and a number.
+
+The key is the cell's identity as an id: an integer is its own key however it is spelt (17, 17.0, 1.7e+1),
+and other text is hashed. Stored vocabularies hold these keys, so they are part of the encoder's format.
+"""
+
+import math
+
+import numpy as np
+from numba import njit
+
+# DIGITS is an integer only in looks: it has leading zeros or is past 64 bits. LIST holds a vertical bar.
+MISSING, INTEGER, FRACTION, DIGITS, TIME, TEXT, LIST = range(7)
+KINDS = 7
+MISSING_KEY = -(2**63)
+
+_DIGIT, _NUMERIC, _OTHER, _BAR = 1, 2, 4, 8
+_CLASSES = np.full(256, _OTHER, np.uint8)
+_CLASSES[list(b"0123456789")] = _DIGIT
+_CLASSES[list(b"+-.,eE")] = _NUMERIC
+_CLASSES[ord("|")] = _BAR
+_POWERS = np.array([float(10**power) for power in range(309)])
+_ABSENT = np.array(
+    [
+        int.from_bytes(word.encode())
+        for word in ("na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "inf", "infinity")
+    ]
+)
+_TRUE, _FALSE = int.from_bytes(b"true"), int.from_bytes(b"false")
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _absorb(state: int, byte: int) -> int:
+    state = (state ^ byte) * 0x2545F4914F6CDD1D
+    return state ^ (state >> 29)
+
+
+@njit(cache=True, nogil=True)
+def _from_float(number: float) -> tuple[int, int, float]:
+    if not math.isfinite(number):
+        return MISSING, MISSING_KEY, math.nan
+    if number == np.floor(number) and abs(number) < 2.0**63:
+        return INTEGER, int(number), number
+    # 40 bits, so that text and a stored double agree although parsing may be off in the last place.
+    fraction, exponent = math.frexp(number)
+    return FRACTION, _absorb(_absorb(exponent, int(np.floor(fraction * 2.0**40 + 0.5))), 0), number
+
+
+@njit(cache=True, nogil=True)
+def _digits(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
+    """The value of the run of digits at `at`, and where it ends."""
+    value = 0
+    while at < end and 48 <= data[at] <= 57:
+        value = value * 10 + (data[at] - 48)
+        at += 1
+    return value, at
+
+
+@njit(cache=True, nogil=True)
+def _word(data: np.ndarray, at: int, end: int, key: int) -> tuple[int, int, float]:
+    """A cell with no digit."""
+    at += data[at] == 43 or data[at] == 45
+    word = 0
+    if end - at <= 8:
+        for index in range(at, end):
+            word = word << 8 | (data[index] + (32 if 65 <= data[index] <= 90 else 0))
+    if word in (_TRUE, _FALSE):
+        return _from_float(1.0 if word == _TRUE else 0.0)
+    for absent in _ABSENT:
+        if word == absent:
+            return MISSING, MISSING_KEY, math.nan
+    return TEXT, key, math.nan
+
+
+@njit(cache=True, nogil=True)
+def _number(data: np.ndarray, at: int, end: int, key: int) -> tuple[int, int, float]:
+    """A cell of digits, signs, points and exponents. `key` is the hash of its text."""
+    sign = -1 if data[at] == 45 else 1
+    start = at + (data[at] == 43 or data[at] == 45)
+    whole, point = _digits(data, start, end)
+    at, mantissa, exponent, only_zeros = start, 0, 0, True
+    while at < end:
+        if 48 <= data[at] <= 57:
+            only_zeros &= at < point or data[at] == 48
+            if mantissa < 10**17:
+                mantissa = mantissa * 10 + (data[at] - 48)
+                exponent -= at > point
+            else:
+                exponent += at < point
+        elif at != point or (data[at] != 46 and data[at] != 44):
+            break
+        at += 1
+    has_point = at > point
+    if has_point and data[point] == 44 and not (only_zeros and at == end and 1 < at - point < 4):
+        return TEXT, key, math.nan  # A comma is read only in 17,0 and 17,00; the rest needs its column.
+    if at - start - has_point == 0:
+        return TEXT, key, math.nan
+    plain, hexadecimal = at == end, False
+    if not plain:
+        signed = at + 1 < end and (data[at + 1] == 43 or data[at + 1] == 45)
+        power, stop = _digits(data, at + 1 + signed, end)
+        if data[at] | 32 != 101 or stop != end or not 0 < stop - at - 1 - signed <= 3:
+            return TEXT, key, math.nan
+        exponent += -power if data[at + 1] == 45 else power
+        hexadecimal = not signed and not has_point
+    scale = _POWERS[min(abs(exponent), 308)]
+    number = sign * (mantissa * scale if exponent >= 0 else mantissa / scale)
+    if hexadecimal:  # 12345e10 may be an id, and keeps its spelling.
+        return (FRACTION, key, number) if math.isfinite(number) else (TEXT, key, math.nan)
+    if not (plain and only_zeros and point > start):
+        return _from_float(number)
+    length = point - start
+    if (length == 1 or data[start] != 48) and (length < 19 or (length == 19 and whole > 0)):
+        return INTEGER, sign * whole, float(sign * whole)
+    key = sign
+    for index in range(start, point):
+        key = _absorb(key, data[index])
+    return DIGITS, key, number
+
+
+@njit(cache=True, nogil=True)
+def _seconds(data: np.ndarray, at: int, end: int) -> float:
+    """Seconds since 1970 of year-month-day[ hour:minute[:second[.fraction]]][zone], or NaN."""
+    year, stop = _digits(data, at, end)
+    month, second_mark = _digits(data, stop + 1, end)
+    if stop != at + 4 or second_mark >= end or second_mark > stop + 3 or data[second_mark] != data[stop]:
+        return math.nan
+    day, at = _digits(data, second_mark + 1, end)
+    if not (year >= 1000 and 1 <= month <= 12 and 1 <= day <= 31):
+        return math.nan
+    year -= month <= 2  # Years start in March, which puts the leap day last.
+    days = year * 365 + year // 4 - year // 100 + year // 400 + (153 * ((month + 9) % 12) + 2) // 5 + day
+    seconds = (days - 719_469) * 86_400.0
+    unit = 3600
+    while unit and at + 1 < end and (data[at] == 58 if unit < 3600 else data[at] == 32 or data[at] == 84):
+        value, stop = _digits(data, at + 1, end)
+        if not at + 1 < stop <= at + 3 or value > 60:
+            return math.nan
+        seconds, at, unit = seconds + value * unit, stop, unit // 60
+    if unit == 0 and at < end and (data[at] == 46 or data[at] == 44):
+        value, stop = _digits(data, at + 1, min(end, at + 19))
+        seconds, at = seconds + value / _POWERS[stop - at - 1], stop
+    at += at < end and data[at] == 32
+    if at == end or (end - at == 1 and data[at] == 90):
+        return seconds
+    if end - at == 3 and data[at] == 85 and data[at + 1] == 84 and data[at + 2] == 67:  # UTC
+        return seconds
+    if unit == 3600 or (data[at] != 43 and data[at] != 45):
+        return math.nan
+    hours, stop = _digits(data, at + 1, min(end, at + 3))
+    minutes, stop = _digits(data, stop + (stop < end and data[stop] == 58), end)
+    return (
+        seconds + (hours * 3600 + minutes * 60) * (1 if data[at] == 45 else -1) if stop == end else math.nan
+    )
+
+
+@njit(cache=True, nogil=True)
+def parse_text(
+    data: np.ndarray, offsets: np.ndarray, kinds: np.ndarray, keys: np.ndarray, numbers: np.ndarray
+) -> None:
+    for row in range(len(kinds)):
+        start, end = np.int64(offsets[row]), np.int64(offsets[row + 1])
+        while start < end and data[start] <= 32:
+            start += 1
+        while start < end and data[end - 1] <= 32:
+            end -= 1
+        key, value, classes = 1, 0, 0
+        for at in range(start, end):  # No branch here: hex ids would make it unpredictable.
+            byte = np.int64(data[np.uint64(at)])
+            key = _absorb(key, byte)
+            value = value * 10 + (byte - 48)
+            classes |= _CLASSES[np.uint64(byte)]
+        kind, number = TEXT, math.nan
+        if start == end:
+            kind, key = MISSING, MISSING_KEY
+        elif classes == _DIGIT and end - start < 19 and (data[start] != 48 or end - start == 1):
+            kind, key, number = INTEGER, value, float(value)
+        elif classes & _BAR:
+            kind = LIST
+        elif not classes & _DIGIT:
+            kind, key, number = _word(data, start, end, key)
+        else:
+            if not classes & _OTHER:
+                kind, key, number = _number(data, start, end, key)
+            if kind == TEXT and end - start >= 8 and 45 <= data[start + 4] <= 47:
+                number = _seconds(data, start, end)
+                if not math.isnan(number):
+                    kind, key = TIME, _from_float(number)[1]
+        kinds[row], keys[row], numbers[row] = kind, key, number
+
+
+@njit(cache=True, nogil=True)
+def parse_floats(values: np.ndarray, kinds: np.ndarray, keys: np.ndarray, numbers: np.ndarray) -> None:
+    for row in range(len(kinds)):
+        kinds[row], keys[row], numbers[row] = _from_float(values[row])

@@ -1,0 +1,175 @@
+"""Preparing a log for training: read it once, fit an encoder, and store the encoded rows."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from forerec.data.chunk import BadRows
+from forerec.data.declared import declare_columns
+from forerec.data.encoder import Encoder
+from forerec.data.files import File, Paths, fingerprint, list_files
+from forerec.data.fitting import Fitter
+from forerec.data.hashing import SCATTER, draw
+from forerec.data.labels import Labels
+from forerec.data.manifest import read_manifest, write_manifest, writing
+from forerec.data.names import fold, is_unnamed
+from forerec.data.options import DataOptions
+from forerec.data.reader import Expected, Parser, Reader
+from forerec.data.rows import EncodedRows, RowWriter, rows_per_piece
+from forerec.data.spellings import Spellings
+from forerec.data.spool import Spool
+from forerec.data.survey import Survey
+from forerec.errors import InputError
+
+VERSION = 1
+Progress = Callable[[str, int], None]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    encoder: Encoder
+    train: EncodedRows
+    valid: EncodedRows  # May hold no rows.
+    fingerprint: str
+    skipped: int  # Bad rows, of training and validation files.
+
+    @classmethod
+    def open(cls, folder: str | Path) -> Self:
+        return cls._open(Path(folder), Encoder.load(folder))
+
+    @classmethod
+    def _open(cls, folder: Path, encoder: Encoder) -> Self:
+        with read_manifest(folder / "prepared.json", VERSION) as content:
+            train, valid = (
+                EncodedRows(folder / part, encoder, **content[part]) for part in ("train", "valid")
+            )
+            return cls(encoder, train, valid, content["fingerprint"], content["skipped"])
+
+
+def prepare(
+    paths: Paths,
+    folder: str | Path,
+    options: DataOptions | None = None,
+    *,
+    valid: Paths = (),
+    progress: Progress | None = None,
+) -> Prepared:
+    """`folder` must be absent or empty, and appears only when complete. `progress` gets (stage, count)."""
+    folder = Path(folder).absolute()
+    files, valid_files = list_files(paths), list_files(valid)
+    if not files:
+        raise InputError("no data file was given.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not empty. Choose another folder.")
+    partial = folder.with_name(f".{folder.name}.partial")
+    with writing(folder):
+        shutil.rmtree(partial, ignore_errors=True)  # A killed process may have left it.
+        partial.mkdir(parents=True)
+        try:
+            digest = fingerprint(paths, valid)
+            encoder = _fill(
+                partial, files, valid_files, options or DataOptions(), digest, progress or _silent
+            )
+            partial.replace(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return Prepared._open(folder, encoder)
+
+
+def _silent(stage: str, count: int) -> None:
+    pass
+
+
+def _fill(
+    folder: Path,
+    files: list[File],
+    valid_files: list[File],
+    options: DataOptions,
+    digest: str,
+    progress: Progress,
+) -> Encoder:
+    names, declared = declare_columns(files[0], options)
+    label = next(iter(declared))
+    roles = {name: declared[name].role if name in declared else None for name in names}
+    expected: dict[str, Expected] = {
+        name: "dense" if role == "dense" else "any"
+        for name, role in roles.items()
+        if role not in ("label", "ignored")
+    }
+    bad, spellings = BadRows(options.skip_bad_rows), Spellings({}, options.date_format)
+    parser = Parser(expected, Labels(label, options.positive_from), spellings, bad)
+    reader = Reader(files, parser, names, label)
+    _refuse_extra_columns(reader, names)
+    if valid_files:  # Fail now on a file that cannot be opened, not after the long pass.
+        Reader(valid_files, Parser({}, parser.labels, spellings, bad), names, label)
+
+    survey = Survey(expected, options.seed, 0.0 if valid_files else options.valid_fraction)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        spool = Spool(file, expected)
+        for parsed in reader:
+            if parsed.labels is not None:
+                survey.add(parsed, parsed.labels)
+                spool.write(parsed.cells, parsed.labels)
+                progress("reading rows", survey.rows)
+        _refuse_one_class(survey, files[0].path, label, options)
+        encoder = Fitter(options, survey, spool).fit(names, declared, spellings.known, progress)
+        train, valid = RowWriter(folder / "train", encoder), RowWriter(folder / "valid", encoder)
+        _encode_spool(encoder, survey, spool, train, valid, progress)
+    for parsed in Reader(valid_files, encoder.parser(bad, labels=True), names, label) if valid_files else ():
+        rows = np.arange(len(parsed.chunk.places))
+        valid.write(
+            encoder.transform(parsed.cells, parsed.labels),
+            rows,
+            (valid.rows + rows) // rows_per_piece(encoder),
+        )
+    train.flush()
+    valid.flush()
+    encoder.save(folder)
+    parts = {
+        name: {"sizes": rows.sizes, "positives": rows.positives}
+        for name, rows in (("train", train), ("valid", valid))
+    }
+    write_manifest(folder / "prepared.json", VERSION, {"fingerprint": digest, "skipped": bad.count, **parts})
+    return encoder
+
+
+def _encode_spool(
+    encoder: Encoder, survey: Survey, spool: Spool, train: RowWriter, valid: RowWriter, progress: Progress
+) -> None:
+    piece_rows, first = rows_per_piece(encoder), 0
+    pieces = -(-survey.training_rows // piece_rows)
+    columns = {name: spool.column(name, role in ("dense", "time")) for name, role in encoder.inputs.items()}
+    for labels in spool.labels():
+        block = encoder.transform({name: next(chunks) for name, chunks in columns.items()}, labels)
+        held_out = survey.held_out(first, len(block))
+        places = (draw(encoder.options.seed, SCATTER, first, len(block)) * pieces).astype(np.int64)
+        train.write(block, np.flatnonzero(~held_out), places[~held_out])
+        rows = np.flatnonzero(held_out)
+        valid.write(block, rows, (valid.rows + np.arange(len(rows))) // piece_rows)
+        first += len(block)
+        progress("encoding rows", first)
+
+
+def _refuse_extra_columns(reader: Reader, names: Sequence[str]) -> None:
+    known = {fold(name) for name in names}
+    for file, source in reader.sources:
+        for name in source.names if source.has_names else ():
+            if fold(name) not in known and not is_unnamed(name):
+                raise InputError(
+                    f"{file.path} has the column {name!r}, and {reader.sources[0][0].path} does not. "
+                    "Give all training files the same columns."
+                )
+
+
+def _refuse_one_class(survey: Survey, path: Path, label: str, options: DataOptions) -> None:
+    if survey.training_positives in (0, survey.training_rows):
+        remedy = "Check --label" if options.positive_from is None else "Choose another --positive-from"
+        raise InputError(
+            f"{path}: the label {label!r} has one class: it is {'positive' if survey.training_positives else 'negative'} "
+            f"in all {survey.training_rows:,} training rows. {remedy}, or give more data."
+        )

@@ -1,0 +1,151 @@
+"""Encoded rows on disk, in pieces that each fit in memory.
+
+Each training row goes to a random piece. An epoch takes the pieces in a random order and shuffles each, which
+mixes even a sorted log evenly. A piece is a file of fixed-size records and, per list feature, a file of ids.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from forerec.data.arrays import offsets_from
+from forerec.data.batch import Batch, Block, Slicing
+from forerec.data.cells import Bags
+from forerec.data.encoder import Encoder
+from forerec.errors import InputError, StorageError
+
+PIECE_BYTES = 16 << 20
+_BUFFER_BYTES = 32 << 20
+
+
+def _record_type(encoder: Encoder) -> np.dtype:
+    lists = sum(feature.is_list for feature in encoder.features)
+    ids = "<i8" if any(feature.rows > 2**31 for feature in encoder.features) else "<i4"
+    return np.dtype(
+        [
+            ("ids", ids, (len(encoder.features) - lists,)),
+            ("lengths", "<i4", (lists,)),
+            ("dense", "<f4", (encoder.dense_width,)),
+            ("label", "<f4"),
+        ]
+    )
+
+
+def _raw(records: np.ndarray) -> np.ndarray:
+    """NumPy copies opaque records whole, and typed ones field by field."""
+    return records.view(f"V{records.dtype.itemsize}")
+
+
+def rows_per_piece(encoder: Encoder) -> int:
+    list_ids = sum(feature.mean_length for feature in encoder.features if feature.is_list)
+    return max(1, int(PIECE_BYTES / (_record_type(encoder).itemsize + 16 * list_ids)))
+
+
+class RowWriter:
+    def __init__(self, folder: Path, encoder: Encoder) -> None:
+        folder.mkdir()
+        self._folder, self._type = folder, _record_type(encoder)
+        self._pending: list[tuple[np.ndarray, np.ndarray, list[np.ndarray]]] = []
+        self._bytes = 0
+        self.sizes: list[int] = []  # Of each piece, once flushed.
+        self.rows = self.positives = 0
+
+    def write(self, block: Block, rows: np.ndarray, pieces: np.ndarray) -> None:
+        """Add these rows of the block, each to its piece."""
+        records = np.empty(len(block), self._type)
+        records["ids"], records["dense"], records["label"] = block.ids, block.dense, block.labels
+        for index, bags in enumerate(block.bags):
+            records["lengths"][:, index] = np.diff(bags.offsets)
+        self.rows += len(rows)
+        self.positives += int(np.count_nonzero(records["label"][rows]))
+        lists = [bags.take(rows).values.astype(self._type["ids"].base) for bags in block.bags]
+        self._pending.append((pieces, _raw(records).take(rows), lists))
+        self._bytes += len(rows) * self._type.itemsize + 16 * sum(map(len, lists))
+        if self._bytes >= _BUFFER_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        pieces, raw, lists = zip(*self._pending, strict=True)
+        self._pending, self._bytes = [], 0
+        places, records = np.concatenate(pieces), np.concatenate(raw)
+        order = np.argsort(places.astype(np.min_scalar_type(places.max(initial=0))), kind="stable")
+        lengths = records.view(self._type)["lengths"]
+        bags = [
+            Bags(offsets_from(lengths[:, index]), np.concatenate(parts)).take(order)
+            for index, parts in enumerate(zip(*lists, strict=True))
+        ]
+        bounds = offsets_from(np.bincount(places))
+        self.sizes += [0] * (len(bounds) - 1 - len(self.sizes))
+        for piece in np.flatnonzero(np.diff(bounds)):
+            start, stop = bounds[piece : piece + 2]
+            self.sizes[piece] += int(stop - start)
+            self._append(f"{piece}.rows", records.take(order[start:stop]))
+            for index, (offsets, values) in enumerate(bags):
+                self._append(f"{piece}.list{index}", values[offsets[start] : offsets[stop]])
+
+    def _append(self, name: str, values: np.ndarray) -> None:
+        with (self._folder / name).open("ab") as file:
+            file.write(values.view(np.uint8).data)
+
+
+class EncodedRows:
+    """Labelled rows whose global batches depend on the seed, epoch and batch size alone."""
+
+    def __init__(self, folder: Path, encoder: Encoder, sizes: Sequence[int], positives: int) -> None:
+        self._folder, self._keys, self._type = folder, encoder.keys, _record_type(encoder)
+        self._sizes = [int(size) for size in sizes]
+        self.rows, self.positives = sum(self._sizes), int(positives)
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def batch_count(self, batch_size: int) -> int:
+        return -(-self.rows // Slicing(batch_size).batch_size)
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        epoch: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        start: int = 0,
+        shuffle: bool = True,
+    ) -> Iterator[Batch]:
+        """This rank's slice, possibly empty, of each global batch from number `start` on."""
+        if start < 0 or epoch < 0:
+            raise InputError(f"start and epoch must be 0 or more, not {start} and {epoch}")
+        blocks = self._blocks([seed % 2**64, epoch] if shuffle else None, start * batch_size)
+        return Slicing(batch_size, rank, world_size).batches(blocks, self._keys)
+
+    def _blocks(self, seed: list[int] | None, skip: int) -> Iterator[Block]:
+        for piece in _order(len(self._sizes), seed, 0):
+            if skip < self._sizes[piece]:
+                yield self._load(piece, _order(self._sizes[piece], seed, piece + 1)[skip:])
+            skip = max(0, skip - self._sizes[piece])
+
+    def _load(self, piece: int, order: np.ndarray) -> Block:
+        records = self._read(f"{piece}.rows", self._type, self._sizes[piece])
+        bags = []
+        for index, lengths in enumerate(records["lengths"].T):
+            offsets = offsets_from(lengths)
+            values = self._read(f"{piece}.list{index}", self._type["ids"].base, offsets[-1])
+            bags.append(Bags(offsets, values).take(order))
+        records = _raw(records).take(order).view(self._type)
+        return Block(records["dense"], records["ids"], bags, records["label"])
+
+    def _read(self, name: str, dtype: np.dtype, count: int) -> np.ndarray:
+        path = self._folder / name
+        if not path.is_file() or path.stat().st_size != count * dtype.itemsize:
+            raise StorageError(
+                f"{path} is missing or has the wrong size. Delete {self._folder.parent} and run again."
+            )
+        return np.fromfile(path, dtype)
+
+
+def _order(size: int, seed: list[int] | None, stream: int) -> np.ndarray:
+    return np.arange(size) if seed is None else np.random.default_rng([*seed, stream]).permutation(size)

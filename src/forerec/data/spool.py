@@ -1,0 +1,52 @@
+"""Parsed rows kept on disk between reading a log and encoding it, so that its text is parsed once."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import IO
+
+import numpy as np
+
+from forerec.data.cells import Cells, Values
+from forerec.data.parsing import INTEGER, MISSING_KEY, TEXT
+
+
+class Spool:
+    """Arrays of 8-byte items, chunk by chunk and column by column, so that one column reads alone."""
+
+    def __init__(self, file: IO[bytes], names: Collection[str]) -> None:
+        self._file = file
+        self._columns = {name: index for index, name in enumerate(names)}
+        # Per chunk, [column + 1, (position, keys, numbers, offsets)]. The last line is the labels'.
+        self._index: list[np.ndarray] = []
+
+    def write(self, cells: Mapping[str, Cells], labels: np.ndarray) -> None:
+        index = np.zeros((len(self._columns) + 1, 4), np.int64)
+        for name, column in self._columns.items():
+            values = cells[name]
+            # An integer is its own key, and a column with text has no use for numbers.
+            numbers = values.numbers if INTEGER < values.kinds.max() < TEXT else None
+            index[column] = self._append(values.keys, numbers, values.offsets)
+        index[-1] = self._append(None, labels.astype(np.float64), None)
+        self._index.append(index)
+
+    def _append(self, *arrays: np.ndarray | None) -> list[int]:
+        return [self._file.tell(), *(0 if a is None else self._file.write(a.data) // 8 for a in arrays)]
+
+    def _read(self, entry: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        position, keys, numbers, offsets = entry
+        items = np.empty(keys + numbers + offsets, np.int64)
+        self._file.seek(position)
+        self._file.readinto(items)  # type: ignore[attr-defined]
+        return items[:keys], items[keys : keys + numbers].view(np.float64), items[keys + numbers :]
+
+    def labels(self) -> Iterator[np.ndarray]:
+        return (self._read(index[-1])[1].astype(np.float32) for index in self._index)
+
+    def column(self, name: str, numeric: bool = False) -> Iterator[Values]:
+        """Chunk by chunk. Unless `numeric`, the numbers are only a placeholder of the right length."""
+        for index in self._index:
+            keys, numbers, offsets = self._read(index[self._columns[name]])
+            if not numeric:
+                numbers = np.broadcast_to(np.nan, index[-1, 2])
+            elif not len(numbers):
+                numbers = np.where(keys == MISSING_KEY, np.nan, keys)
+            yield Values(keys, numbers, offsets if len(offsets) else None)

@@ -1,0 +1,44 @@
+"""Batches straight from files, in input order, for evaluation and prediction."""
+
+from collections.abc import Iterator
+
+from forerec.data.batch import Batch, Slicing
+from forerec.data.chunk import BadRows
+from forerec.data.encoder import Encoder
+from forerec.data.files import Paths, list_files
+from forerec.data.reader import Reader
+
+
+class BatchStream:
+    """This rank's slice of each global batch. Making it checks the files and their columns.
+
+    Without `labels` the label column is not read, and may be absent.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        paths: Paths,
+        batch_size: int,
+        *,
+        labels: bool,
+        rank: int = 0,
+        world_size: int = 1,
+        skip_bad_rows: bool = False,
+    ) -> None:
+        self._encoder, self._slicing = encoder, Slicing(batch_size, rank, world_size)
+        self._bad = BadRows(skip_bad_rows)
+        order = [column.name for column in encoder.columns]
+        self._reader = Reader(list_files(paths), encoder.parser(self._bad, labels), order, encoder.label)
+        self.rows = 0  # So far in this pass, over all ranks.
+
+    @property
+    def skipped(self) -> int:
+        return self._bad.count
+
+    def __iter__(self) -> Iterator[Batch]:
+        self.rows = self._bad.count = 0
+        blocks = (self._encoder.transform(parsed.cells, parsed.labels) for parsed in self._reader)
+        for batch in self._slicing.batches(blocks, self._encoder.keys):
+            self.rows += batch.total
+            yield batch

@@ -1,0 +1,79 @@
+"""What one pass over a log learns of its columns, in bounded memory."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from forerec.data.cells import Cells
+from forerec.data.chunk import Chunk
+from forerec.data.hashing import HOLD_OUT, SAMPLE, draw
+from forerec.data.parsing import INTEGER, KINDS, MISSING, TEXT
+from forerec.data.reader import Parsed
+
+_SAMPLE_ROWS, _SAMPLE_CELLS = 1 << 17, 1 << 23
+
+
+@dataclass
+class ColumnSurvey:
+    """The kinds of its cells, over all rows: a held-out row must be encoded too."""
+
+    kinds: np.ndarray = field(default_factory=lambda: np.zeros(KINDS, np.int64))
+    first_text: str = ""  # The start of a message.
+    ids: int = 0
+    is_list: bool = False
+    constant: bool = True
+    steps: int = 0  # Rows whose integer is one more than in the row above.
+    _last: int | None = None
+
+    def add(self, chunk: Chunk, name: str, cells: Cells) -> None:
+        kinds = np.array([np.count_nonzero(cells.kinds == kind) for kind in range(KINDS)])
+        self.kinds += kinds
+        if kinds[TEXT] and not self.first_text:
+            self.first_text = chunk.quote(name, int(np.argmax(cells.kinds == TEXT)))
+        keys = cells.keys
+        self.ids += len(keys)
+        self.is_list |= cells.offsets is not None
+        if len(keys):
+            self.constant = self.constant and self._last in (None, keys[0]) and bool((keys == keys[0]).all())
+            if kinds[INTEGER] and not kinds[TEXT]:
+                self.steps += int(np.count_nonzero(np.diff(keys) == 1)) + (self._last == int(keys[0]) - 1)
+            self._last = int(keys[-1])
+
+    @property
+    def present(self) -> int:
+        return int(self.kinds.sum() - self.kinds[MISSING])
+
+
+class Survey:
+    """Also keeps an even sample of the training rows' numbers and labels, which chunking does not affect."""
+
+    def __init__(self, names: Collection[str], seed: int, valid_fraction: float) -> None:
+        self.columns = {name: ColumnSurvey() for name in names}
+        self.rows = self.training_rows = self.training_positives = 0
+        self._seed, self._valid_fraction = seed, valid_fraction
+        self._capacity, self._share = min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(names) + 2)), 1.0
+        self._parts: list[np.ndarray] = []  # [each column's numbers + labels + draws, rows]
+
+    def held_out(self, first: int, rows: int) -> np.ndarray:
+        return draw(self._seed, HOLD_OUT, first, rows) < self._valid_fraction
+
+    def add(self, parsed: Parsed, labels: np.ndarray) -> None:
+        for name, column in self.columns.items():
+            column.add(parsed.chunk, name, parsed.cells[name])
+        training = ~self.held_out(self.rows, len(labels))
+        draws = draw(self._seed, SAMPLE, self.rows, len(labels))
+        self.rows += len(labels)
+        self.training_rows += int(training.sum())
+        self.training_positives += int(np.count_nonzero(labels[training]))
+        chosen = np.flatnonzero(training & (draws < self._share))
+        numbers = [parsed.cells[name].numbers[chosen] for name in self.columns]
+        self._parts.append(np.stack([*numbers, labels[chosen], draws[chosen]]))
+        while sum(part.shape[1] for part in self._parts) > self._capacity:
+            self._share /= 2
+            self._parts = [np.hstack([part[:, part[-1] < self._share] for part in self._parts])]
+
+    def sample(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Each column's numbers, and the labels."""
+        *numbers, labels, _ = np.ascontiguousarray(np.hstack(self._parts))
+        return dict(zip(self.columns, numbers, strict=True)), labels
