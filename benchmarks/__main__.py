@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks import dlrm, tables
+from benchmarks import dlrm, from_file, tables
 from benchmarks.harness import Options
 from benchmarks.results import as_table, machine
 from benchmarks.sides import BenchmarkError
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "shapes": (tables.shapes, tables.SHAPES),
     "dlrm": (dlrm.dlrm, dlrm.CASES),
     "ranks": (dlrm.ranks, dlrm.RANK_CASES),
+    "file": (from_file.from_file, from_file.CASES),
 }
 
 

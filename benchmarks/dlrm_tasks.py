@@ -12,6 +12,7 @@ import forerec as fr
 from benchmarks.sides import Task
 from benchmarks.table_tasks import filled_tables
 from benchmarks.workloads import EPS, TABLE_RATE, ZIPF_EXPONENT, Workload, fill_table, noise
+from forerec.tables import communicator_of
 
 DENSE_FEATURES = 13
 DENSE_RATE = 0.01
@@ -85,10 +86,8 @@ class ForerecDlrm(_Dlrm):
         ]
 
     def _plan(self, exchange: str | None) -> Any:
-        from forerec.planner import Access
-
         workload = self.workload
-        access = Access(workload.bag, ZIPF_EXPONENT if workload.zipf else 0)
+        access = fr.Access(workload.bag, ZIPF_EXPONENT if workload.zipf else 0)
         return fr.plan(
             self.model,
             fr.Topology(world_size=self.ranks, device_type="cpu"),
@@ -99,8 +98,6 @@ class ForerecDlrm(_Dlrm):
 
     def bytes_sent(self) -> dict[str, int]:
         """By this rank in one step, by kind of message."""
-        from forerec.tables import communicator_of
-
         counted = communicator_of(self.model).bytes_sent
         before = counted.copy()
         self.step(self.inputs(2))

@@ -1,0 +1,114 @@
+"""`forerec train` on a Criteo-layout file, against a bare loop over the same batches held in memory."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import forerec as fr
+from benchmarks.harness import Options, check_agreement, cores
+from benchmarks.results import Result
+from benchmarks.sides import BenchmarkError, Side, Task
+from forerec.data import prepare, synth
+from forerec.models.description import build_model
+from forerec.training.settings import Settings
+
+CASES = {"criteo": 500_000}  # Rows.
+MOST_ROUNDS = 3  # A round is a whole command.
+TARGETS = (0.6, 0.85)
+
+# One epoch and no validation, so that both sides do the same steps and nothing else.
+CONFIG = """
+data = { valid_fraction = 0 }
+model = { name = "dlrm", dim = 64 }
+train = { epochs = 1, batch_size = 2048, evaluate_every = 1_000_000, solve_linear = false }
+"""
+
+
+class InMemory(Task):
+    """The model, first weights, learning rates and batches of a finished run."""
+
+    def __init__(self, log: Path, run: Path) -> None:
+        config = json.loads((run / "config.json").read_text())
+        self.description, self.settings = config["description"], Settings.from_sections(config["settings"])
+        self.rows = prepare([log], log.with_name("encoded"), self.settings.data).train
+        self.batches = list(self.rows.batches(self.settings.train.batch_size, seed=self.settings.data.seed))
+
+    def epoch(self) -> tuple[float, float]:
+        """The seconds and mean log loss of an epoch from the first weights."""
+        from forerec.training.learner import Learner
+        from forerec.training.trainer import LAST_RATE
+
+        torch.manual_seed(self.settings.data.seed)
+        model = build_model(self.description)
+        model = fr.shard(model, fr.plan(model, fr.Topology(world_size=1, device_type="cpu")))
+        learner = Learner(model, self.settings.train, self.settings.data.seed)
+        odds = (self.rows.positives + 0.5) / (self.rows.rows - self.rows.positives + 0.5)
+        learner.restart(float(np.log(odds)), tables=False)
+        learner.use_deep_part(True)
+        schedulers = [
+            torch.optim.lr_scheduler.LinearLR(optimizer, 1, LAST_RATE, len(self.batches))
+            for optimizer in learner.optimizers
+        ]
+        total, start = 0.0, time.perf_counter()
+        for batch in self.batches:
+            logits = model(batch.dense, batch.sparse)
+            loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, batch.labels)
+            loss.backward()
+            for scheduler in schedulers:
+                scheduler.optimizer.step()
+                scheduler.optimizer.zero_grad()
+                scheduler.step()
+            total += loss.item() * batch.total
+        return time.perf_counter() - start, total / self.rows.rows
+
+
+def _command(log: Path, run: Path) -> tuple[float, float, float]:
+    """The seconds of the whole command, the seconds of its training loop, and that loop's mean log loss."""
+    shutil.rmtree(run, ignore_errors=True)
+    config = log.with_name("config.toml")
+    config.write_text(CONFIG)
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-m", "forerec", "train", log, "--out", run, "--config", config, "--json"],
+        env={**os.environ, "OMP_NUM_THREADS": str(cores())},
+        capture_output=True,
+        text=True,
+    )
+    whole = time.perf_counter() - start
+    if done.returncode:
+        raise BenchmarkError(f"forerec train failed: {done.stderr}")
+    (epoch,) = json.loads((run / "metrics.json").read_text())["history"]
+    return whole, epoch["seconds"], epoch["train_logloss"]
+
+
+def from_file(options: Options) -> Iterator[Result]:
+    """An epoch of `forerec train` from a Criteo-layout file, as a share of the in-memory step rate."""
+    for name, size in options.chosen(CASES):
+        rows = 5000 if options.tiny else size
+        with tempfile.TemporaryDirectory() as folder, Side("in memory", threads=cores()) as memory:
+            log, run = Path(folder, "log.tsv"), Path(folder, "run")
+            synth(log, rows, criteo=True, ids=200_000)
+            losses = {"forerec train": _command(log, run)[2]}
+            memory.call(InMemory, log, run)
+            losses[memory.name] = memory.call("epoch")[0][1]
+            check_agreement({side: {"log loss": np.array(loss)} for side, loss in losses.items()}, 1e-4)
+            rounds = [
+                (*_command(log, run)[:2], memory.call("epoch")[0][0])
+                for _ in range(min(options.rounds, MOST_ROUNDS))
+            ]
+        whole, loop, bare = np.array(rounds).T
+        for part, seconds, targets in (
+            ("training loop", loop, TARGETS),
+            ("with start-up, preparation and saving", whole, (None, None)),
+        ):
+            figures = {"rows/s": rows / np.median(seconds), "in memory": rows / np.median(bare)}
+            yield Result(f"{name}, {part}", bare / seconds, "%", targets, figures)
