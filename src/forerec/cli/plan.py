@@ -1,0 +1,87 @@
+"""`forerec plan`: where a model's tables would live."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from forerec.cli.options import Json
+from forerec.errors import InputError
+
+if TYPE_CHECKING:
+    from forerec.planner.described import Described
+
+
+def plan(
+    source: Annotated[
+        Path, typer.Argument(metavar="RUN_OR_CONFIG", help="A run, or a TOML file that lists tables.")
+    ],
+    ranks: Annotated[int | None, typer.Option(help="Ranks on all hosts together; 1 unless given.")] = None,
+    ranks_per_host: Annotated[
+        int | None, typer.Option(help="By default all on CPU, up to 8 on CUDA.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="cpu or cuda. It need not be on this machine.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Of each host, as in 8GB.")] = None,
+    device_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Of each GPU.")] = None,
+    disk: Annotated[str | None, typer.Option(metavar="SIZE", help="Of each host; 0 for none.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Over all ranks; by default the source's.")] = None,
+    inference: Annotated[bool, typer.Option("--inference", help="Plan for lookups only.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show where the tables would live, with memory and traffic estimates. Nothing is allocated."""
+    from forerec.planner import Topology, plan_tables
+
+    if source.is_dir() or source.name == "config.json":
+        described = _from_run(source if source.is_dir() else source.parent)
+    else:
+        described = _from_config(source)
+    flags = {
+        "world_size": ranks,
+        "ranks_per_host": ranks_per_host,
+        "device_type": device,
+        "host_memory": memory,
+        "device_memory": device_memory,
+        "disk": disk,
+    }
+    topology = described.topology | {name: value for name, value in flags.items() if value is not None}
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The plan itself lists them.
+        chosen = plan_tables(
+            described.specs,
+            Topology(**topology),
+            described.constraints,
+            optimizer=None if inference else described.optimizer,
+            batch_size=described.batch_size if batch_size is None else batch_size,
+            statistics=described.statistics,
+        )
+    typer.echo(chosen.to_json() if as_json else str(chosen))
+
+
+def _from_run(path: Path) -> "Described":
+    from forerec.data import Encoder
+    from forerec.models.description import build_model
+    from forerec.planner import Access
+    from forerec.planner.described import Described
+    from forerec.tables import table_specs
+    from forerec.training.folder import RunFolder
+
+    folder = RunFolder(path)
+    with folder.reading_config() as config:
+        specs = table_specs(build_model(config["description"]))
+        batch_size = config["settings"]["train"]["batch_size"]
+    features = Encoder.load(folder.encoder).features
+    statistics = {each.name: Access.from_counts(each.counts, each.mean_length) for each in features}
+    return Described(specs, statistics, batch_size=batch_size)
+
+
+def _from_config(path: Path) -> "Described":
+    from forerec.planner.described import Described
+    from forerec.training.settings import read_toml
+
+    settings = read_toml(path)
+    if "tables" not in settings:
+        raise InputError(
+            f"{path} lists no tables. A training config leaves their sizes to the data: give the folder of a "
+            "run that has begun, or a file with a [[tables]] section (name, rows, width) for each table"
+        )
+    return Described.from_settings(settings)

@@ -1,0 +1,39 @@
+"""Planning a model's tables."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from forerec.planner import DEFAULT_BATCH_SIZE, Access, Constraint, Plan, Topology, plan_tables
+from forerec.specs import Rule
+from forerec.tables.model import table_specs
+
+
+def plan(
+    model: nn.Module,
+    topology: Topology,
+    constraints: Mapping[str, Constraint] | None = None,
+    *,
+    optimizer: Rule | None = "rowwise_adagrad",
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    statistics: Mapping[str, Access] | None = None,
+) -> Plan:
+    """Decide where the model's tables should live. Only their shapes are read, so `meta` is enough.
+
+    Args:
+        constraints: By a table's name, or by its full key ("path.of.collection.name").
+        optimizer: The rule whose state the rows will carry, or None for inference.
+        batch_size: Samples in a step, over all ranks.
+        statistics: By feature. One that is left out counts as `Access()`.
+
+    Raises:
+        PlanError: If an argument is wrong, or no placement is found within the constraints and budgets.
+    """
+    return plan_tables(
+        table_specs(model),
+        topology,
+        constraints,
+        optimizer=optimizer,
+        batch_size=batch_size,
+        statistics=statistics,
+    )
