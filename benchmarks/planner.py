@@ -1,0 +1,85 @@
+"""The planner: its speed at scale, its distance from the optimum, and its estimates against measurement."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks.harness import Options, check_agreement, cores
+from benchmarks.planner_optimum import gap, random_tables
+from benchmarks.planner_tasks import PLANS, ManyPlans
+from benchmarks.results import Result
+from benchmarks.sides import Side
+from benchmarks.workloads import Workload
+from forerec.planner import Topology, plan_tables
+
+ALLOWED_SECONDS = 5
+
+
+def _scale(name: str, options: Options, device_memory: str) -> Result:
+    specs, statistics = random_tables(np.random.default_rng(0), 50 if options.tiny else 1000, 10**8)
+    topology = Topology(256, "cuda", device_memory=device_memory, host_memory="1TB", disk="8TB")
+    seconds = []
+    for _ in range(options.rounds):
+        start = time.perf_counter()
+        plan = plan_tables(specs, topology, batch_size=65_536, statistics=statistics)
+        seconds.append(time.perf_counter() - start)
+    figures = {
+        "seconds": float(np.median(seconds)),
+        "slowest rank over the mean": plan.step_seconds / np.mean([rank.seconds for rank in plan.estimates]),
+    }
+    measure = f"{name}: {ALLOWED_SECONDS} s over the time for {len(specs):,} tables on 256 ranks"
+    return Result(measure, ALLOWED_SECONDS / np.array(seconds), targets=(1, None), figures=figures)
+
+
+def _optimum(name: str, options: Options, cases: int) -> Result:
+    gaps = np.array([gap(seed) for seed in range(3 if options.tiny else cases)])
+    figures = {"cases": len(gaps), "mean gap %": 100 * gaps.mean(), "worst gap %": 100 * gaps.max()}
+    return Result(f"{name}: the best step time over the planner's", 1 / (1 + gaps), "%", figures=figures)
+
+
+def _order(name: str, options: Options, workload: Workload) -> Result:
+    steps = 2 if options.tiny else 10
+    with Side("forerec", ranks=2, threads=max(1, cores() // 2)) as side:
+        side.call(ManyPlans, options.sized(workload))
+        estimated = side.call("estimates")[0]
+
+        def under(plan: str, *call: object) -> list:
+            side.call("choose", plan)
+            return side.call(*call)
+
+        check_agreement({plan: under(plan, "evidence")[0] for plan in PLANS}, 1e-4)
+        measured = np.array(  # [rounds, plans]
+            [
+                [max(under(plan, "turn", 10 + number * (steps + 1), steps)) for plan in PLANS]
+                for number in range(options.rounds)
+            ]
+        )
+    figures = {}
+    for plan, guess, seconds in zip(PLANS, estimated, np.median(measured, axis=0), strict=True):
+        figures |= {f"{plan} ms": 1000 * seconds, f"{plan} estimate": 1000 * guess}
+    correlations = np.array([rank_correlation(estimated, seconds) for seconds in measured])
+    return Result(f"{name}: rank correlation with the estimates", correlations, "%", figures=figures)
+
+
+def rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """Spearman's. Equal values share the mean of their places."""
+    places = [
+        np.searchsorted(np.sort(values), values) + np.searchsorted(np.sort(values), values, side="right")
+        for values in (first, second)
+    ]
+    return float(np.corrcoef(*places)[0, 1])
+
+
+CASES = {
+    "scale": (_scale, "80GB"),
+    "scale-cached": (_scale, "4GB"),
+    "optimum": (_optimum, 90),
+    **{f"order-{bag}": (_order, Workload(bag=bag, tables=8, features=8, rows=100_000)) for bag in (1, 20)},
+}
+
+
+def planner(options: Options) -> Iterator[Result]:
+    """Planning time, the gap to an exhaustive search, and the order of plans measured on 2 ranks."""
+    for name, (measure, argument) in options.chosen(CASES):
+        yield measure(name, options, argument)
