@@ -1,0 +1,115 @@
+"""State dicts as an unsharded model has them: whole tensors, on every rank."""
+
+from collections.abc import Iterator, Mapping
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from forerec.checkpoint.parts import check_alike, parts_of
+from forerec.checkpoint.pieces import PIECE_BYTES, pack
+from forerec.checkpoint.team import Team
+from forerec.comm import Channel, Message
+from forerec.errors import InputError
+from forerec.storage import DTYPES
+from forerec.tables import RowBlock, Table, unwrap
+
+
+def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
+    """CPU copies of all weights under the unsharded keys. All ranks call it, and each gets every table."""
+    team, (tables, dense) = Team(model), parts_of(model)
+    whole: dict[Table, torch.Tensor] = {}
+    team.together("allocate", lambda: whole.update({table: _unwritten(table) for table in tables.values()}))
+    for key, table in tables.items():
+        blocks = table.read_blocks(PIECE_BYTES)
+        for block in blocks if team.channel is None else _from_all_ranks(team.channel, key, blocks):
+            whole[table][block.rows, block.columns.start : block.columns.stop] = block.weight
+    state = {name: tensor.to("cpu", copy=True) for name, tensor in dense.items()}
+    state |= {name: whole[table] for name, table in _weight_keys(model).items()}
+    order = {path: n for n, (path, _) in enumerate(unwrap(model).named_modules(remove_duplicate=False))}
+    return dict(sorted(state.items(), key=lambda item: order.get(item[0].rpartition(".")[0], len(order))))
+
+
+def load_full_state_dict(model: nn.Module, state: Mapping[str, torch.Tensor]) -> None:
+    """Load an unsharded state dict, forerec's, TorchRec's or PyTorch's. All ranks call it with the same one.
+
+    Keys and shapes must match exactly; values take the model's types. Optimizer state stays as it is.
+    """
+    team, weights = Team(model), _weight_keys(model)
+
+    def check() -> None:
+        for name, value in state.items():
+            if (
+                type(value) not in (torch.Tensor, nn.Parameter)
+                or value.is_meta
+                or value.layout != torch.strided
+            ):
+                raise InputError(
+                    f"the state dict's {name!r} must be a whole, plain tensor with values: gather it first"
+                )
+        shapes = {name: list(tensor.shape) for name, tensor in parts_of(model)[1].items()}
+        shapes |= {name: [table.spec.rows, table.spec.width] for name, table in weights.items()}
+        given = {repr(name): str(list(value.shape)) for name, value in state.items()}
+        check_alike("the state dict", given, {repr(name): str(shape) for name, shape in shapes.items()})
+
+    def write() -> None:
+        for name, tensor in parts_of(model)[1].items():
+            tensor.copy_(state[name].detach())
+        for name, table in weights.items():
+            for rows, window in _windows(table):
+                values = state[name].detach()[window].to("cpu", DTYPES[table.spec.data_type])
+                table.write_block(RowBlock(rows, range(table.spec.width), values, {}))
+
+    team.together("check", check)
+    team.together("load", write)
+
+
+def _weight_keys(model: nn.Module) -> dict[str, Table]:
+    modules = unwrap(model).named_modules(remove_duplicate=False)
+    return {f"{path}.weight": module for path, module in modules if isinstance(module, Table)}
+
+
+def _windows(table: Table) -> Iterator[tuple[torch.Tensor, slice]]:
+    step = max(1, PIECE_BYTES // (4 * table.spec.width))
+    for start in range(0, table.spec.rows, step):
+        stop = min(start + step, table.spec.rows)
+        yield torch.arange(start, stop, device="cpu"), slice(start, stop)
+
+
+def _unwritten(table: Table) -> torch.Tensor:
+    """A whole table, with first values wherever the shards may have no row to give."""
+    spec = table.spec
+    try:
+        whole = torch.empty(spec.rows, spec.width, dtype=DTYPES[spec.data_type], device="cpu")
+    except RuntimeError as error:
+        raise InputError(
+            f"table {spec.name!r} of {spec.rows:,} × {spec.width} does not fit in memory: use forerec.save"
+        ) from error
+    if any(shard.tier != "device" for shard in table.placement.shards):
+        for rows, window in _windows(table):
+            whole[window] = table.first_values(rows)
+    return whole
+
+
+def _from_all_ranks(channel: Channel, key: str, blocks: Iterator[RowBlock]) -> Iterator[RowBlock]:
+    """In each round every rank sends its next block to all, until none has any left."""
+    while True:
+        payload: Message | Exception
+        try:
+            payload = _to_all(next(blocks, None), channel.world_size)
+        except Exception as error:
+            payload = error
+        received = channel.exchange(f"checkpoint rows of {key}", payload).result()
+        if not any(received.sizes):
+            return
+        for data in received.data.split([size for size in received.sizes if size]):
+            block = safetensors.torch.load(data.numpy().tobytes())
+            yield RowBlock(block["rows"], range(*block["columns"].tolist()), block["weight"], {})
+
+
+def _to_all(block: RowBlock | None, world_size: int) -> Message:
+    if block is None:
+        return Message(torch.empty(0, dtype=torch.uint8, device="cpu"), [0] * world_size)
+    columns = torch.tensor([block.columns.start, block.columns.stop], device="cpu")
+    data = bytearray(pack({"rows": block.rows, "columns": columns, "weight": block.weight}))
+    return Message(torch.frombuffer(data * world_size, dtype=torch.uint8), [len(data)] * world_size)

@@ -1,0 +1,84 @@
+"""Reading a checkpoint into a model under any plan."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from forerec.checkpoint import dense, manifest, rows
+from forerec.checkpoint import optimizers as optimizer_records
+from forerec.checkpoint.manifest import Record
+from forerec.checkpoint.optimizers import Optimizers
+from forerec.checkpoint.parts import check_alike, parts_of
+from forerec.checkpoint.team import Team
+from forerec.errors import InputError, StorageError, UsageError
+
+
+def load(path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers = ()) -> dict[str, Any]:
+    """Load what `save` wrote, under any plan and number of ranks, and return its `extra`.
+
+    All ranks call it together. Nothing changes until every rank has checked every piece that it needs.
+    Optimizers may come in any order, or be left out. Without the table optimizer, the tables' optimizer
+    state and step counts start from zero.
+    """
+    team = Team(model)
+    reader = _Reader(Path(path), model, team.rank)
+    if len(set(team.together("check", lambda: reader.check(optimizers)))) > 1:
+        raise InputError(
+            f"the ranks do not load the same thing from {path}: give all one checkpoint and optimizers"
+        )
+    team.together("load", reader.load)
+    return reader.content["extra"]
+
+
+class _Reader:
+    def __init__(self, folder: Path, model: nn.Module, rank: int) -> None:
+        self.folder, self.model, self.rank = folder, model, rank
+
+    def check(self, optimizers: Optimizers) -> str:
+        """Read everything once, changing nothing. Returns what all ranks must agree on."""
+        self.content = content = manifest.read(self.folder)
+        self.tables, self.dense = parts_of(self.model)
+        own_tables = {key: rows.describe(table) for key, table in self.tables.items()}
+        own_dense = {name: dense.describe(tensor) for name, tensor in self.dense.items()}
+        given, wanted = _shapes(content["tables"], content["dense"]), _shapes(own_tables, own_dense)
+        check_alike(f"the checkpoint at {self.folder}", given, wanted)
+        listed = optimizer_records.as_list(optimizers)
+        self.with_state = optimizer_records.cover_tables(listed)
+        self.optimizers = [(o, optimizer_records.match(o, self.model, content["optimizers"])) for o in listed]
+        names = optimizer_records.tensor_names([saved for _, saved in self.optimizers])
+        self.tensors = {name: dense.allocate(content["optimizer_tensors"][name]) for name in names}
+        dense.read_tensors(self.folder, content["pieces"], self.tensors, write=True)
+        dense.read_tensors(self.folder, content["pieces"], self.dense, write=False)
+        for key, table in self.tables.items():
+            saved = content["tables"][key]
+            if self.with_state and saved["rule"] != table.rule:
+                raise UsageError(
+                    f"table {key!r} was saved with the optimizer {saved['rule']} and now has {table.rule}: "
+                    "pass the table optimizer that was built last"
+                )
+            rows.check_first_values(key, table, saved)
+            for _ in rows.read_table(self.folder, table, saved, self.rank, self.with_state):
+                pass
+        return f"{manifest.checksum(content)} {sorted(saved['kind'] for _, saved in self.optimizers)}"
+
+    def load(self) -> None:
+        try:
+            for key, table in self.tables.items():
+                saved = self.content["tables"][key]
+                table.reset(saved["seed"])
+                for block in rows.read_table(self.folder, table, saved, self.rank, self.with_state):
+                    table.write_block(block)
+                table.steps = saved["steps"] if self.with_state else 0
+            dense.read_tensors(self.folder, self.content["pieces"], self.dense, write=True)
+        except OSError as error:
+            raise StorageError(f"{error}. The model is partly loaded: load again before using it") from error
+        for optimizer, saved in self.optimizers:
+            optimizer_records.restore(optimizer, self.model, saved, self.tensors)
+
+
+def _shapes(tables: Mapping[str, Record], tensors: Mapping[str, Record]) -> dict[str, str]:
+    shapes = {f"table {key!r}": f"{t['rows']:,} × {t['width']} {t['data_type']}" for key, t in tables.items()}
+    return shapes | {f"tensor {name!r}": f"{t['dtype']} {t['shape']}" for name, t in tensors.items()}

@@ -1,0 +1,110 @@
+"""A table's rows in pieces. The manifest gives each piece's rows and columns, so a rank reads only its own."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from forerec.checkpoint.manifest import Record
+from forerec.checkpoint.pieces import PieceWriter, bad_piece, read_piece
+from forerec.errors import InputError
+from forerec.specs import Shard, state_widths
+from forerec.storage import DTYPES, FirstValues
+from forerec.tables import RowBlock, Table
+
+_PROBES = 4  # Rows whose first values are recorded, to notice another initialiser.
+
+
+def describe(table: Table) -> Record:
+    return {"rows": table.spec.rows, "width": table.spec.width, "data_type": table.spec.data_type.value}
+
+
+def record(table: Table, with_state: bool, pieces: list[Record]) -> Record:
+    stored = sum(piece["count"] * len(range(*piece["columns"])) for piece in pieces)
+    complete = stored == table.spec.rows * table.spec.width
+    return describe(table) | {
+        "seed": table.seed,
+        "steps": table.steps,
+        "rule": table.rule if with_state else None,
+        "first_values": None if complete else _probe(table, table.seed).tolist(),
+        "pieces": pieces,
+    }
+
+
+def _probe(table: Table, seed: int) -> torch.Tensor:
+    rows, columns = range(table.spec.rows), range(min(table.spec.width, 8))
+    ids = torch.tensor([n * rows[-1] // (_PROBES - 1) for n in range(_PROBES)], device="cpu")
+    values = torch.empty(len(ids), len(columns), dtype=torch.float32, device="cpu")
+    FirstValues(table.config, seed).fill(values, ids, rows, columns)
+    return values
+
+
+def check_first_values(key: str, table: Table, saved: Record) -> None:
+    if saved["first_values"] is not None:
+        expected = torch.tensor(saved["first_values"], dtype=torch.float32, device="cpu")
+        if not torch.allclose(_probe(table, saved["seed"]), expected, rtol=1e-4, atol=1e-12):
+            raise InputError(
+                f"the checkpoint holds only the written rows of table {key!r}, and the others would change: "
+                "give the table the weight_init_min, weight_init_max and init_fn that it was saved with"
+            )
+
+
+def write_table(writer: PieceWriter, table: Table, with_state: bool) -> list[Record]:
+    pieces = []
+    for block in table.read_blocks(writer.max_bytes):
+        if not len(block.rows):
+            continue
+        ids = block.rows.cpu().numpy()
+        gaps = np.diff(ids)
+        span = range(int(ids.min()), int(ids.max()) + 1, int(np.gcd.reduce(gaps)) or 1)
+        tensors = {"weight": block.weight, **(block.state if with_state else {})}
+        if (gaps != span.step).any():
+            tensors["rows"] = block.rows
+        place = {
+            "rows": [span.start, span.stop, span.step],
+            "columns": [block.columns.start, block.columns.stop],
+        }
+        pieces.append(writer.write(tensors) | place | {"count": len(ids)})
+    return pieces
+
+
+def read_table(folder: Path, table: Table, saved: Record, rank: int, with_state: bool) -> Iterator[RowBlock]:
+    """The saved blocks that may hold some of this rank's shards, each checked."""
+    shards = [shard for shard in table.placement.shards if shard.rank == rank]
+    for piece in saved["pieces"]:
+        span, columns, count = range(*piece["rows"]), range(*piece["columns"]), piece["count"]
+        if not any(_meets(shard, span, columns) for shard in shards):
+            continue
+        tensors = read_piece(folder, piece)
+        if "rows" not in tensors and len(span) == count:
+            tensors["rows"] = torch.arange(span.start, span.stop, span.step, device="cpu")
+        widths = state_widths(saved["rule"], len(columns))
+        expected = {
+            "rows": (torch.int64, (count,)),
+            "weight": (DTYPES[table.spec.data_type], (count, len(columns))),
+            **{name: (torch.float32, (count, width)) for name, width in widths.items()},
+        }
+        if (
+            {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()} != expected
+            or not 0
+            <= span.start
+            <= tensors["rows"].min()
+            <= tensors["rows"].max()
+            < span.stop
+            <= saved["rows"]
+            or not 0 <= columns.start < columns.stop <= saved["width"]
+        ):
+            raise bad_piece(
+                folder, piece, f"does not hold the rows of {table.spec.name!r} that the manifest says"
+            )
+        state = {name: tensors[name] for name in widths if with_state}
+        yield RowBlock(tensors["rows"], columns, tensors["weight"], state)
+
+
+def _meets(shard: Shard, rows: range, columns: range) -> bool:
+    return all(
+        max(a.start, b.start) < min(a.stop, b.stop) and (a.start - b.start) % math.gcd(a.step, b.step) == 0
+        for a, b in ((shard.rows, rows), (shard.columns, columns))
+    )

@@ -1,0 +1,132 @@
+"""Writing a checkpoint."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from forerec.checkpoint import dense, rows
+from forerec.checkpoint import optimizers as optimizer_records
+from forerec.checkpoint.folder import Draft, unfinished
+from forerec.checkpoint.manifest import Record
+from forerec.checkpoint.optimizers import Optimizers
+from forerec.checkpoint.parts import parts_of
+from forerec.checkpoint.pieces import PIECE_BYTES, PieceWriter
+from forerec.checkpoint.team import Team
+from forerec.errors import ForerecError, InputError, StorageError
+from forerec.tables import named_tables
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizers: Optimizers = (),
+    *,
+    extra: Mapping[str, Any] | None = None,
+    piece_bytes: int = PIECE_BYTES,
+) -> None:
+    """Write the model, the optimizers and rank 0's JSON-able `extra` to a folder that all ranks share.
+
+    All ranks call it together, and it returns after the commit or raises on all of them. A checkpoint
+    that is already at `path` stays whole until the new one replaces it. Rows stream out in pieces of about
+    `piece_bytes`.
+    """
+    folder, team = Path(path).absolute(), Team(model)
+    draft = Draft(folder) if team.rank == 0 else None
+
+    def begin() -> Record | None:
+        if draft is None:
+            return None
+        with _as_storage_error(folder):
+            draft.begin()
+        return {"in_place": draft.home == folder, "pieces": draft.pieces.name}
+
+    def write() -> Record:
+        if not isinstance(piece_bytes, int) or piece_bytes < 1:
+            raise InputError(f"piece_bytes must be a positive integer, not {piece_bytes!r}")
+        home = folder if place["in_place"] else unfinished(folder)
+        with _as_storage_error(folder):
+            writer = PieceWriter(home / place["pieces"], team.rank, piece_bytes)
+            return _write_share(writer, model, optimizers, extra, team.rank, content)
+
+    def commit() -> None:
+        if draft is None:
+            return
+        if len({share["with_state"] for share in shares}) > 1:
+            raise InputError("only some ranks passed the table optimizer to save: pass it on all of them")
+        content["tables"] = {
+            key: rows.record(table, shares[0]["with_state"], [p for s in shares for p in s["tables"][key]])
+            for key, table in named_tables(model).items()
+        }
+        with _as_storage_error(folder):
+            draft.commit(content)
+        draft.end()
+
+    content: Record = {}
+    try:
+        place = team.together("begin", begin)[0]
+        shares = team.together("write", write)
+        team.together("commit", commit)
+    finally:
+        if draft is not None:
+            draft.end()
+
+
+def _write_share(
+    writer: PieceWriter,
+    model: nn.Module,
+    optimizers: Optimizers,
+    extra: Mapping[str, Any] | None,
+    rank: int,
+    content: Record,
+) -> Record:
+    """Write this rank's rows. Rank 0 also writes what all ranks hold alike, and describes it in `content`."""
+    tables, state = parts_of(model)
+    listed = optimizer_records.as_list(optimizers)
+    with_state = optimizer_records.cover_tables(listed)
+    if rank == 0:
+        tensors: dict[str, torch.Tensor] = {}
+        content["extra"] = _as_json(extra)
+        content["optimizers"] = [optimizer_records.record(each, model, tensors) for each in listed]
+        content["optimizer_tensors"] = {name: dense.describe(tensor) for name, tensor in tensors.items()}
+        content["dense"] = {name: dense.describe(tensor) for name, tensor in state.items()}
+        content["pieces"] = dense.write_tensors(writer, state) + dense.write_tensors(writer, tensors)
+    pieces = {key: rows.write_table(writer, table, with_state) for key, table in tables.items()}
+    return {"with_state": with_state, "tables": pieces}
+
+
+def _as_json(extra: Mapping[str, Any] | None) -> Record:
+    """Refuses keys that are not text, which JSON would silently turn into text."""
+
+    def check_keys(value: Any) -> None:
+        if isinstance(value, dict) and (odd := [key for key in value if not isinstance(key, str)]):
+            raise TypeError(f"the key {odd[0]!r} is not text")
+        if isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                check_keys(item)
+
+    try:
+        plain = dict({} if extra is None else extra)
+        text = json.dumps(plain)
+        check_keys(plain)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"`extra` must be a dict of what JSON can hold: {error}") from error
+    return json.loads(text)
+
+
+@contextlib.contextmanager
+def _as_storage_error(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except ForerecError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"cannot save a checkpoint to {folder}: {error}. It needs free space, and a writable folder "
+            "that all ranks share"
+        ) from error
