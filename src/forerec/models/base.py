@@ -1,0 +1,66 @@
+"""What the models share: tables, an optional linear term, and a last layer to one logit."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from forerec.errors import InputError
+from forerec.models.linear import LinearTerm
+from forerec.planner import checks
+from forerec.sparse import KeyedJaggedTensor
+from forerec.tables import EmbeddingBagCollection
+
+
+class ClickModel(nn.Module):
+    """A subclass implements `deep`, and calls its last layer `output`."""
+
+    output: nn.Linear
+
+    def __init__(self, tables: EmbeddingBagCollection, dense_features: int, linear: bool) -> None:
+        super().__init__()
+        self.tables = tables
+        self.dense_features = checks.integer("dense_features", dense_features, 0)
+        configs = tables.embedding_bag_configs()
+        self.widths = [config.embedding_dim for config in configs for _ in config.feature_names]
+        if not self.widths:
+            raise InputError(f"{type(self).__name__} needs at least one table with a feature")
+        # Dense layers start where the tables are, so a model of meta tables allocates nothing.
+        self.first_device = next(tables.parameters()).device
+        self.linear = LinearTerm(tables, dense_features, self.first_device) if linear else None
+
+    def forward(self, dense: Tensor | None, sparse: KeyedJaggedTensor) -> Tensor:
+        """Logits [B]. `dense` is [B, dense_features], and may be None when that is 0."""
+        given = 0 if dense is None else dense.shape[-1]
+        if given != self.dense_features:
+            raise InputError(f"the model takes {self.dense_features} dense features, not {given}")
+        dense = dense if given else None
+        logits = self.deep(dense, self.tables(sparse).values())
+        return logits if self.linear is None else self.linear(dense, sparse, logits)
+
+    def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:
+        """Logits [B] without the linear term, from the features' vectors side by side, [B, sum(widths)]."""
+        raise NotImplementedError
+
+    def common_width(self) -> int:
+        if len(set(self.widths)) > 1:
+            raise InputError(
+                f"{type(self).__name__} needs tables of one width, not {sorted(set(self.widths))}; "
+                "DCNv2 takes mixed widths"
+            )
+        return self.widths[0]
+
+    def layers(self, inputs: int, sizes: Sequence[int]) -> nn.Sequential:
+        """Linear layers, each followed by a ReLU."""
+        stack = nn.Sequential()
+        for before, after in pairwise([inputs, *sizes]):
+            stack.append(
+                nn.Linear(before, checks.integer("a layer's size", after, 1), device=self.first_device)
+            )
+            stack.append(nn.ReLU(inplace=True))
+        return stack
+
+
+def beside(dense: Tensor | None, pooled: Tensor) -> Tensor:
+    return pooled if dense is None else torch.cat([dense, pooled], 1)

@@ -1,0 +1,46 @@
+"""DLRM (Naumov et al., 2019)."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from forerec.errors import InputError
+from forerec.models.base import ClickModel
+from forerec.tables import EmbeddingBagCollection, dot_interaction
+
+
+class DLRM(ClickModel):
+    """The dot products of all pairs of features, through the `top` layers and a last one to the logit.
+
+    The `bottom` layers turn the dense features into one more vector, so they end at the tables' width. By
+    default they are (128, that width). Without dense features there are none.
+    """
+
+    def __init__(
+        self,
+        tables: EmbeddingBagCollection,
+        dense_features: int = 0,
+        bottom: Sequence[int] | None = None,
+        top: Sequence[int] = (256, 128),
+        *,
+        linear: bool = False,
+    ) -> None:
+        super().__init__(tables, dense_features, linear)
+        width = self.common_width()
+        bottom = (128, width) if bottom is None else bottom
+        if dense_features and list(bottom[-1:]) != [width]:
+            raise InputError(
+                f"DLRM's bottom layers must end at the tables' width, {width}, not {list(bottom)}"
+            )
+        vectors = len(self.widths) + bool(dense_features)
+        if vectors < 2:
+            raise InputError("DLRM scores pairs of features and there is only one; use DeepFM or DCNv2")
+        inputs = vectors * (vectors - 1) // 2 + (width if dense_features else 0)
+        self.bottom = self.layers(dense_features, bottom if dense_features else ())
+        self.top = self.layers(inputs, top)
+        self.output = nn.Linear([inputs, *top][-1], 1, device=self.first_device)
+
+    def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:
+        vectors = pooled.unflatten(1, (len(self.widths), self.widths[0]))
+        interactions = dot_interaction(None if dense is None else self.bottom(dense), vectors)
+        return self.output(self.top(interactions)).squeeze(1)
