@@ -1,0 +1,19 @@
+"""The one data path: route, exchange, look up, exchange back, combine; and the gradients' way back."""
+
+from forerec.exchange.call import Lookup, Route, look_up, route_now
+from forerec.exchange.layout import Layout, output_names
+from forerec.exchange.path import DataPath
+from forerec.exchange.selection import key_places
+from forerec.exchange.updates import SETTINGS
+
+__all__ = [
+    "SETTINGS",
+    "DataPath",
+    "Layout",
+    "Lookup",
+    "Route",
+    "key_places",
+    "look_up",
+    "output_names",
+    "route_now",
+]

@@ -1,0 +1,36 @@
+"""The collections that models are written with, and their sharding."""
+
+from forerec.storage import RowBlock
+from forerec.tables.collection import Collection
+from forerec.tables.interaction import dot_interaction
+from forerec.tables.model import (
+    communicator_of,
+    dense_parameters,
+    dense_state,
+    mean_loss,
+    named_collections,
+    named_tables,
+    table_specs,
+    unwrap,
+)
+from forerec.tables.modules import EmbeddingBagCollection, EmbeddingCollection
+from forerec.tables.sharding import shard
+from forerec.tables.table import Table
+
+__all__ = [
+    "Collection",
+    "EmbeddingBagCollection",
+    "EmbeddingCollection",
+    "RowBlock",
+    "Table",
+    "communicator_of",
+    "dense_parameters",
+    "dense_state",
+    "dot_interaction",
+    "mean_loss",
+    "named_collections",
+    "named_tables",
+    "shard",
+    "table_specs",
+    "unwrap",
+]

@@ -1,0 +1,29 @@
+"""CPU kernels, compiled by Numba for the host's vector width. No result depends on the thread count."""
+
+from forerec.kernels.cpu.buffers import empty, zeros
+from forerec.kernels.cpu.group import group
+from forerec.kernels.cpu.initialise import initialise
+from forerec.kernels.cpu.interaction import interact, interact_backward
+from forerec.kernels.cpu.messages import copy, split, unpack
+from forerec.kernels.cpu.pool import dots, pool, spread
+from forerec.kernels.cpu.select import scan, select
+from forerec.kernels.cpu.update import squares, update
+
+__all__ = [
+    "copy",
+    "dots",
+    "empty",
+    "group",
+    "initialise",
+    "interact",
+    "interact_backward",
+    "pool",
+    "scan",
+    "select",
+    "split",
+    "spread",
+    "squares",
+    "unpack",
+    "update",
+    "zeros",
+]

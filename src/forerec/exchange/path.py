@@ -1,0 +1,89 @@
+"""Everything that one collection needs on one rank to look up and update its tables."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+import torch
+
+from forerec.comm import Communicator, Message
+from forerec.exchange.gradients import Gradients
+from forerec.exchange.layout import Layout
+from forerec.exchange.owner import Owner
+from forerec.exchange.updates import Updater
+from forerec.exchange.wire import Loopback
+from forerec.storage import Store
+
+
+class Watcher(Protocol):
+    """Told, on the thread that changes a collection's rows, before and after it does."""
+
+    def before_change(self, path: "DataPath") -> None: ...
+
+    def after_change(self, path: "DataPath", stepped: bool) -> None: ...
+
+
+class Ticket:
+    """A place in a channel's order, taken now in program order, and filled later on any thread."""
+
+    def __init__(self, path: "DataPath", channel: str, tag: str) -> None:
+        self._payload: Future[Message] = Future()
+        transport: Any = Loopback() if path.comm is None else path.comm.channel(channel)
+        empty = path.owner.kernels.empty
+        self._reply = transport.exchange(tag, self._payload, lambda size: empty((size,), torch.uint8))
+
+    def fill(self, build: Callable[[], Message]) -> "Ticket":
+        """Send what `build` gives. If it raises, every rank gets that error from `result`."""
+        try:
+            self._payload.set_result(build())
+        except Exception as error:
+            self._payload.set_exception(error)
+        except BaseException as error:
+            self.fail(RuntimeError(f"interrupted by {type(error).__name__}"))
+            raise
+        return self
+
+    def fail(self, error: Exception) -> None:
+        """Tell the peers that nothing will come, unless something already has."""
+        if not self._payload.done():
+            self._payload.set_exception(error)
+
+    def result(self) -> Message:
+        return self._reply.result()
+
+
+class DataPath:
+    def __init__(
+        self,
+        layout: Layout,
+        stores: list[Store],
+        device: torch.device,
+        comm: Communicator | None = None,
+        wire_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.layout, self.device, self.comm, self.wire_dtype = layout, device, comm, wire_dtype
+        self.name = layout.specs[0].collection or "tables"
+        self.owner = Owner(stores, device)
+        self.updater = Updater(layout, self.owner, self.swap)
+        self.gradients = self.new_gradients()
+        self.version = 0  # Counts the changes of rows, alike on all ranks.
+        self.rows_lock = threading.RLock()  # Keeps a lookup on a lane apart from a change.
+        self.watchers: list[Watcher] = []
+
+    def new_gradients(self) -> Gradients:
+        return Gradients(self.owner, self.updater.table, len(self.layout.specs))
+
+    def swap(self, what: str, message: Message) -> Message:
+        return Ticket(self, "step", f"{what} of {self.name}").fill(lambda: message).result()
+
+    @contextlib.contextmanager
+    def changing(self, stepped: bool = False) -> Iterator[None]:
+        for watcher in self.watchers:
+            watcher.before_change(self)
+        with self.rows_lock:
+            self.version += 1
+            yield
+        for watcher in self.watchers:
+            watcher.after_change(self, stepped)

@@ -1,0 +1,76 @@
+"""Aligned tensors on huge pages, and reuse of the large ones that every step needs.
+
+malloc hands large blocks back to the system, so each step would fault all their pages in again.
+"""
+
+import collections
+import contextlib
+import math
+import mmap
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+_SMALL = 64 << 10  # malloc keeps blocks below this.
+_MAX_IDLE = 256 << 20
+_HUGE_PAGE = 2 << 20
+_NUMPY: dict[torch.dtype, np.dtype[Any]] = {
+    torch.uint8: np.dtype("u1"),
+    torch.bfloat16: np.dtype("i2"),
+    torch.int32: np.dtype("i4"),
+    torch.int64: np.dtype("i8"),
+    torch.float32: np.dtype("f4"),
+}
+_idle: collections.defaultdict[int, list[Any]] = collections.defaultdict(list)
+_lent: dict[int, tuple[Any, Any]] = {}
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """A long-lived tensor, whose pages cost nothing until they are touched."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALL:
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+    return _as_tensor(np.ndarray(shape, _NUMPY[dtype], _map(size)), dtype)
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """A short-lived tensor, whose memory serves again once nothing refers to it."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALL:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    size = 1 << (size - 1).bit_length()  # The pages past the end are never touched.
+    try:
+        block = _idle[size].pop()
+    except IndexError:
+        block = _map(size)
+    array = np.ndarray(shape, _NUMPY[dtype], block)
+    reference = weakref.ref(array, _take_back)
+    _lent[id(reference)] = reference, block
+    return _as_tensor(array, dtype)
+
+
+def _take_back(reference: Any, lent: Any = _lent, idle: Any = _idle, limit: int = _MAX_IDLE) -> None:
+    # The defaults keep this working while the interpreter clears the module at exit.
+    block = lent.pop(id(reference))[1]
+    if sum(size * len(blocks) for size, blocks in list(idle.items())) + len(block) <= limit:
+        idle[len(block)].append(block)
+
+
+def _as_tensor(array: Any, dtype: torch.dtype) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(
+            f"cannot allocate {size:,} bytes. Build large tables on the meta device, then plan and shard them."
+        ) from error
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # Only advice: a kernel may be built without huge pages.
+            block.madvise(mmap.MADV_HUGEPAGE)
+    return block

@@ -1,0 +1,132 @@
+"""DLRM's pairwise dot products, without the square matrix or its gathered triangle."""
+
+from typing import Any
+
+import torch
+
+from forerec.kernels.cpu.buffers import empty
+from forerec.kernels.cpu.launch import kernel, threads_for
+from forerec.kernels.cpu.memory import floats, inline, int64s, move, prefetch_span, stack
+from forerec.kernels.cpu.vector import ZERO, load, multiply_add, over_columns, splat, store, total
+from forerec.kernels.jobs import FP32
+
+_SAMPLES = 32  # In one task.
+
+
+@inline
+def _find_vectors(vectors: Any, sample: int, dense: int, sparse: int, features: int, width: int) -> int:
+    """Note the addresses of a sample's vectors, the dense one first, and give their number."""
+    lead = 1 if dense else 0
+    vectors[0] = dense + 4 * sample * width
+    for feature in range(features):
+        vectors[lead + feature] = sparse + 4 * (sample * features + feature) * width
+    return lead + features
+
+
+def _make_pairs(lanes: int) -> Any:
+    def block(column: int, vectors: Any, count: int, out: Any, ahead: int) -> Any:
+        pair = 0
+        for i in range(count):
+            prefetch_span(vectors[i] + ahead + 4 * column, 4 * lanes)
+            left = load(FP32, vectors[i], column, lanes)
+            for j in range(i + 1, count):
+                product = total(left * load(FP32, vectors[j], column, lanes))
+                out[pair] = out[pair] + product if column else product
+                pair += 1
+        return ZERO
+
+    return block
+
+
+_pairs = over_columns(_make_pairs)
+
+
+@kernel()
+def _interact(
+    task: int,
+    worker: int,
+    samples: int,
+    features: int,
+    width: int,
+    dense: int,
+    sparse: int,
+    out: int,
+    stride: int,
+) -> None:
+    vectors, lead = int64s(stack(8 * (features + 1))), 4 * width if dense else 0
+    for sample in range(task * _SAMPLES, min(samples, (task + 1) * _SAMPLES)):
+        count = _find_vectors(vectors, sample, dense, sparse, features, width)
+        move(out + sample * stride, vectors[0], lead)
+        _pairs(width, (vectors, count, floats(out + sample * stride + lead), 4 * features * width))
+
+
+def _make_gradients(lanes: int) -> Any:
+    def block(
+        column: int, vectors: Any, targets: Any, count: int, matrix: Any, passed: int, ahead: int
+    ) -> Any:
+        for i in range(count):
+            prefetch_span(vectors[i] + ahead + 4 * column, 4 * lanes)
+            prefetch_span(targets[i] + ahead + 4 * column, 4 * lanes)
+            sums = load(FP32, passed, column, lanes) if passed and i == 0 else splat(ZERO, lanes)
+            for j in range(count):
+                if j != i:
+                    other = load(FP32, vectors[j], column, lanes)
+                    sums = multiply_add(splat(matrix[i * count + j], lanes), other, sums)
+            store(targets[i], column, sums)
+        return ZERO
+
+    return block
+
+
+_gradients = over_columns(_make_gradients)
+
+
+@kernel()
+def _interact_backward(
+    task: int,
+    worker: int,
+    samples: int,
+    features: int,
+    width: int,
+    dense: int,
+    sparse: int,
+    gradient: int,
+    stride: int,
+    to_dense: int,
+    to_sparse: int,
+    scratch: int,
+) -> None:
+    vectors, targets = int64s(stack(8 * (features + 1))), int64s(stack(8 * (features + 1)))
+    matrix = floats(scratch + 4 * worker * (features + 4) ** 2)
+    for sample in range(task * _SAMPLES, min(samples, (task + 1) * _SAMPLES)):
+        count = _find_vectors(vectors, sample, dense, sparse, features, width)
+        _find_vectors(targets, sample, to_dense, to_sparse, features, width)
+        own = gradient + sample * stride
+        pairs, pair = floats(own + (4 * width if dense else 0)), 0
+        for i in range(count):
+            for j in range(i + 1, count):
+                matrix[i * count + j] = matrix[j * count + i] = pairs[pair]
+                pair += 1
+        _gradients(width, (vectors, targets, count, matrix, own if dense else 0, 4 * features * width))
+
+
+def interact(dense: torch.Tensor | None, sparse: torch.Tensor) -> torch.Tensor:
+    """[samples, width + pairs] from contiguous float32 [samples, width] and [samples, features, width]."""
+    samples, features, width = sparse.shape
+    lead, count = (0, features) if dense is None else (width, features + 1)
+    out = empty((samples, lead + count * (count - 1) // 2))
+    tasks, threads = -(-samples // _SAMPLES), threads_for(samples * features)
+    _interact(tasks, samples, features, width, dense, sparse, out, 4 * out.shape[1], threads=threads)
+    return out
+
+
+def interact_backward(
+    dense: torch.Tensor | None, sparse: torch.Tensor, gradient: torch.Tensor
+) -> tuple[torch.Tensor | None, torch.Tensor]:
+    samples, features, width = sparse.shape
+    results = None if dense is None else empty((samples, width)), empty((samples, features, width))
+    tasks, threads = -(-samples // _SAMPLES), threads_for(samples * features)
+    scratch = empty((threads, (features + 4) ** 2))  # The symmetric matrix, padded away from its neighbour.
+    inputs = samples, features, width, dense, sparse, gradient, 4 * gradient.shape[1]
+    _interact_backward(tasks, *inputs, *results, scratch, threads=threads)
+    return results

@@ -1,0 +1,155 @@
+"""Compiles a kernel once, caches it on disk, and runs its tasks on torch's own threads.
+
+A kernel is a function `body(task, worker, *arguments)`. It becomes a C function that every thread of a
+team calls with one shared frame: the threads claim tasks from a counter, in order, until none is left.
+So one compiled copy serves serial and parallel calls, holds no GIL, and starts no second thread pool.
+"""
+
+import ctypes
+import functools
+import hashlib
+import inspect
+import struct
+import threading
+import types
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated, Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from forerec.kernels.cpu.memory import OPTIONS, fetch_add, inline
+from forerec.kernels.threads import thread_count
+
+# Annotations of kernel arguments. A pointer is passed as a tensor, an array or None.
+I32 = Annotated[Any, numba.types.CPointer(numba.int32)]
+I64 = Annotated[Any, numba.types.CPointer(numba.int64)]
+F32 = Annotated[Any, numba.types.CPointer(numba.float32)]
+U8 = Annotated[Any, numba.types.CPointer(numba.uint8)]
+
+_NEXT_TASK, _NEXT_WORKER, _TASKS, _ARGUMENTS = range(4)  # The frame's words.
+_compiling = threading.Lock()
+
+
+class Kernel:
+    """A kernel whose first argument, if `record` is given, is an array of such jobs."""
+
+    def __init__(
+        self, body: Callable[..., None], record: np.dtype[Any] | None = None, variant: str = ""
+    ) -> None:
+        self._body = body
+        self._name = f"{body.__name__}{variant}"
+        self._types = [_numba_type(p, record) for p in list(inspect.signature(body).parameters.values())[2:]]
+        self._frame = struct.Struct("qqq" + "".join("d" if t == numba.float64 else "q" for t in self._types))
+        self._compiled: Any = None
+
+    def __call__(self, tasks: int, *arguments: Any, threads: int | None = None) -> None:
+        if not tasks:
+            return
+        compiled = self._compiled or self._compile()
+        frame = ctypes.create_string_buffer(self._frame.pack(0, 0, tasks, *map(_word, arguments)))
+        threads = threads or thread_count()
+        if threads == 1 or tasks == 1:
+            compiled.ctypes(frame)
+        elif team := openmp_team():
+            team(compiled.address, frame, threads, 0)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(compiled.ctypes, [frame] * threads))
+
+    def _compile(self) -> Any:
+        with _compiling:
+            if self._compiled is None:
+                # Numba keys its cache by name and file date alone, and cannot key a closure: so the body
+                # goes in as a global, and the name carries a digest of all that it may call.
+                names = {**globals(), "body": inline(self._body), "arguments": _unpacker(self._types)}
+                entry = types.FunctionType(_entry.__code__, names)
+                entry.__qualname__ = f"{self._name}_{_source_digest()}"
+                self._compiled = numba.cfunc(numba.void(numba.types.voidptr), cache=True, **OPTIONS)(entry)
+        return self._compiled
+
+
+def kernel(record: np.dtype[Any] | None = None) -> Callable[[Callable[..., None]], Kernel]:
+    return lambda body: Kernel(body, record)
+
+
+def threads_for(work: int) -> int:
+    """Threads worth waking for this many ids or rows."""
+    return thread_count() if work >= 2048 else 1
+
+
+def parts_for(largest: int, threads: int) -> int:
+    """Tasks to cut each job into, so that one large job still keeps all threads busy."""
+    return 1 if threads == 1 else max(1, min(largest // 256, 4 * threads))
+
+
+@functools.cache
+def openmp_team() -> Any:
+    """The entry to torch's OpenMP pool. Builds of torch without one get Python threads instead."""
+    for library in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        if team := getattr(ctypes.CDLL(str(library)), "GOMP_parallel", None):
+            team.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+            team.restype = None
+            return team
+    return None
+
+
+body: Any = None  # Both are set anew in each kernel's own copy of these globals.
+arguments: Any = None
+
+
+def _entry(frame: Any) -> None:
+    words, values = arguments(frame)
+    worker = fetch_add(words, _NEXT_WORKER, 1)
+    task = fetch_add(words, _NEXT_TASK, 1)
+    while task < words[_TASKS]:
+        body(task, worker, *values)
+        task = fetch_add(words, _NEXT_TASK, 1)
+
+
+def _word(argument: Any) -> int | float:
+    if isinstance(argument, torch.Tensor):
+        return argument.data_ptr()
+    if isinstance(argument, np.ndarray):
+        return argument.ctypes.data
+    return 0 if argument is None else argument
+
+
+def _numba_type(parameter: inspect.Parameter, record: np.dtype[Any] | None) -> Any:
+    if parameter.name == "jobs":
+        return numba.types.Array(numba.from_dtype(record), 1, "C")
+    scalars = {int: numba.int64, float: numba.float64}
+    return scalars.get(parameter.annotation) or parameter.annotation.__metadata__[0]
+
+
+def _unpacker(kinds: list[Any]) -> Any:
+    values = numba.types.Tuple(kinds)
+    result = numba.types.Tuple([numba.types.CPointer(numba.int64), values])
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        words = builder.bitcast(given[0], ir.IntType(64).as_pointer())
+        items = []
+        for at, kind in enumerate(kinds, _ARGUMENTS):
+            word = builder.load(builder.gep(words, [ir.IntType(64)(at)]))
+            if isinstance(kind, numba.types.Array):
+                array = context.make_array(kind)(context, builder)
+                array.data = builder.inttoptr(word, array.data.type)
+                items.append(array._getvalue())
+            elif isinstance(kind, numba.types.CPointer):
+                items.append(builder.inttoptr(word, context.get_value_type(kind)))
+            else:
+                items.append(builder.bitcast(word, context.get_value_type(kind)))
+        return context.make_tuple(builder, result, [words, context.make_tuple(builder, values, items)])
+
+    return intrinsic(lambda typing, frame: (result(frame), generate))
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]

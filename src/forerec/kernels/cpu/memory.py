@@ -1,0 +1,112 @@
+"""Raw memory operations for use inside kernels."""
+
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+OPTIONS = {"error_model": "numpy", "_nrt": False}  # Kernels neither raise nor allocate.
+BYTE, INT, LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+def inline(function: Any) -> Any:
+    """Compile a function that only kernels call."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function)
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emit a call of an LLVM intrinsic."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _pointer_to(element: Any) -> Any:
+    kind = numba.types.CPointer(element)
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.inttoptr(given[0], context.get_value_type(kind))
+
+    return intrinsic(lambda typing, address: (kind(numba.int64), generate))
+
+
+int32s, int64s, floats = _pointer_to(numba.int32), _pointer_to(numba.int64), _pointer_to(numba.float32)
+
+
+@intrinsic
+def address_of(typing: Any, pointer: Any) -> Any:
+    return numba.int64(pointer), lambda context, builder, signature, given: builder.ptrtoint(given[0], LONG)
+
+
+@intrinsic
+def stack(typing: Any, size: Any) -> Any:
+    """The address of `size` bytes that last until the calling function returns."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        space = builder.alloca(BYTE, given[0])
+        space.align = 64
+        return builder.ptrtoint(space, LONG)
+
+    return numba.int64(numba.int64), generate
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        pointer = builder.inttoptr(given[0], BYTE.as_pointer())
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(3), INT(1))
+
+    return numba.void(numba.int64), generate
+
+
+@inline
+def prefetch_span(address: int, size: int) -> None:
+    line = address & -64
+    while line < address + size:
+        prefetch(line)
+        line += 64
+
+
+@intrinsic
+def move(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        pointers = [builder.inttoptr(address, BYTE.as_pointer()) for address in given[:2]]
+        cgutils.raw_memcpy(builder, *pointers, given[2], 1)
+
+    return numba.void(numba.int64, numba.int64, numba.int64), generate
+
+
+@intrinsic
+def fetch_add(typing: Any, words: Any, at: Any, amount: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.atomic_rmw("add", builder.gep(given[0], [given[1]]), given[2], "acq_rel")
+
+    return numba.int64(words, numba.int64, numba.int64), generate
+
+
+@inline
+def claim(chain: Any, task: int, count: int) -> int:
+    """Where this task's `count` outputs start, after those of all earlier tasks.
+
+    `chain` has a word for each task and one more: 0, then -1s. It ends as the running sum. The wait is
+    short and safe, because tasks are claimed in order: the one before is already running.
+    """
+    start = fetch_add(chain, task, 0)
+    while start < 0:
+        start = fetch_add(chain, task, 0)
+    fetch_add(chain, task + 1, start + count + 1)
+    return start
+
+
+@intrinsic
+def mix(typing: Any, seed: Any, value: Any) -> Any:
+    """A 64-bit hash: output number `value` of the SplitMix64 generator started at `seed`."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        x = builder.add(given[0], builder.mul(given[1], LONG(0x9E3779B97F4A7C15)))
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            x = builder.mul(builder.xor(x, builder.lshr(x, LONG(shift))), LONG(factor))
+        return x
+
+    return numba.int64(numba.int64, numba.int64), generate

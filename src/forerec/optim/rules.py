@@ -1,0 +1,56 @@
+"""The four table optimizers. Each sums the gradients of a repeated id first, and leaves other rows alone."""
+
+import math
+from typing import Any
+
+from torch import nn
+
+from forerec.optim.base import TableOptimizer
+
+
+class SGD(TableOptimizer):
+    """`w -= lr * g`."""
+
+    rule = "sgd"
+
+    def __init__(self, model: nn.Module, lr: float = 1e-3, **unsupported: Any) -> None:
+        super().__init__(model, {"lr": lr}, unsupported)
+
+
+class Adagrad(TableOptimizer):
+    """As `torch.optim.Adagrad`: `s += g²`, `w -= lr * g / (sqrt(s) + eps)`."""
+
+    rule = "adagrad"
+
+    def __init__(self, model: nn.Module, lr: float = 1e-2, eps: float = 1e-10, **unsupported: Any) -> None:
+        super().__init__(model, {"lr": lr, "eps": eps}, unsupported)
+
+
+class RowWiseAdagrad(TableOptimizer):
+    """Adagrad with one sum for a whole row: `s += mean(g²)`, `w -= lr * g / (sqrt(s) + eps)`."""
+
+    rule = "rowwise_adagrad"
+
+    def __init__(self, model: nn.Module, lr: float = 1e-2, eps: float = 1e-8, **unsupported: Any) -> None:
+        super().__init__(model, {"lr": lr, "eps": eps}, unsupported)
+
+
+class Adam(TableOptimizer):
+    """As `torch.optim.SparseAdam`: only the rows that were looked up have their moments updated."""
+
+    rule = "adam"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        **unsupported: Any,
+    ) -> None:
+        super().__init__(model, {"lr": lr, "betas": betas, "eps": eps}, unsupported)
+
+    def _settings(self, group: dict[str, Any], step: int) -> tuple[float, float, float, float]:
+        lr, eps, _, _ = super()._settings(group, step)
+        beta1, beta2 = (self._number(group, "a beta of", beta, 1) for beta in group["betas"])
+        return lr * math.sqrt(1 - beta2**step) / (1 - beta1**step), eps, beta1, beta2

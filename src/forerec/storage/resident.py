@@ -1,0 +1,101 @@
+"""Shards that are wholly in the device's memory."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from forerec.errors import UsageError
+from forerec.kernels import kernels_for
+from forerec.kernels.jobs import Ints
+from forerec.specs import Rule, state_widths
+from forerec.storage.store import DTYPES, Part, RowBlock, Store, Visitor, addresses_of
+
+_FILL_VALUES = 1 << 20  # At a time, which bounds the temporary copy.
+
+
+def allocate(part: Part, device: torch.device) -> torch.Tensor:
+    """A shard's weights, at their first values."""
+    weights = kernels_for(device).zeros((len(part.shard.rows), part.width), DTYPES[part.data_type])
+    _fill(part, weights)
+    return weights
+
+
+@torch.no_grad()
+def _fill(part: Part, weights: torch.Tensor) -> None:
+    step = max(1, _FILL_VALUES // part.width)
+    for start in range(0, len(weights), step):
+        target = weights[start : start + step]
+        values = target if target.dtype == torch.float32 else torch.empty_like(target, dtype=torch.float32)
+        rows = torch.arange(start, start + len(target), device="cpu")
+        part.first.fill(values, rows, part.shard.rows, part.shard.columns)
+        target.copy_(values)
+
+
+class ResidentStore(Store):
+    """`weights` gives each part's matrix anew, since users may replace an unsharded table's parameter."""
+
+    def __init__(
+        self, parts: list[Part], device: torch.device, weights: Callable[[], list[torch.Tensor]]
+    ) -> None:
+        super().__init__(parts, device)
+        self._weights = weights
+        self._state: list[dict[str, torch.Tensor]] = [{} for _ in parts]
+        self._checked: list[Any] = []
+        self._addresses = np.zeros((len(parts), 3), np.int64)
+
+    def matrices(self, part: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        return self._weights()[part].detach(), self._state[part]
+
+    def addresses(self) -> Ints:
+        matrices = self._weights()
+        found = [(matrix.data_ptr(), matrix.nbytes) for matrix in matrices]
+        if found != self._checked:
+            for part, matrix in zip(self.parts, matrices, strict=True):
+                self._check(part, matrix)
+            self._addresses = np.array(list(map(addresses_of, matrices, self._state)), np.int64)
+            self._checked = found
+        return self._addresses
+
+    def _check(self, part: Part, matrix: torch.Tensor) -> None:
+        shape, dtype = [len(part.shard.rows), part.width], DTYPES[part.data_type]
+        if (list(matrix.shape), matrix.dtype, matrix.device) != (shape, dtype, self.device) or (
+            not matrix.is_contiguous()
+        ):
+            raise UsageError(
+                f"table {part.shard.table!r} needs contiguous {dtype} weights of shape {shape} on {self.device}, "
+                f"but has {matrix.dtype} {list(matrix.shape)} on {matrix.device}. A table's type is set by "
+                "its config's data_type, not by Module.to()."
+            )
+
+    def visit(self, rows: torch.Tensor, bounds: Ints, visitor: Visitor, lease: Any, write: bool) -> None:
+        first, last = int(bounds[0]), int(bounds[-1])
+        visitor(first, last, rows[first:last])
+
+    def set_rule(self, rule: Rule) -> None:
+        self.rule, self._checked = rule, []
+        for part in range(len(self.parts)):
+            self._clear_state(part)
+
+    def _clear_state(self, part: int) -> None:
+        rows, zeros = len(self.parts[part].shard.rows), kernels_for(self.device).zeros
+        widths = state_widths(self.rule, self.parts[part].width)
+        self._state[part], self._checked = {name: zeros((rows, width)) for name, width in widths.items()}, []
+
+    def reset(self, part: int) -> None:
+        self.addresses()
+        _fill(self.parts[part], self.matrices(part)[0])
+        self._clear_state(part)
+
+    def read_blocks(self, part: int, max_bytes: int) -> Iterator[RowBlock]:
+        shard, (weights, state) = self.parts[part].shard, self.matrices(part)
+        step = max(1, max_bytes // (8 + sum(matrix[0].nbytes for matrix in (weights, *state.values()))))
+        for start in range(0, len(weights), step):
+            ids, window = shard.rows[start : start + step], slice(start, start + step)
+            yield RowBlock(
+                torch.arange(ids.start, ids[-1] + 1, ids.step, device="cpu"),
+                shard.columns,
+                weights[window].to("cpu", copy=True),
+                {name: matrix[window].to("cpu", copy=True) for name, matrix in state.items()},
+            )

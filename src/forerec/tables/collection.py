@@ -1,0 +1,161 @@
+"""What the pooled and the sequence collection share."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from forerec.errors import InputError, UsageError
+from forerec.exchange import DataPath, Layout, Lookup, key_places, look_up, output_names, route_now
+from forerec.sparse import KeyedJaggedTensor
+from forerec.specs import EmbeddingConfig, PoolingType, Rule, TableSpec
+from forerec.storage import ResidentStore
+from forerec.tables.autograd import track
+from forerec.tables.table import Table
+
+
+class Collection(nn.Module):
+    def __init__(
+        self,
+        attribute: str,
+        configs: Sequence[EmbeddingConfig],
+        poolings: Sequence[PoolingType | None],
+        weighted: bool,
+        device: torch.device | str | None,
+    ) -> None:
+        super().__init__()
+        _check_names(configs)
+        where = torch.get_default_device() if device is None else torch.device(device)
+        self._configs = list(configs)
+        self.tables: list[Table] = []  # In declared order.
+        for config, pooling in zip(configs, poolings, strict=True):
+            spec = TableSpec(
+                name=config.name,
+                rows=config.num_embeddings,
+                width=config.embedding_dim,
+                features=tuple(config.feature_names or [config.name]),
+                data_type=config.data_type,
+                pooling=pooling,
+                weighted=weighted,
+                padding=config.padding_idx,
+            )
+            self.tables.append(
+                Table(self, config, spec, torch.device("cpu") if where.type == "cpu" else where)
+            )
+        self.add_module(attribute, nn.ModuleDict({table.spec.name: table for table in self.tables}))
+        self._names_by_table = output_names([table.spec for table in self.tables])
+        self._names = [name for names in self._names_by_table for name in names]
+        self._widths = [table.spec.width for table in self.tables for _ in table.spec.features]
+        self._features = [feature for table in self.tables for feature in table.spec.features]
+        vars(self).update(_unattached())
+
+    _path: DataPath | None
+    _optimizer: Any  # A weak reference: without its optimizer, a table is a plain parameter again.
+    rule: Rule | None
+    routed: list[Table]  # In the order of the data path's layout.
+    calls: list[torch.Tensor] | None  # While a sharded model runs, an output of each call.
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.sharded:
+            raise UsageError("a sharded collection cannot be copied or pickled: use forerec.save")
+        return {**super().__getstate__(), **_unattached()}
+
+    @property
+    def device(self) -> torch.device:
+        return self.tables[0].weight.device
+
+    @property
+    def sharded(self) -> bool:
+        return self.tables[0].sharded
+
+    @property
+    def optimizer(self) -> Any:
+        """The table optimizer that this collection's gradients are deferred to, if there is one."""
+        return self._optimizer and self._optimizer()
+
+    def reset_parameters(self) -> None:
+        for table in self.tables:
+            table.reset_parameters()
+
+    def data_path(self) -> DataPath:
+        if self._path is None:
+            if self.device.type == "meta":
+                raise UsageError(
+                    f"the tables {[table.spec.name for table in self.tables]} are still on the meta device: "
+                    "pass the model through forerec.shard first"
+                )
+            weights = lambda: [table._parameters["weight"] for table in self.tables]  # noqa: E731
+            store = ResidentStore([table.whole_part() for table in self.tables], self.device, weights)  # type: ignore[arg-type]
+            return self.install(DataPath(self._whole_layout(), [store], self.device))
+        return self._path
+
+    def _whole_layout(self) -> Layout:
+        return Layout([table.spec for table in self.tables], [table.placement for table in self.tables], 0, 1)
+
+    def install(self, path: DataPath | None) -> Any:
+        """Look up through this path or, given None, through one over the tables' own weights."""
+        self._path = path
+        if path is not None:
+            self.routed = sorted(self.tables, key=lambda table: path.layout.number[table.spec.name])
+        return path
+
+    def attach(self, optimizer: object, rule: Rule) -> None:
+        """Defer gradients to this optimizer, and give every row its state at zero."""
+        path = self.data_path()
+        with path.changing():
+            for store in path.owner.stores:
+                store.set_rule(rule)
+        self._optimizer, self.rule = weakref.ref(optimizer), rule
+        for table in self.tables:
+            table.steps, table.weight.grad = 0, None
+        self.drop_cleared_gradients()
+
+    def drop_cleared_gradients(self) -> None:
+        gradients = self.data_path().gradients
+        if gradients:
+            gradients.keep(np.array([table.has_gradient() for table in self.routed]))
+
+    def _outputs(self, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
+        if not isinstance(features, KeyedJaggedTensor):
+            raise InputError(f"a collection takes a forerec.KeyedJaggedTensor, not {type(features)}")
+        if self._path is None and features.values().is_meta and self.device.type == "meta":
+            return self._meta_outputs(features)
+        path = self.data_path()
+        self.drop_cleared_gradients()
+        prepared = features._prepared.get(path)
+        lookup: Lookup = (prepared and prepared.take(features)) or look_up(route_now(path, features))
+        outputs = track(self, lookup, features) if torch.is_grad_enabled() else lookup.take_outputs()
+        if self.calls is not None and outputs[0].requires_grad:
+            self.calls.append(outputs[0])
+        return outputs
+
+    def _meta_outputs(self, features: KeyedJaggedTensor) -> list[torch.Tensor]:
+        layout = self._whole_layout()
+        places = key_places(layout, features.keys())
+        if not layout.sequence:
+            return [torch.empty(features.stride(), layout.total_width, device="meta")]
+        counts = features.length_per_key()
+        return [
+            torch.empty(counts[key], width, device="meta")
+            for key, width in zip(places, self._widths, strict=True)
+        ]
+
+
+def _unattached() -> dict[str, Any]:
+    return {"_path": None, "_optimizer": None, "rule": None, "routed": [], "calls": None}
+
+
+def _check_names(configs: Sequence[EmbeddingConfig]) -> None:
+    names = [config.name for config in configs]
+    if not names:
+        raise InputError("a collection needs at least one table")
+    for name in names:
+        if not isinstance(name, str) or not name or "." in name or hasattr(nn.ModuleDict(), name):
+            raise InputError(
+                f"{name!r} cannot name a table: a name is text without a dot, and not an attribute of nn.ModuleDict"
+            )
+    if len(set(names)) < len(names):
+        raise InputError(f"two tables are both named {next(n for n in names if names.count(n) > 1)!r}")

@@ -1,0 +1,42 @@
+"""DLRM's dot interaction, fused."""
+
+from typing import Any
+
+import torch
+
+from forerec.errors import InputError
+from forerec.kernels import kernels_for
+
+
+def dot_interaction(dense: torch.Tensor | None, sparse: torch.Tensor) -> torch.Tensor:
+    """The dense vector, if there is one, then the dot product of every pair of vectors, in float32.
+
+    `dense` is [samples, width] and `sparse` [samples, features, width]. With the dense vector as number 0,
+    pairs come in the order (0, 1), (0, 2), ..., (1, 2), ...
+    """
+    if sparse.dim() != 3 or (
+        dense is not None and (dense.shape != (len(sparse), sparse.shape[2]) or dense.device != sparse.device)
+    ):
+        raise InputError(
+            "dot_interaction takes [samples, width] or None, and [samples, features, width], on one device, "
+            f"not {None if dense is None else list(dense.shape)} and {list(sparse.shape)}"
+        )
+    if sparse.is_meta:
+        lead, count = (0, sparse.shape[1]) if dense is None else (sparse.shape[2], sparse.shape[1] + 1)
+        return sparse.new_empty(len(sparse), lead + count * (count - 1) // 2, dtype=torch.float32)
+    dense, sparse = None if dense is None else dense.float().contiguous(), sparse.float().contiguous()
+    if not torch.is_grad_enabled():
+        return kernels_for(sparse.device).interact(dense, sparse)  # type: ignore[no-any-return]
+    return _Interaction.apply(dense, sparse)  # type: ignore[no-any-return]
+
+
+class _Interaction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dense: torch.Tensor | None, sparse: torch.Tensor) -> Any:
+        ctx.save_for_backward(dense, sparse)
+        return kernels_for(sparse.device).interact(dense, sparse)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return kernels_for(gradient.device).interact_backward(*ctx.saved_tensors, gradient.contiguous())

@@ -1,0 +1,95 @@
+"""The two collections that models are written with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from forerec.errors import InputError
+from forerec.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from forerec.specs import EmbeddingBagConfig, EmbeddingConfig
+from forerec.tables.collection import Collection
+
+
+def _checked(tables: Sequence[Any], kind: type) -> list[Any]:
+    for config in tables:
+        if not isinstance(config, kind) or isinstance(config, EmbeddingBagConfig) != (
+            kind is EmbeddingBagConfig
+        ):
+            raise InputError(
+                f"this collection's tables must each be a forerec.{kind.__name__}, not {type(config)}"
+            )
+    return list(tables)
+
+
+class EmbeddingBagCollection(Collection):
+    """Pools each bag of each feature into one vector. An empty bag gives zeros.
+
+    With `is_weighted`, every row is multiplied by its id's weight first; a mean still divides by the number
+    of ids. Weights that require a gradient get one.
+    """
+
+    embedding_bags: nn.ModuleDict
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingBagConfig],
+        is_weighted: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        configs = _checked(tables, EmbeddingBagConfig)
+        super().__init__(
+            "embedding_bags", configs, [config.pooling for config in configs], is_weighted, device
+        )
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        """Float32 [samples, total width], with the features in declared order."""
+        return KeyedTensor(self._names, self._widths, self._outputs(features)[0])
+
+    def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
+        return self._configs  # type: ignore[return-value]
+
+    def is_weighted(self) -> bool:
+        return self.tables[0].spec.weighted
+
+
+class EmbeddingCollection(Collection):
+    """Looks up each id of each feature. With `need_indices`, an output's weights are its ids."""
+
+    embeddings: nn.ModuleDict
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingConfig],
+        device: torch.device | str | None = None,
+        need_indices: bool = False,
+    ) -> None:
+        configs = _checked(tables, EmbeddingConfig)
+        super().__init__("embeddings", configs, [None] * len(configs), False, device)
+        self._need_indices = need_indices
+
+    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        """For each feature, float32 [ids, width] with the feature's lengths."""
+        outputs = zip(self._names, self._features, self._outputs(features), strict=True)
+        given = {feature: features[feature] for feature in self._features}
+        return {
+            name: JaggedTensor(
+                rows, given[feature].values() if self._need_indices else None, given[feature].lengths()
+            )
+            for name, feature, rows in outputs
+        }
+
+    def embedding_configs(self) -> list[EmbeddingConfig]:
+        return self._configs
+
+    def embedding_dim(self) -> int:
+        if len(set(self._widths)) > 1:
+            raise InputError(f"this collection has no one width: its tables have {sorted(set(self._widths))}")
+        return self._widths[0]
+
+    def embedding_names_by_table(self) -> list[list[str]]:
+        return self._names_by_table
+
+    def need_indices(self) -> bool:
+        return self._need_indices

@@ -1,0 +1,176 @@
+"""Lays a model's tables out as a plan says."""
+
+import dataclasses
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from forerec.comm import Communicator, communicator
+from forerec.errors import InputError, PlanError, UsageError
+from forerec.exchange import DataPath, Layout
+from forerec.planner import Plan
+from forerec.specs import whole_placement
+from forerec.storage import Part, RowBlock, build_stores
+from forerec.tables.collection import Collection
+from forerec.tables.materialise import materialise_dense
+from forerec.tables.model import named_collections, named_tables, table_specs
+from forerec.tables.replicas import ShardedModel
+from forerec.tables.table import Table
+
+_BLOCK_VALUES = 1 << 22  # Existing weights move this many at a time.
+
+
+def shard(
+    model: nn.Module,
+    plan: Plan,
+    group: dist.ProcessGroup | None = None,
+    storage_dir: str | os.PathLike[str] | None = None,
+    *,
+    wire_dtype: torch.dtype = torch.float32,
+) -> nn.Module:
+    """Allocate this rank's shards, and return the module to call. All ranks call it together.
+
+    Rank 0's weights and seeds count; whatever is on the meta device gets its first values. Gradients are
+    averaged over the ranks. `storage_dir` holds the disk tier's working files, which last as long as the
+    model. With `wire_dtype=torch.bfloat16`, vectors and gradients are rounded on their way between ranks.
+    """
+    if not isinstance(plan, Plan):
+        raise InputError(f"shard takes a Plan, as forerec.plan gives, not {type(plan).__name__}")
+    comm, device = _communicator(plan, group), torch.device(plan.topology.device_type)
+    collections, tables = named_collections(model), named_tables(model)
+
+    def prepare() -> dict[str, Any]:
+        _check(model, plan, storage_dir, wire_dtype)
+        materialise_dense(model, device)
+        for key, table in tables.items():
+            if table.weight.is_meta and table.weight._version:
+                raise UsageError(
+                    f"table {key!r} was written while on meta, to no effect: use its config's init_fn"
+                )
+        dense = [(name, tensor.shape, tensor.dtype) for name, tensor in _dense_tensors(model).items()]
+        shards = [(placement.exchange, placement.shards) for _, placement in sorted(plan.placements.items())]
+        existing = [not table.weight.is_meta for table in tables.values()]
+        facts = repr((table_specs(model), dense, shards, existing, wire_dtype))
+        return {
+            "digest": hashlib.sha256(facts.encode()).hexdigest(),
+            "seeds": [t.seed for t in tables.values()],
+        }
+
+    views = _on_all_ranks(comm, "shard", prepare)
+    if others := [rank for rank, view in enumerate(views) if view["digest"] != views[0]["digest"]]:
+        raise PlanError(
+            f"ranks {others} have another model or plan than rank 0: build both alike on every rank"
+        )
+    for table, seed in zip(tables.values(), views[0]["seeds"], strict=True):
+        table.first.seed = seed
+    folder = None if storage_dir is None else Path(storage_dir)
+    for path, collection in collections.items():
+        _place(collection, path, plan, comm, device, folder, wire_dtype)
+    if comm is None:
+        return model
+    for name, tensor in _dense_tensors(model).items():
+        comm.channel("step").broadcast(f"start {name}", tensor.detach()).result()
+    return ShardedModel(model, comm)
+
+
+def _communicator(plan: Plan, group: dist.ProcessGroup | None) -> Communicator | None:
+    wanted = plan.topology.world_size
+    if wanted == 1 and group is None:
+        return None
+    if not dist.is_initialized():
+        raise UsageError(
+            f"the plan is for {wanted} ranks: start them with torchrun, and call init_process_group"
+        )
+    if (found := dist.get_world_size(group)) != wanted:
+        raise PlanError(f"the plan is for {wanted} ranks, but the process group has {found}")
+    return communicator(group) if wanted > 1 else None
+
+
+def _on_all_ranks(comm: Communicator | None, tag: str, work: Any) -> list[Any]:
+    """Every rank's result of `work()`. If it raises on one, it raises on all."""
+    if comm is None:
+        return [work()]
+    try:
+        outcome = work()
+    except Exception as error:
+        outcome = error
+    return comm.channel("step").all_gather_json(tag, outcome).result()
+
+
+def _check(model: nn.Module, plan: Plan, storage_dir: object, wire_dtype: torch.dtype) -> None:
+    if wire_dtype not in (torch.float32, torch.bfloat16):
+        raise InputError(f"wire_dtype must be torch.float32 or torch.bfloat16, not {wire_dtype}")
+    for collection in named_collections(model).values():
+        if collection.sharded:
+            raise UsageError(
+                "this model is already sharded: to change its plan, save it and load it under the new one"
+            )
+        if collection.optimizer is not None:
+            raise UsageError("this model already has a table optimizer: shard first, then build optimizers")
+    specs = {spec.key: spec for spec in table_specs(model)}
+    if specs.keys() != plan.placements.keys():
+        raise PlanError(
+            f"the plan is for the tables {sorted(plan.placements)}, but the model has {sorted(specs)}"
+        )
+    for key, spec in specs.items():
+        plan.placements[key].check(spec, plan.topology.world_size)
+        if storage_dir is None and any(each.tier == "disk" for each in plan.placements[key].shards):
+            raise PlanError(f"the plan puts table {key!r} on disk: give shard a storage_dir")
+
+
+def _dense_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    tables = {id(table.weight) for table in named_tables(model).values()}
+    return {name: t for name, t in [*model.named_parameters(), *model.named_buffers()] if id(t) not in tables}
+
+
+def _place(
+    collection: Collection,
+    path: str,
+    plan: Plan,
+    comm: Communicator | None,
+    device: torch.device,
+    folder: Path | None,
+    wire_dtype: torch.dtype,
+) -> None:
+    tables = collection.tables
+    specs = [dataclasses.replace(table.spec, collection=path) for table in tables]
+    placements = [plan.placements[spec.key] for spec in specs]
+    whole = comm is None and all(
+        p.shards == whole_placement(s).shards for p, s in zip(placements, specs, strict=True)
+    )
+    existing = [table.weight.detach() for table in tables]
+    if whole:  # The tables stay plain parameters.
+        data_path = None
+        weights = [t.new_weights(device) if t.weight.is_meta else t.weight for t in tables]
+    else:
+        layout = Layout(specs, placements, 0 if comm is None else comm.rank, plan.topology.world_size)
+        first = {table.spec.name: table.first for table in tables}
+        parts = [Part(each, first[layout.specs[table].name]) for table, _, each in layout.held[layout.rank]]
+        stores: list[Any] = []
+        _on_all_ranks(comm, "allocate", lambda: stores.extend(build_stores(parts, device, folder)))
+        data_path = DataPath(layout, stores, device, comm, wire_dtype)
+        weights = [torch.empty(0, spec.width, device=device) for spec in specs]
+    for table, spec, placement, weight in zip(tables, specs, placements, weights, strict=True):
+        table.spec, table.placement, table.sharded = spec, placement, not whole
+        if weight is not table.weight:
+            table.weight = nn.Parameter(weight, table.weight.requires_grad)
+    collection.install(data_path)
+    collection.rule = None
+    for table, values in zip(tables, existing, strict=True):
+        if not whole and not values.is_meta:
+            _carry_over(table, values, comm)
+
+
+def _carry_over(table: Table, values: torch.Tensor, comm: Communicator | None) -> None:
+    step = max(1, _BLOCK_VALUES // table.spec.width)
+    for start in range(0, len(values), step):
+        block = values[start : start + step]
+        if comm is not None:
+            block = comm.channel("step").broadcast(f"start {table.spec.key}", block.clone()).result()
+        rows = torch.arange(start, start + len(block), device="cpu")
+        table.write_block(RowBlock(rows, range(table.spec.width), block, {}))

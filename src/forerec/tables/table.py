@@ -1,0 +1,164 @@
+"""One table of a collection."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from forerec.errors import InputError, UsageError
+from forerec.specs import EmbeddingConfig, Placement, Rule, TableSpec, state_widths, whole_placement
+from forerec.storage import DTYPES, FirstValues, Part, RowBlock, Store, allocate
+
+if TYPE_CHECKING:
+    from forerec.tables.collection import Collection
+
+
+def new_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+class Table(nn.Module):
+    """`weight` is the table itself or, once the table is sharded, an empty handle that can freeze it."""
+
+    _collection: "Collection"
+
+    def __init__(
+        self, collection: "Collection", config: EmbeddingConfig, spec: TableSpec, device: torch.device
+    ) -> None:
+        super().__init__()
+        vars(self)["_collection"] = collection  # Not as a submodule.
+        self.config, self.spec = config, spec
+        self.placement: Placement = whole_placement(spec)
+        self.first = FirstValues(config, new_seed())
+        self.steps = 0  # Updates so far: Adam's step count, and part of the key of stochastic rounding.
+        self.sharded = False
+        self.weight = nn.Parameter(self.new_weights(device))
+        self._mark: torch.Tensor | None = None
+        self._mark_version = -1
+
+    @property
+    def seed(self) -> int:
+        return self.first.seed
+
+    @property
+    def rule(self) -> Rule | None:
+        return self._collection.rule
+
+    @property
+    def num_embeddings(self) -> int:
+        return self.spec.rows
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.spec.width
+
+    def extra_repr(self) -> str:
+        return f"{self.spec.rows}, {self.spec.width}" + f", sharding={self.placement.sharding}" * self.sharded
+
+    def whole_part(self) -> Part:
+        return Part(whole_placement(self.spec).shards[0], self.first)
+
+    def new_weights(self, device: torch.device) -> torch.Tensor:
+        if device.type == "meta":
+            return torch.empty(
+                self.spec.rows, self.spec.width, dtype=DTYPES[self.spec.data_type], device=device
+            )
+        return allocate(self.whole_part(), device)
+
+    def mark_gradient(self) -> None:
+        """Set `weight.grad` to an empty stand-in, so that any module's `zero_grad()` can be noticed."""
+        weight, mark = self.weight, self._mark
+        if mark is None or mark.shape != weight.shape or mark._version != self._mark_version:
+            indices = torch.empty(1, 0, dtype=torch.int64, device=weight.device)
+            values = weight.new_empty(0, weight.shape[1])
+            self._mark = mark = torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)
+            self._mark_version = mark._version
+        weight.grad = mark
+
+    def has_gradient(self) -> bool:
+        mark = self._mark
+        return mark is not None and self.weight.grad is mark and mark._version == self._mark_version
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_mark": None}
+
+    def _local_parts(self) -> list[tuple[Store, int]]:
+        stores = self._collection.data_path().owner.stores
+        return [
+            (s, number) for s in stores for number, part in enumerate(s.parts) if part.first is self.first
+        ]
+
+    def read_blocks(self, max_bytes: int) -> Iterator[RowBlock]:
+        """This rank's rows that exist: on the host and disk tiers, those that were written."""
+        if self.placement.sharding != "replicated" or self._collection.data_path().layout.rank == 0:
+            for store, part in self._local_parts():
+                yield from store.read_blocks(part, max_bytes)
+
+    def write_block(self, block: RowBlock) -> None:
+        """Keep this rank's share of a block. State that the block lacks stays as it is."""
+        self._check(block)
+        with self._collection.data_path().changing():
+            for store, part in self._local_parts():
+                store.write_block(part, block)
+
+    def _check(self, block: RowBlock) -> None:
+        rows, columns, spec = block.rows, block.columns, self.spec
+        shapes = {name: (len(rows), width) for name, width in state_widths(self.rule, len(columns)).items()}
+        if unknown := set(block.state) - set(shapes):
+            raise UsageError(
+                f"table {spec.name!r} has the optimizer {self.rule}, which keeps no {sorted(unknown)}"
+            )
+        if (
+            block.weight.shape != (len(rows), len(columns))
+            or any(values.shape != shapes[name] for name, values in block.state.items())
+            or not 0 <= columns.start < columns.stop <= spec.width
+            or (len(rows) and not 0 <= rows.min() <= rows.max() < spec.rows)
+        ):
+            raise InputError(
+                f"a block of {len(rows):,} rows, {columns} and weights {list(block.weight.shape)} "
+                f"does not fit table {spec.name!r} of {spec.rows:,} × {spec.width}"
+            )
+
+    def reset(self, seed: int) -> None:
+        """Return every row to its first value for this seed, and the optimizer state to zero."""
+        if self.weight.is_meta:
+            self.first.seed = seed
+            return
+        with self._collection.data_path().changing():
+            self.first.seed, self.steps = seed, 0
+            for store, part in self._local_parts():
+                store.reset(part)
+
+    def reset_parameters(self) -> None:
+        if self.sharded:
+            raise UsageError(
+                f"table {self.spec.name!r} is sharded, so all ranks need one seed: call reset(seed)"
+            )
+        self.reset(new_seed())
+
+    def first_values(self, rows: torch.Tensor) -> torch.Tensor:
+        """What these rows hold until they are written."""
+        values = torch.empty(len(rows), self.spec.width, dtype=torch.float32, device="cpu")
+        self.first.fill(values, rows.long().contiguous(), range(self.spec.rows), range(self.spec.width))
+        return values.to(DTYPES[self.spec.data_type])
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self.sharded and not isinstance(destination, DenseState):
+            raise UsageError(
+                f"table {self.spec.name!r} is sharded, so state_dict() cannot hold it: "
+                "use forerec.save or forerec.full_state_dict"
+            )
+        if not isinstance(destination, DenseState):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        if self.sharded and f"{prefix}weight" in state:
+            raise UsageError(
+                f"table {self.spec.name!r} is sharded: use forerec.load or forerec.load_full_state_dict"
+            )
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class DenseState(dict[str, Any]):
+    """A state dict that tables leave themselves out of."""
