@@ -1,5 +1,6 @@
 """`forerec plan`, on a file of tables and on a run."""
 
+import random
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from forerec.cli.app import main
 from forerec.cli.plan import plan
 from forerec.errors import InputError
 from forerec.planner import Plan
@@ -61,6 +63,30 @@ def test_flags_override_the_file_and_warnings_are_printed_with_the_plan(tmp_path
 def test_a_wrong_file_is_refused_with_the_cause(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         run(config(tmp_path, text))
+
+
+def test_a_run_is_planned_from_its_model_and_the_statistics_of_its_log(tmp_path):
+    rng = random.Random(0)
+    lines = [
+        f"{n % 2},u{rng.randrange(20)},{'|'.join(f't{rng.randrange(40)}' for _ in range(30))}"
+        for n in range(300)
+    ]
+    (tmp_path / "log.csv").write_text("\n".join(["click,user,tags", *lines]))
+    folder = tmp_path / "run"
+    flags = ["--label", "click", "--epochs", "1", "--dim", "8", "--batch-size", "64", "--out", str(folder)]
+    assert main(["train", str(tmp_path / "log.csv"), *flags]) == 0
+    chosen = Plan.from_json(run(folder, "--ranks", 4, "--json"))
+    assert (chosen.topology.world_size, chosen.batch_size) == (4, 64)
+    assert sorted(chosen.placements) == [
+        "linear.tables.tags",
+        "linear.tables.user",
+        "tables.tags",
+        "tables.user",
+    ]
+    assert chosen.placements["tables.user"].column_groups == [range(8)]
+    single = Plan.from_json(run(folder, "--ranks", 2, "--batch-size", 2, "--json"))  # One sample a rank.
+    assert single.placements["tables.tags"].exchange == "pooled"  # Of 30 ids; one id would go as a row.
+    assert run(folder / "config.json") == run(folder)
 
 
 def test_a_folder_that_is_not_a_run_is_refused(tmp_path):

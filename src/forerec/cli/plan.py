@@ -1,8 +1,9 @@
 """`forerec plan`: where a model's tables would live."""
 
+import shutil
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -36,7 +37,7 @@ def plan(
         described = _from_run(source if source.is_dir() else source.parent)
     else:
         described = _from_config(source)
-    flags = {
+    flags: dict[str, Any] = {
         "world_size": ranks,
         "ranks_per_host": ranks_per_host,
         "device_type": device,
@@ -71,7 +72,9 @@ def _from_run(path: Path) -> "Described":
         batch_size = config["settings"]["train"]["batch_size"]
     features = Encoder.load(folder.encoder).features
     statistics = {each.name: Access.from_counts(each.counts, each.mean_length) for each in features}
-    return Described(specs, statistics, batch_size=batch_size)
+    return Described(
+        specs, statistics, topology={"disk": shutil.disk_usage(path).total}, batch_size=batch_size
+    )
 
 
 def _from_config(path: Path) -> "Described":

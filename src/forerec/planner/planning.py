@@ -32,14 +32,7 @@ def plan_tables(
 ) -> Plan:
     """Choose each table's sharding, exchange, ranks, tier and cache. Equal arguments give an equal plan.
 
-    Args:
-        constraints: By a table's name or full key.
-        optimizer: The rule whose state the rows will carry, or None for inference.
-        batch_size: Samples in a step, over all ranks.
-        statistics: By feature. One that is left out counts as `Access()`.
-
-    Raises:
-        PlanError: If an argument is wrong, or no placement is found within the constraints and budgets.
+    The arguments are those of `forerec.plan`, with the model's tables in place of the model.
     """
     tables = demands(specs, topology, constraints, optimizer, batch_size, statistics)
     placements = {}
