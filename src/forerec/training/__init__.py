@@ -1,0 +1,1 @@
+"""Runs: training a built-in model on a log, and scoring logs with it."""

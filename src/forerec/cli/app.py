@@ -1,0 +1,42 @@
+"""The commands under one name, and what becomes of their errors."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from forerec.cli import launch
+from forerec.cli.doctor import doctor
+from forerec.cli.plan import plan
+from forerec.cli.score import evaluate, predict
+from forerec.cli.synth import synth
+from forerec.cli.train import train
+from forerec.errors import ForerecError, InputError
+
+app = typer.Typer(
+    help="Train recommendation models on click logs, and score logs with them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (train, evaluate, predict, plan, synth, doctor):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit code."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        app(arguments, prog_name="forerec", obj=arguments)
+    except SystemExit as exit:
+        return int(exit.code or 0)
+    except launch.Ended as ended:
+        return launch.fail(ended.code, str(ended))
+    except KeyboardInterrupt:
+        return launch.fail(128 + signal.SIGINT, "stopped")
+    except (InputError, OSError) as error:
+        return launch.fail(2, f"error: {error}")
+    except ForerecError as error:
+        return launch.fail(1, f"error: {error}")
+    return 0

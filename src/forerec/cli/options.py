@@ -1,0 +1,25 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Data = Annotated[
+    list[Path], Argument(help="CSV, TSV or Parquet files, or folders of them.", show_default=False)
+]
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+Ranks = Annotated[
+    int | None, Option(min=1, max=1024, metavar="N", help="Processes to start on this machine. Default: 1.")
+]
+Device = Annotated[
+    str, Option(metavar="TYPE", help="The device type. `forerec doctor` lists the usable ones.")
+]
+Memory = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE", help="Memory for each host, such as 2GB. Tables that exceed it are cached from disk."
+    ),
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")]
+SkipBadRows = Annotated[bool, Option("--skip-bad-rows", help="Count and skip rows that cannot be read.")]

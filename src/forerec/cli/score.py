@@ -1,0 +1,58 @@
+"""`forerec evaluate` and `forerec predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from forerec.cli import options
+from forerec.cli.launch import run_job
+
+Model = Annotated[Path, Argument(help="A finished run.", show_default=False)]
+
+
+def evaluate(
+    context: Context,
+    model: Model,
+    data: options.Data,
+    skip_bad_rows: options.SkipBadRows = False,
+    ranks: options.Ranks = None,
+    device: options.Device = "cpu",
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure a model on labelled rows: AUC, log loss, normalised entropy and calibration."""
+    from forerec.training import scoring
+
+    run_job(
+        context.obj,
+        lambda job: scoring.evaluate(job, model, data, skip_bad_rows),
+        ranks=ranks,
+        device=device,
+        memory=memory,
+        as_json=as_json,
+    )
+
+
+def predict(
+    context: Context,
+    model: Model,
+    data: options.Data,
+    out: Annotated[Path, Option(metavar="FILE", help="A .csv or .parquet file.", show_default=False)],
+    overwrite: options.Overwrite = False,
+    ranks: options.Ranks = None,
+    device: options.Device = "cpu",
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a probability for each row, in order. The label may be absent."""
+    from forerec.training import scoring
+
+    run_job(
+        context.obj,
+        lambda job: scoring.predict(job, model, data, out, overwrite),
+        ranks=ranks,
+        device=device,
+        memory=memory,
+        as_json=as_json,
+    )

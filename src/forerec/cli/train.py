@@ -1,0 +1,95 @@
+"""`forerec train`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Context, Option
+
+from forerec.cli import options
+from forerec.cli.launch import run_job
+
+if TYPE_CHECKING:
+    from forerec.training.job import Job
+
+
+def _columns(help: str) -> Any:
+    return Option(metavar="COLUMNS", help=f"{help}, separated by commas.")
+
+
+def train(
+    context: Context,
+    data: options.Data,
+    out: Annotated[Path, Option(metavar="RUN", help="The folder to write the run into.", show_default=False)],
+    label: Annotated[
+        str | None, Option(metavar="COLUMN", help="Default: label, click, clicked, target or y.")
+    ] = None,
+    positive_from: Annotated[float | None, Option(metavar="X", help="The label is value >= X.")] = None,
+    valid: Annotated[
+        list[Path] | None, Option(metavar="DATA", help="Validation rows. Default: a tenth of the rows.")
+    ] = None,
+    dense: Annotated[list[str] | None, _columns("Columns to read as numbers")] = None,
+    sparse: Annotated[list[str] | None, _columns("Columns to read as ids")] = None,
+    ignore: Annotated[list[str] | None, _columns("Columns to leave out")] = None,
+    skip_bad_rows: options.SkipBadRows = False,
+    model: Annotated[str | None, Option(metavar="NAME", help="deepfm (the default), dlrm or dcn.")] = None,
+    dim: Annotated[int | None, Option(metavar="N", help="The width of the tables. Default: 16.")] = None,
+    epochs: Annotated[int | None, Option(metavar="N", help="At most. Default: by the log's size.")] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="Rows in a step, over all ranks. Default: by the log's size.")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="One seed gives one result. Default: 0.")] = None,
+    config: Annotated[Path | None, Option(metavar="FILE.toml", help="Settings. Flags override them.")] = None,
+    ranks: options.Ranks = None,
+    device: options.Device = "cpu",
+    memory: options.Memory = None,
+    checkpoint_every: Annotated[
+        int | None, Option(min=1, metavar="STEPS", help="Default: only on SIGTERM or Ctrl-C.")
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Carry on from the run's checkpoint; start over if it has none.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Train a model on a log."""
+    flags: dict[str, dict[str, Any]] = {
+        "data": {
+            "label": label,
+            "positive_from": positive_from,
+            "dense": _split(dense),
+            "sparse": _split(sparse),
+            "ignore": _split(ignore),
+            "skip_bad_rows": skip_bad_rows or None,
+            "seed": seed,
+        },
+        "model": {"name": model, "dim": dim},
+        "train": {"epochs": epochs, "batch_size": batch_size},
+    }
+    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+
+    def work(job: "Job") -> dict[str, Any]:
+        from forerec.training import run
+        from forerec.training.folder import RunFolder
+        from forerec.training.settings import Settings, read_toml
+
+        # Other hosts need not have the config file: they share only the run's folder.
+        sections = job.on_first(lambda: Settings.from_sections(read_toml(config), flags).sections())
+        metrics = run.train(
+            job,
+            out,
+            data,
+            Settings.from_sections(sections),
+            valid=valid or (),
+            checkpoint_every=checkpoint_every,
+            resume=resume or restarted,
+        )
+        places = {"run": str(out), "report": str(RunFolder(out).report)}
+        if as_json:
+            return places | {key: value for key, value in metrics.items() if key != "history"}
+        return places | {f"valid {key}": value for key, value in (metrics["valid"] or {}).items()}
+
+    run_job(context.obj, work, ranks=ranks, device=device, memory=memory, as_json=as_json)
+
+
+def _split(lists: list[str] | None) -> list[str] | None:
+    return [name.strip() for names in lists for name in names.split(",") if name.strip()] if lists else None

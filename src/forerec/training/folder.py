@@ -1,0 +1,113 @@
+"""The files of a run, and the lock that lets one command at a time write them."""
+
+import contextlib
+import fcntl
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from forerec.errors import InputError, StorageError
+
+FORMAT, VERSION = "forerec-run", 1
+STORAGE_PREFIX = "storage-"
+
+
+class RunFolder:
+    """`model` is committed last, so a run that has one is finished."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.json"
+        self.metrics = self.path / "metrics.json"
+        self.report = self.path / "report.html"
+        self.encoder = self.path / "encoder"
+        self.model = self.path / "model"
+        self.lock = self.path / "forerec.lock"
+        # Only training needs these, and they go when it ends.
+        self.work = self.path / "work"
+        self.rows = self.work / "rows"
+        self.best = self.work / "best"
+        self.checkpoint = self.work / "checkpoint"
+
+    @contextlib.contextmanager
+    def claim(self, resume: bool) -> Iterator[None]:
+        """Hold the run's lock. If a new run fails before it has a config, nothing is left of it."""
+        existed = self.path.exists()
+        if existed and not (self.path.is_dir() and (self._is_run() or not any(self.path.iterdir()))):
+            raise InputError(f"{self.path} already exists and is not a run; choose another --out")
+        is_new = not self._is_run()
+        self.path.mkdir(parents=True, exist_ok=True)
+        with open(self.lock, "a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"another command is writing the run {self.path}; wait for it, or choose another --out"
+                ) from None
+            if not (is_new or resume):
+                raise InputError(f"the run {self.path} already exists; choose another --out, or add --resume")
+            try:
+                yield
+            finally:
+                if is_new and not self.config.exists():
+                    self.clear()
+                    self.lock.unlink()
+                    if not existed:
+                        with contextlib.suppress(OSError):
+                            self.path.rmdir()
+
+    def _is_run(self) -> bool:
+        return self.lock.exists() or (self.config.exists() and self.encoder.exists())
+
+    def clear(self) -> None:
+        """Remove what an unfinished run has written."""
+        for file in (self.config, self.metrics, self.report):
+            file.unlink(missing_ok=True)
+        _remove(self.encoder, self.work)
+
+    def clear_storage(self) -> None:
+        """Remove the disk tier's files that a killed command left."""
+        _remove(*self.path.glob(f"{STORAGE_PREFIX}*"))
+
+    def clear_work(self) -> None:
+        _remove(self.work)
+
+    def write(self, file: Path, record: dict[str, Any]) -> None:
+        partial = file.with_suffix(".partial")
+        partial.write_text(json.dumps({"format": FORMAT, "version": VERSION} | record, indent=2) + "\n")
+        partial.replace(file)
+
+    def read(self, file: Path) -> dict[str, Any]:
+        try:
+            record = json.loads(file.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(
+                f"{self.path} is not a run: it has no {file.name}. Give a folder that `forerec train` wrote"
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise StorageError(f"{file} is damaged: {error}") from None
+        if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
+            raise InputError(f"{file} was not written by `forerec train`")
+        version = record.pop("version", None)
+        if not isinstance(version, int) or version > VERSION:
+            raise InputError(
+                f"{file} has version {version} and this forerec reads up to {VERSION}; upgrade it"
+            )
+        return record
+
+    @contextlib.contextmanager
+    def reading_config(self) -> Iterator[dict[str, Any]]:
+        """The config. A missing or mistyped entry, met within the block, is reported as damage."""
+        config = self.read(self.config)
+        try:
+            yield config
+        except (KeyError, TypeError, AttributeError) as error:
+            raise StorageError(f"{self.config} is damaged: {error!r}") from None
+
+
+def _remove(*folders: Path) -> None:
+    for folder in folders:
+        if folder.exists():
+            shutil.rmtree(folder)

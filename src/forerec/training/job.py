@@ -1,0 +1,126 @@
+"""Where a command runs: its ranks, device and memory. None of it changes a result."""
+
+import contextlib
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from forerec.comm import Channel, Message, communicator
+from forerec.data import Batch, Encoder
+from forerec.planner import Access, Plan, Topology
+from forerec.specs import Rule
+from forerec.tables import shard
+from forerec.tables.planning import plan
+from forerec.training.folder import STORAGE_PREFIX
+
+T = TypeVar("T")
+HEARTBEAT_SECONDS = 5.0
+
+
+class Watcher(Protocol):
+    """Hears of a command's progress."""
+
+    def say(self, line: str) -> None:
+        """A line worth keeping."""
+
+    def advance(self, task: str, done: int, total: int | None = None) -> None:
+        """How far the current task has come. It may be called at every step."""
+
+
+class Silence(Watcher):
+    """A watcher that shows nothing."""
+
+
+@dataclass
+class Job:
+    """With a `group` of several ranks, all of them call each method, in the same order."""
+
+    group: torch.distributed.ProcessGroup | None = None
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    memory: int | None = None  # Bytes for each host.
+    watcher: Watcher = field(default_factory=Silence)
+
+    def __post_init__(self) -> None:
+        self.rank, self.world_size = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
+        # No look-ahead posts on this channel, so its order is that of the program.
+        self._channel: Channel | None = (
+            communicator(self.group).channel("dense") if self.world_size > 1 else None
+        )
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return tensor if self._channel is None else self._channel.all_reduce("run sum", tensor).result()
+
+    def gather(self, values: Tensor) -> Tensor:
+        """On rank 0, the float32 vectors of all ranks in rank order; elsewhere an empty one."""
+        if self._channel is None:
+            return values
+        data = values.contiguous().view(torch.uint8)
+        message = Message(data, [len(data)] + [0] * (self.world_size - 1))
+        received = self._channel.exchange("run gather", message).result().data
+        return received.clone().view(torch.float32)
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone, and give every rank its result, which JSON must hold, or its error.
+
+        It may take longer than the collectives' timeout: rank 0 keeps saying that it is at work.
+        """
+        channel = self._channel
+        if channel is None:
+            return work()
+        if self.rank:
+            while (answer := channel.all_gather_json("run first").result()[0]) is None:
+                pass
+            return answer["result"]
+        done = threading.Event()
+
+        def beat() -> None:
+            while not done.wait(HEARTBEAT_SECONDS):
+                channel.all_gather_json("run first")
+
+        heart = threading.Thread(target=beat, name="forerec-heartbeat", daemon=True)
+        heart.start()
+        outcome: Any
+        try:
+            outcome = {"result": work()}
+        except Exception as error:
+            outcome = error
+        finally:
+            done.set()
+            heart.join()
+        return channel.all_gather_json("run first", outcome).result()[0]["result"]
+
+    @contextlib.contextmanager
+    def place(
+        self, model: nn.Module, encoder: Encoder, folder: Path, batch_size: int, rule: Rule | None
+    ) -> Iterator[tuple[nn.Module, Plan]]:
+        """Plan and shard a meta model. Tables on the disk tier live under `folder` until the block ends."""
+
+        def make_plan() -> str:  # On one rank, since hosts may differ in what they report of themselves.
+            topology = Topology(
+                self.world_size,
+                self.device.type,
+                host_memory=self.memory,
+                disk=shutil.disk_usage(folder).total,
+            )
+            statistics = {f.name: Access.from_counts(f.counts, f.mean_length) for f in encoder.features}
+            return plan(
+                model, topology, optimizer=rule, batch_size=batch_size, statistics=statistics
+            ).to_json()
+
+        chosen = Plan.from_json(self.on_first(make_plan))
+        with contextlib.ExitStack() as stack:
+            storage = None
+            if any(s.tier == "disk" for placement in chosen.placements.values() for s in placement.shards):
+                storage = stack.enter_context(tempfile.TemporaryDirectory(prefix=STORAGE_PREFIX, dir=folder))
+            yield shard(model, chosen, self.group, storage), chosen
+
+    def feed(self, model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The batches, ready for the model on its device."""
+        return (batch.to(self.device) for batch in batches)

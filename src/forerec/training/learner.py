@@ -1,0 +1,77 @@
+"""A model with its optimizers: their first values, and one step."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from forerec.data import Batch
+from forerec.models.base import ClickModel
+from forerec.optim import RowWiseAdagrad
+from forerec.tables import dense_parameters, mean_loss, named_tables, unwrap
+from forerec.training.penalty import RowPenalty
+from forerec.training.recipe import Recipe
+from forerec.training.scoring import labels_of
+
+# Both are far above the usual 1e-8. A row's first gradients then move it in proportion to their size, which
+# protects rare rows, and rounding noise is not blown up into whole steps that differ between plans.
+TABLE_EPS_SAMPLES = 0.3  # In gradients of one sample.
+DENSE_EPS = 1e-5
+
+
+class Learner:
+    def __init__(self, model: nn.Module, recipe: Recipe, seed: int) -> None:
+        self.model, self.recipe, self.seed = model, recipe, seed
+        self.module = cast(ClickModel, unwrap(model))
+        linear = {id(p) for name, p in self.module.named_parameters() if name.startswith("linear.")}
+        groups = [
+            {"name": name, "params": [p for p in dense_parameters(model) if (id(p) in linear) == is_linear]}
+            for name, is_linear in (("deep", False), ("linear.", True))
+        ]
+        self.tables = RowWiseAdagrad(model, lr=recipe.table_lr, eps=TABLE_EPS_SAMPLES / recipe.batch_size)
+        self.dense = torch.optim.Adam(
+            [group for group in groups if group["params"]], recipe.dense_lr, eps=DENSE_EPS, fused=True
+        )
+        self.optimizers: list[torch.optim.Optimizer] = [self.tables, self.dense]
+
+    @torch.no_grad()
+    def restart(self, base_logit: float, tables: bool) -> None:
+        """Give all but a solved linear term its first values. New tables have theirs already."""
+        torch.manual_seed(self.seed)
+        for layer in self.module.modules():
+            if isinstance(layer, nn.Linear):
+                layer.reset_parameters()
+        self.module.output.bias.fill_(0.0 if self.recipe.solve_linear else base_logit)
+        if self.module.linear is not None:
+            self.module.output.weight.zero_()
+            if not self.recipe.solve_linear:
+                self.module.linear.reset_parameters()
+        for key, table in named_tables(self.model).items():
+            if tables and not self._is_solved(key):
+                table.reset(table.seed)
+        self.dense.state.clear()
+
+    @torch.no_grad()
+    def use_deep_part(self, used: bool) -> None:
+        if self.module.linear is not None:
+            self.module.linear.gate.fill_(used)
+
+    def _is_solved(self, name: str) -> bool:
+        return bool(self.recipe.solve_linear) and name.startswith("linear.")
+
+    def step(self, batch: Batch, rate: float, penalty: float, shares: RowPenalty | None) -> Tensor:
+        """Train on a batch at `rate` times the learning rates. Returns the sum of its log losses."""
+        for optimizer, lr in zip(self.optimizers, (self.recipe.table_lr, self.recipe.dense_lr), strict=True):
+            for group in optimizer.param_groups:
+                group["lr"] = 0.0 if self._is_solved(group["name"]) else lr * rate
+        pooled: list[Tensor] = []
+        with self.module.tables.register_forward_hook(lambda _, __, out: pooled.append(out.values())):
+            logits = self.model(batch.dense, batch.sparse)
+        losses = binary_cross_entropy_with_logits(logits, labels_of(batch), reduction="none")
+        penalised = losses if shares is None else losses + penalty * shares(batch.sparse, pooled[0])
+        mean_loss(penalised, self.model, batch.total).backward()
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return losses.detach().sum()

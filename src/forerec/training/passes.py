@@ -1,0 +1,50 @@
+"""Epochs over one or more sets of encoded rows."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from forerec.data import Batch, EncodedRows
+from forerec.training.job import Job
+
+
+@dataclass(frozen=True)
+class Passes:
+    parts: Sequence[EncodedRows]
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return sum(part.batch_count(self.batch_size) for part in self.parts)
+
+    def whole(self) -> Iterator[Batch]:
+        """Every row once, not split over ranks."""
+        return chain.from_iterable(part.batches(65_536, shuffle=False) for part in self.parts)
+
+    def steps(self, job: Job, start: int, stop: int) -> Iterator[Batch]:
+        """This rank's batches for these steps, counted across epochs."""
+        first, skip = divmod(start, self.steps_per_epoch)
+        epochs = (self._epoch(job, epoch, skip if epoch == first else 0) for epoch in range(first, stop))
+        return islice(chain.from_iterable(epochs), max(stop - start, 0))
+
+    def _epoch(self, job: Job, epoch: int, start: int) -> Iterator[Batch]:
+        # The parts' batches are spread evenly through the epoch.
+        order = [index for _, index in heapq.merge(*map(self._places, range(len(self.parts))))]
+        streams = [
+            part.batches(
+                self.batch_size,
+                seed=self.seed,
+                epoch=epoch,
+                rank=job.rank,
+                world_size=job.world_size,
+                start=order[:start].count(index),
+            )
+            for index, part in enumerate(self.parts)
+        ]
+        return (next(streams[index]) for index in order[start:])
+
+    def _places(self, index: int) -> Iterator[tuple[float, int]]:
+        count = self.parts[index].batch_count(self.batch_size)
+        return (((batch + 0.5) / count, index) for batch in range(count))

@@ -1,0 +1,169 @@
+"""A run from its data files to its finished folder."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from forerec import checkpoint
+from forerec.data import Encoder, Prepared, fingerprint, prepare
+from forerec.errors import InputError
+from forerec.metrics import BinaryMetrics
+from forerec.models.description import build_model
+from forerec.planner import Plan
+from forerec.training.folder import RunFolder
+from forerec.training.job import Job
+from forerec.training.progress import Progress
+from forerec.training.recipe import Recipe, choose_recipe
+from forerec.training.report import write_report
+from forerec.training.settings import Settings
+from forerec.training.stopping import handling_signals
+from forerec.training.trainer import Trainer, describe
+
+
+def train(
+    job: Job,
+    out: Path,
+    paths: Sequence[Path],
+    settings: Settings,
+    *,
+    valid: Sequence[Path] = (),
+    checkpoint_every: int | None = None,
+    resume: bool = False,
+) -> dict[str, Any]:
+    """Train into the folder `out`, which all ranks share. Only rank 0 reads `paths` and `valid`.
+
+    Returns the run's metrics. SIGTERM or SIGINT during the steps saves a checkpoint and raises `Stopped`.
+    """
+    folder = RunFolder(out)
+    with contextlib.ExitStack() as stack:
+
+        def begin() -> bool:
+            stack.enter_context(folder.claim(resume))
+            finished = folder.model.exists()
+            if finished or folder.checkpoint.exists():
+                _check_unchanged(folder, paths, valid, settings)
+            else:
+                folder.clear()
+                _create(job, folder, paths, valid, settings)
+            if not finished:
+                folder.clear_storage()
+            return finished
+
+        if job.on_first(begin):
+            job.watcher.say(f"the run {out} has already finished")
+        else:
+            _fit(job, folder, checkpoint_every)
+        job.on_first(folder.clear_work)
+        return job.on_first(lambda: folder.read(folder.metrics))
+
+
+def _check_unchanged(
+    folder: RunFolder, paths: Sequence[Path], valid: Sequence[Path], settings: Settings
+) -> None:
+    with folder.reading_config() as config:
+        changes = settings.differences(config["asked"])
+        if fingerprint(paths, valid) != config["fingerprint"]:
+            before = ", ".join(config["files"]["train"] + config["files"]["valid"])
+            changes.append(f"the data differ from what {before} held when the run began")
+    if changes:
+        raise InputError(
+            f"cannot resume {folder.path}: {'; '.join(changes)}. Repeat its command, or choose another --out"
+        )
+
+
+def _create(
+    job: Job, folder: RunFolder, paths: Sequence[Path], valid: Sequence[Path], settings: Settings
+) -> None:
+    folder.work.mkdir()
+    prepared = prepare(paths, folder.rows, settings.data, valid=valid, progress=job.watcher.advance)
+    encoder = prepared.encoder
+    width = max(len(column.name) for column in encoder.columns)
+    for column in encoder.columns:
+        job.watcher.say(f"{column.name:<{width}}  {column.role:<7}  {column.reason}")
+    rows = {"train": prepared.train.rows, "valid": prepared.valid.rows, "skipped": prepared.skipped}
+    job.watcher.say("{train:,} rows to train on, {valid:,} to validate, {skipped:,} skipped".format(**rows))
+    if not encoder.features:
+        raise InputError("the log has no sparse feature; name a column with --sparse")
+    recipe = choose_recipe(settings.train, prepared, settings.model.linear, held_out=not valid)
+    description = {
+        "architecture": dataclasses.asdict(settings.model),
+        "dense_features": encoder.dense_width,
+        "features": [{"name": f.name, "rows": f.rows, "is_list": f.is_list} for f in encoder.features],
+    }
+    build_model(description)  # So that a model that does not suit the log leaves no run behind.
+    config = {
+        "forerec": importlib.metadata.version("forerec"),
+        "files": {"train": [str(path) for path in paths], "valid": [str(path) for path in valid]},
+        "fingerprint": prepared.fingerprint,
+        "rows": rows,
+        "asked": settings.sections(),
+        "settings": settings.sections() | {"train": dataclasses.asdict(recipe)},
+        "description": description,
+    }
+    encoder.save(folder.encoder)
+    folder.write(folder.config, config)
+
+
+def _fit(job: Job, folder: RunFolder, checkpoint_every: int | None) -> None:
+    with folder.reading_config() as config:
+        recipe = Recipe(**config["settings"]["train"])
+        torch.manual_seed(config["settings"]["data"]["seed"])  # The tables draw their seeds from it.
+        module = build_model(config["description"])
+    prepared = Prepared.open(folder.rows)
+    with job.place(module, prepared.encoder, folder.path, recipe.batch_size, "rowwise_adagrad") as (
+        model,
+        plan,
+    ):
+        trainer = Trainer(job, folder, model, prepared, recipe, checkpoint_every)
+        progress = trainer.progress
+        with handling_signals(trainer.stop):
+            if progress.valid is None:
+                metrics = trainer.search()
+                progress.valid = dict(metrics.result()) if metrics else {}
+                job.on_first(lambda: _report(folder, config, prepared.encoder, plan, progress, metrics))
+            job.watcher.say(f"keeping: {describe(progress.best)}")
+            if recipe.refit:
+                trainer.refit(progress.best)
+            results = {
+                "valid": progress.valid or None,
+                "best": progress.best,
+                "refit": recipe.refit,
+                "rows": config["rows"],
+                "steps": progress.steps,
+                "seconds": round(trainer.seconds, 3),
+                "history": progress.history,
+            }
+            job.on_first(lambda: folder.write(folder.metrics, results))
+            if recipe.refit:
+                checkpoint.save(folder.model, model)
+            else:
+                job.on_first(lambda: str(folder.best.rename(folder.model)))
+
+
+def _report(
+    folder: RunFolder,
+    config: dict[str, Any],
+    encoder: Encoder,
+    plan: Plan,
+    progress: Progress,
+    metrics: BinaryMetrics | None,
+) -> None:
+    trial = progress.best["trial"]
+    write_report(
+        folder.report,
+        config={key: config[key] for key in ("forerec", "files", "rows")} | config["settings"],
+        history=[record for record in progress.history if record["trial"] == trial or not record["step"]],
+        metrics=metrics,
+        tables={
+            "Columns": [dataclasses.asdict(column) for column in encoder.columns],
+            "Evaluations": [
+                record | {"kept": "yes" * (record == progress.best)} for record in progress.history
+            ],
+            "Tables": plan.table_rows(),
+        },
+    )

@@ -1,0 +1,75 @@
+"""What a user asks of a run, from a TOML file and from flags."""
+
+import dataclasses
+import json
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from forerec.data import DataOptions
+from forerec.errors import InputError
+from forerec.models.description import Architecture
+from forerec.training.recipe import Recipe
+
+Sections = Mapping[str, Mapping[str, Any]]
+_KINDS = {"data": DataOptions, "model": Architecture, "train": Recipe}
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: DataOptions
+    model: Architecture
+    train: dict[str, Any]  # Only those fields of a `Recipe` that were given.
+
+    def __post_init__(self) -> None:
+        if Recipe(**self.train).solve_linear and not self.model.linear:
+            raise InputError("solve_linear needs a linear term: set linear = true under [model]")
+
+    @classmethod
+    def from_sections(cls, *layers: Sections) -> Self:
+        """From mappings of section to key to value. A later layer overrides an earlier; None does not."""
+        merged: dict[str, dict[str, Any]] = {section: {} for section in _KINDS}
+        for layer in layers:
+            for section, values in layer.items():
+                if section not in _KINDS or not isinstance(values, Mapping):
+                    raise InputError(
+                        f"{section!r} is not a section: settings go under [data], [model] or [train]"
+                    )
+                known = [field.name for field in dataclasses.fields(_KINDS[section])]
+                if unknown := [key for key in values if key not in known]:
+                    raise InputError(f"[{section}] has no setting {unknown[0]!r}; it has {', '.join(known)}")
+                merged[section] |= {key: value for key, value in values.items() if value is not None}
+        return cls(DataOptions(**merged["data"]), Architecture(**merged["model"]), merged["train"])
+
+    def sections(self) -> dict[str, dict[str, Any]]:
+        """In the types that JSON gives back."""
+        try:
+            return json.loads(json.dumps(dataclasses.asdict(self)))
+        except TypeError as error:
+            raise InputError(f"settings must be numbers, texts, booleans or lists: {error}") from None
+
+    def differences(self, before: Sections) -> list[str]:
+        return [
+            f"{section}.{key} was {_text(before[section].get(key))} and is now {_text(values.get(key))}"
+            for section, values in self.sections().items()
+            for key in {**before[section], **values}
+            if values.get(key) != before[section].get(key)
+        ]
+
+
+def _text(value: Any) -> str:
+    return "left out" if value is None else repr(value)
+
+
+def read_toml(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        with open(path, "rb") as file:
+            return tomllib.load(file)
+    except OSError as error:
+        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the config {path} is not valid TOML: {error}") from None
