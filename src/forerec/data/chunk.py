@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from forerec.data.arrays import to_arrow
 from forerec.errors import InputError
+
+# What a column must hold. A time may also be given as a number.
+Expected = Literal["any", "dense", "time", "sparse", "list"]
 
 
 @dataclass(frozen=True)
@@ -56,4 +59,4 @@ class Source(Protocol):
     has_names: bool
 
     def chunks(self, names: Sequence[str], bad: BadRows, keep_empty: bool) -> Iterator[Chunk]:
-        """These columns. With `keep_empty`, a line of only separators is a row of missing values."""
+        """At least these columns. With `keep_empty`, a line of only separators is a row of missing values."""

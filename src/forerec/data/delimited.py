@@ -13,7 +13,7 @@ from forerec.data.layout import Layout, one_byte, records_of
 from forerec.data.limits import MAX_LINE_BYTES
 from forerec.data.names import clean_names
 from forerec.data.records import END, FIELDS, FILLED, LINE, OPEN_QUOTE, START
-from forerec.data.text import text_blocks
+from forerec.data.text import count_lines, text_blocks
 
 
 class DelimitedFile:
@@ -32,7 +32,7 @@ class DelimitedFile:
             end = records[-1, END] if len(records) else 0
             if rest := text[end:]:
                 text = text[:end]
-                rest_line = line + text.count(b"\n")
+                rest_line = line + count_lines(text)
             yield text, separator, records
         if rest:
             records = records_of(rest, separator, final=True)
@@ -46,22 +46,22 @@ class DelimitedFile:
         )
         for text, separator, records in self._records():
             data, filled = records[:, LINE] >= self.layout.first_line, records[:, FILLED] > 0
+            sizes = records[:, END] - records[:, START]
             fits = records[:, FIELDS] == width
             if len(ragged := records[data & filled & ~fits]):
                 line, fields = ragged[0, LINE], ragged[0, FIELDS]
-                cause = f"{fields} fields where the table has {width}"
+                cause = f"expected {width} fields and found {fields}"
                 cause = "a quote opens and does not close" if fields == OPEN_QUOTE else cause
                 bad.report(len(ragged), f"{self.path}, line {line}: {cause}.")
-            keep = data & fits & (filled | (keep_empty and width > 1))
+            keep = data & fits & (filled | (keep_empty & (sizes > 1)))
             if not keep.any():
                 continue
             if not keep.all():
-                kept_bytes = np.repeat(keep, records[:, END] - records[:, START])
-                text = np.frombuffer(text, np.uint8)[kept_bytes].tobytes()
+                text = np.frombuffer(text, np.uint8)[np.repeat(keep, sizes)].tobytes()
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(text),
                 pyarrow.csv.ReadOptions(column_names=self.names, use_threads=False, block_size=len(text) + 1),
-                pyarrow.csv.ParseOptions(delimiter=separator.decode(), newlines_in_values=True),
+                pyarrow.csv.ParseOptions(delimiter=separator.decode(), newlines_in_values=b'"' in text),
                 convert,
             )
             yield Chunk(f"{self.path}, line", records[keep, LINE], columns_of(table))

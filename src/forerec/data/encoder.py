@@ -10,22 +10,19 @@ from typing import Any, Self, cast
 import numpy as np
 import pyarrow as pa
 import safetensors.numpy
-import torch
 
-from forerec.data.arrays import columns_of, whole
 from forerec.data.batch import Batch, Block
 from forerec.data.cells import Bags, Values, read_cells
-from forerec.data.chunk import BadRows, Chunk
+from forerec.data.chunk import BadRows, Expected
 from forerec.data.labels import Labels
 from forerec.data.manifest import read_manifest, write_manifest, writing
-from forerec.data.names import find_columns
 from forerec.data.options import DataOptions
-from forerec.data.reader import Expected, Parser
+from forerec.data.reader import Parser
+from forerec.data.request import read_request
 from forerec.data.scaling import Scaling
 from forerec.data.schema import Column, Feature
 from forerec.data.spellings import Spellings
 from forerec.data.transforms import Transform, single_keys, to_seconds
-from forerec.errors import InputError
 
 VERSION = 1
 
@@ -44,7 +41,7 @@ class Encoder:
         features = sorted(features, key=lambda pair: pair[0].is_list)
         self.options, self.columns = options, tuple(columns)
         self.features = tuple(feature for feature, _ in features)
-        self.label = next(column.name for column in columns if column.role == "label")
+        self.label = {column.role: column.name for column in columns}["label"]
         self.inputs = {c.name: cast(Expected, c.role) for c in columns if c.role not in ("label", "ignored")}
         self.dense_width = len(scalings)
         self.keys = [feature.name for feature in self.features]
@@ -75,16 +72,11 @@ class Encoder:
         return Block(dense.T, ids.T, bags, labels)
 
     def encode(self, rows: pa.Table | pa.RecordBatch | Mapping[str, Any]) -> Batch:
-        """A batch with no labels, from an Arrow table or a dict of lists or arrays. Other columns are unread."""
-        given = rows if isinstance(rows, Mapping) else columns_of(pa.table(rows))
-        found = find_columns(self.inputs, [str(name) for name in given], "the input")
-        columns = {name: _as_array(name, given[own]) for name, own in zip(self.inputs, found, strict=True)}
-        if len(sizes := {len(array) for array in columns.values()}) > 1:
-            lengths = ", ".join(f"{name!r} {len(array)}" for name, array in columns.items())
-            raise InputError(f"the input's columns differ in length: {lengths}.")
-        size = sizes.pop()
+        """A batch with no labels, from an Arrow table or a dict of columns. Unused columns are not read."""
+        chunk = read_request(rows, self.inputs)
+        size, columns = len(chunk.places), chunk.columns
         parser = self.parser(BadRows(skip=False, remedy=""), labels=False)
-        parsed = parser.parse(Chunk("input row", np.arange(size), columns)) if size else None
+        parsed = parser.parse(chunk) if size else None
         cells = parsed.cells if parsed else {name: read_cells(array) for name, array in columns.items()}
         return self.transform(cells, None).to_batch(self.keys, 0, size)
 
@@ -115,11 +107,14 @@ class Encoder:
                 raise ValueError("it or encoder.safetensors fails the checksum")
             arrays = safetensors.numpy.load(data)
             features = [Feature(**f, counts=arrays[f"{f['name']}.counts"]) for f in content["features"]]
+            transforms = [Transform(f.kind, arrays[f"{f.name}.data"], f.rows) for f in features]
+            if [f.rows for f in features] != [transform.rows for transform in transforms]:
+                raise ValueError("a feature's rows do not match its vocabulary")
             return cls(
                 DataOptions(**content["options"]),
                 [Column(**column) for column in content["columns"]],
                 {name: Scaling(**scaling) for name, scaling in content["scalings"]},
-                [(f, Transform(f.kind, arrays[f"{f.name}.data"], f.rows)) for f in features],
+                list(zip(features, transforms, strict=True)),
                 content["spellings"],
             )
 
@@ -128,28 +123,3 @@ def _digest(content: dict[str, Any], data: bytes) -> str:
     digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode())
     digest.update(data)
     return digest.hexdigest()
-
-
-def _as_text(value: object) -> str | None:
-    if isinstance(value, list | tuple | np.ndarray):
-        return "|".join(_as_text(item) or "" for item in value)
-    return (
-        None if value is None else value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    )
-
-
-def _as_array(name: str, values: Any) -> pa.Array:
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return whole(values)
-    if isinstance(values, torch.Tensor):
-        values = values.numpy(force=True)
-    if (
-        isinstance(values, str | bytes | Mapping)
-        or not hasattr(values, "__len__")
-        or getattr(values, "ndim", 1) == 0
-    ):
-        raise InputError(f"column {name!r} must be a list or array with one value a row, not {values!r:.60}.")
-    try:
-        return whole(pa.array(values))
-    except (pa.ArrowException, OverflowError):  # Mixed types, or integers past 64 bits.
-        return pa.array([_as_text(value) for value in values], pa.string())

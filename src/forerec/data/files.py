@@ -68,10 +68,10 @@ def open_source(path: Path, wanted: Collection[str]) -> Source:
         head += block
         if head.count(b"\n", 0, 1 << 20) >= 50 or len(head) >= 1 << 20:
             break
-    if re.match(rb'\s*\{\s*"', head):
-        return JsonLinesFile(path)
     if re.match(rb'\s*\[\s*\{\s*"', head):
         raise InputError(f"{path} is one JSON array. Save it as JSON Lines, one object a line.")
+    if re.match(rb'(.*\n)?\{\s*"[^"\n]*"\s*:', head.lstrip()):  # Also under one stray line.
+        return JsonLinesFile(path)
     layout = find_layout(head, wanted)
     if layout is None:
         raise InputError(f"{path} is empty. Leave it out, or write it again.")

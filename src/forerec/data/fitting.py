@@ -9,6 +9,7 @@ from torch.nn import ModuleDict
 from forerec.data.encoder import Encoder
 from forerec.data.hashing import count_keys, empty_index
 from forerec.data.options import DataOptions
+from forerec.data.parsing import TIME
 from forerec.data.roles import infer_role
 from forerec.data.scaling import Scaling, fit_edges
 from forerec.data.schema import Column, Feature
@@ -47,6 +48,8 @@ class Fitter:
                 column = Column(name, *infer_role(name, self._survey.columns[name], numbers[name], labels))
             elif column.role == "sparse" and self._survey.columns[name].is_list:
                 column = Column(name, "list", column.reason)
+            elif column.role == "dense" and self._survey.columns[name].kinds[TIME]:
+                column = Column(name, "time", column.reason)
             if column.role in ("dense", "time"):
                 self._fit_numbers(column, numbers[name])
             elif column.role in ("sparse", "list"):
@@ -119,8 +122,8 @@ class Fitter:
         else:
             kept = kept[np.argsort(-counts[kept], kind="stable")]
             transform = Transform("vocabulary", keys[kept])
-            note = f"{len(kept):,} values" + (
-                f", {len(keys) - len(kept):,} rare ones folded" * (len(keys) > len(kept))
+            note = f"vocabulary {len(kept):,}" + (
+                f", rare values {len(keys) - len(kept):,}" * (len(keys) > len(kept))
             )
             counts = np.append(counts[kept], total - counts[kept].sum())
         self._add(column, transform, counts, total / self._survey.training_rows)

@@ -10,16 +10,22 @@ import pyarrow.json
 
 from forerec.data.arrays import columns_of, view
 from forerec.data.chunk import BadRows, Chunk
+from forerec.data.limits import MAX_COLUMNS, MAX_JSON_DEPTH
 from forerec.data.names import clean_names
 from forerec.data.records import quote_json_scalars
 from forerec.data.text import text_blocks
 from forerec.errors import InputError
 
 
-def _parse(text: bytes) -> pa.Table:
+def _parse(text: bytes, where: str) -> pa.Table:
     data = view(text, np.uint8)
     quoted = np.empty(3 * len(text), np.uint8)
-    size = quote_json_scalars(data, quoted)
+    size, depth, keys = quote_json_scalars(data, quoted)
+    if depth > MAX_JSON_DEPTH or keys > MAX_COLUMNS:
+        raise InputError(
+            f"{where}: past the limit of {MAX_JSON_DEPTH} levels or of {MAX_COLUMNS:,} keys. "
+            "Use one key a column, and a list for many ids."
+        )
     options = pyarrow.json.ReadOptions(use_threads=False, block_size=size + 1)
     return pyarrow.json.read_json(pa.BufferReader(pa.py_buffer(quoted[:size])), options)
 
@@ -46,8 +52,9 @@ class JsonLinesFile:
             data = view(text, np.uint8)
             starts = np.concatenate([[0], np.flatnonzero(data == 10)[:-1] + 1])
             rows = np.flatnonzero(np.maximum.reduceat(data, starts) > 32)
+            where = f"{self.path}, rows from line {line}"
             try:
-                table = _parse(text)
+                table = _parse(text, where)
             except pa.ArrowException:
                 table = None
             if table is None or len(table) != len(rows):  # Only a block with a fault is read line by line.
@@ -56,26 +63,21 @@ class JsonLinesFile:
                 if len(broken := rows[~good]):
                     bad.report(len(broken), f"{self.path}, line {line + broken[0]}: not a whole JSON object.")
                 rows = rows[good]
-                table = self._parse_whole([lines[row] for row in rows], line) if len(rows) else None
+                table = self._parse_whole([lines[row] for row in rows], where) if len(rows) else None
             if table is not None and len(rows):
                 columns = columns_of(table)
                 named = zip(clean_names(list(columns), self.path), columns.values(), strict=True)
                 yield Chunk(f"{self.path}, line", line + rows, dict(named))
 
-    def _parse_whole(self, lines: list[bytes], first: int) -> pa.Table:
+    def _parse_whole(self, lines: list[bytes], where: str) -> pa.Table:
         try:
-            return _parse(b"\n".join(lines))
+            return _parse(b"\n".join(lines), where)
         except pa.ArrowException as error:
             raise InputError(
-                f"{self.path}, rows from line {first}: {error}. Give each key once, and always as a list or never."
+                f"{where}: {error}. Give each key once, and always as a list or never."
             ) from error
 
     def chunks(self, names: Sequence[str], bad: BadRows, keep_empty: bool) -> Iterator[Chunk]:
         for chunk in self._chunks(bad):
-            if late := [name for name in chunk.columns if name not in self.names]:
-                raise InputError(
-                    f"{chunk.where(0)} or soon after: the key {late[0]!r} is not in the file's first rows. "
-                    "Give it in the first row, as null if need be."
-                )
             absent = pa.nulls(len(chunk.places))
-            yield Chunk(chunk.origin, chunk.places, {name: chunk.columns.get(name, absent) for name in names})
+            yield Chunk(chunk.origin, chunk.places, dict.fromkeys(names, absent) | chunk.columns)

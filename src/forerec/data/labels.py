@@ -34,8 +34,8 @@ class Labels:
                 self._negatives.add(negative)
                 if len(self._negatives) > 1:
                     raise InputError(
-                        f"{chunk.quote(self.name, rows[0])}, and other rows hold {-1 - negative}, so the label "
-                        "is not binary. Pass --positive-from X to make it (value >= X)."
+                        f"{chunk.quote(self.name, rows[0])}, and other rows hold {-1 - negative}, so the "
+                        "label is not binary. Pass --positive-from X to make it (value >= X)."
                     )
         labels = np.where((cells.kinds == INTEGER) & (np.abs(numbers) <= 1), numbers > 0, np.nan)
         if (text := cells.kinds == TEXT).any():

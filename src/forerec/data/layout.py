@@ -11,6 +11,7 @@ import numpy as np
 from forerec.data.arrays import view
 from forerec.data.names import CRITEO_DENSE, CRITEO_SPARSE, fold
 from forerec.data.records import END, FIELDS, FILLED, LINE, START, find_records
+from forerec.data.text import count_lines
 
 SEPARATORS = (b"\t", b"::", b";", b",", b"|")  # A tie goes to the one less likely to occur inside a value.
 _HEAD_LINES = 200
@@ -32,9 +33,8 @@ def one_byte(text: bytes, separator: bytes) -> tuple[bytes, bytes]:
 
 
 def records_of(text: bytes, separator: bytes, final: bool) -> np.ndarray:
-    data = view(text, np.uint8)
-    records = np.empty((np.count_nonzero(data == 10), 5), np.int64)
-    return records[: find_records(data, separator[0], final, records)]
+    records = np.empty((count_lines(text), 5), np.int64)
+    return records[: find_records(view(text, np.uint8), separator[0], final, records)]
 
 
 @dataclass
@@ -71,7 +71,7 @@ def _names_any(row: list[str], wanted: Collection[str]) -> bool:
 
 
 def _values(row: list[str]) -> int:
-    return sum(_VALUE.fullmatch(cell[:64]) is not None for cell in row)
+    return sum(_VALUE.fullmatch(cell[:64]) is not None for cell in row[:1000])
 
 
 def _is_header(row: list[str], below: list[list[str]]) -> bool:
@@ -88,7 +88,7 @@ def _header_index(reading: _Reading, wanted: Collection[str]) -> int | None:
         if _names_any(rows[index], wanted) and _is_header(rows[index], rows[index + 1 : index + 6]):
             return index
     first = next((i for i in fitting if 2 * sum(map(bool, rows[i])) >= reading.width), None)
-    if first is None:
+    if first is None or any(re.fullmatch(r"column\d+", name) for name in wanted):
         return None
     positions = reading.width > 2 and rows[first] == [str(number) for number in range(reading.width)]
     return first if positions or _values(rows[first]) == 0 else None
@@ -102,11 +102,11 @@ def find_layout(text: bytes, wanted: Collection[str]) -> Layout | None:
     if not reading.rows:
         return None
     header = _header_index(reading, wanted)
+    criteo = [_CRITEO.fullmatch("\t".join(row)) is not None for row in reading.rows]
+    if reading.separator == b"\t" and 2 * sum(criteo) > len(criteo) and (header is None or criteo[header]):
+        return Layout(b"\t", ["label", *CRITEO_DENSE, *CRITEO_SPARSE][-reading.width :], True, 1)
     if header is not None:
         names = reading.rows[header]
         separator = reading.separator if len(names) > 1 else b"\x1f"  # One column: a bar joins a list.
         return Layout(separator, names, True, reading.lines[header].stop)
-    criteo = sum(_CRITEO.fullmatch("\t".join(row)) is not None for row in reading.rows)
-    if reading.separator == b"\t" and 2 * criteo > len(reading.rows):
-        return Layout(b"\t", ["label", *CRITEO_DENSE, *CRITEO_SPARSE][-reading.width :], True, 1)
     return Layout(reading.separator, [f"column{i + 1}" for i in range(reading.width)], False, 1)

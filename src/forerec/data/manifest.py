@@ -6,7 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from forerec.errors import StorageError
+
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, RecursionError, SafetensorError)
 
 
 def write_manifest(path: Path, version: int, content: dict[str, Any]) -> None:
@@ -26,7 +30,7 @@ def read_manifest(path: Path, version: int) -> Iterator[dict[str, Any]]:
         yield content
     except StorageError:
         raise
-    except (OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
+    except _DAMAGE as error:
         raise StorageError(
             f"{path} is missing or damaged ({error!r}). Restore it, or train again."
         ) from error

@@ -22,6 +22,15 @@ def _leaves(field: pa.Field) -> list[str]:
     return [name for child in field.flatten() for name in _leaves(child)]
 
 
+def _values_per_row(metadata: pyarrow.parquet.FileMetaData) -> float:
+    """In the first row group, counting each item of a list."""
+    if not metadata.num_row_groups:
+        return 1
+    group = metadata.row_group(0)
+    values = sum(group.column(index).num_values for index in range(group.num_columns))
+    return max(1, values / max(1, group.num_rows))
+
+
 class ParquetFile:
     has_names = True
 
@@ -46,8 +55,9 @@ class ParquetFile:
 
     def chunks(self, names: Sequence[str], bad: BadRows, keep_empty: bool) -> Iterator[Chunk]:
         fields = list(dict.fromkeys(self._stored[name][1] for name in names))
-        size, first = min(_CELLS // max(len(names), 1), 1 << 16), 1
+        first = 1
         with self._open() as file:
+            size = min(max(1, int(_CELLS / _values_per_row(file.metadata))), 1 << 16)
             for batch in file.iter_batches(size, columns=fields, use_threads=False):
                 columns = columns_of(pa.Table.from_batches([batch]))
                 places = np.arange(first, first := first + len(batch))

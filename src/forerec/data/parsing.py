@@ -166,7 +166,7 @@ def parse_text(
             end -= 1
         key, value, classes = 1, 0, 0
         for at in range(start, end):  # No branch here: hex ids would make it unpredictable.
-            byte = np.int64(data[np.uint64(at)])
+            byte = int(data[np.uint64(at)])
             key = _absorb(key, byte)
             value = value * 10 + (byte - 48)
             classes |= _CLASSES[np.uint64(byte)]

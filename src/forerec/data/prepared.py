@@ -2,14 +2,14 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from forerec.data.chunk import BadRows
+from forerec.data.chunk import BadRows, Expected
 from forerec.data.declared import declare_columns
 from forerec.data.encoder import Encoder
 from forerec.data.files import File, Paths, fingerprint, list_files
@@ -17,16 +17,17 @@ from forerec.data.fitting import Fitter
 from forerec.data.hashing import SCATTER, draw
 from forerec.data.labels import Labels
 from forerec.data.manifest import read_manifest, write_manifest, writing
-from forerec.data.names import fold, is_unnamed
 from forerec.data.options import DataOptions
-from forerec.data.reader import Expected, Parser, Reader
+from forerec.data.reader import Parser, Reader
 from forerec.data.rows import EncodedRows, RowWriter, rows_per_piece
+from forerec.data.schema import Role
 from forerec.data.spellings import Spellings
 from forerec.data.spool import Spool
 from forerec.data.survey import Survey
 from forerec.errors import InputError
 
 VERSION = 1
+_EXPECTED: dict[Role | None, Expected] = {"dense": "time", "sparse": "list", None: "any"}
 Progress = Callable[[str, int], None]
 
 
@@ -96,15 +97,10 @@ def _fill(
     names, declared = declare_columns(files[0], options)
     label = next(iter(declared))
     roles = {name: declared[name].role if name in declared else None for name in names}
-    expected: dict[str, Expected] = {
-        name: "dense" if role == "dense" else "any"
-        for name, role in roles.items()
-        if role not in ("label", "ignored")
-    }
+    expected = {name: _EXPECTED[role] for name, role in roles.items() if role not in ("label", "ignored")}
     bad, spellings = BadRows(options.skip_bad_rows), Spellings({}, options.date_format)
     parser = Parser(expected, Labels(label, options.positive_from), spellings, bad)
-    reader = Reader(files, parser, names, label)
-    _refuse_extra_columns(reader, names)
+    reader = Reader(files, parser, names, label, exact=True)
     if valid_files:  # Fail now on a file that cannot be opened, not after the long pass.
         Reader(valid_files, Parser({}, parser.labels, spellings, bad), names, label)
 
@@ -155,21 +151,11 @@ def _encode_spool(
         progress("encoding rows", first)
 
 
-def _refuse_extra_columns(reader: Reader, names: Sequence[str]) -> None:
-    known = {fold(name) for name in names}
-    for file, source in reader.sources:
-        for name in source.names if source.has_names else ():
-            if fold(name) not in known and not is_unnamed(name):
-                raise InputError(
-                    f"{file.path} has the column {name!r}, and {reader.sources[0][0].path} does not. "
-                    "Give all training files the same columns."
-                )
-
-
 def _refuse_one_class(survey: Survey, path: Path, label: str, options: DataOptions) -> None:
     if survey.training_positives in (0, survey.training_rows):
         remedy = "Check --label" if options.positive_from is None else "Choose another --positive-from"
+        only = "positive" if survey.training_positives else "negative"
         raise InputError(
-            f"{path}: the label {label!r} has one class: it is {'positive' if survey.training_positives else 'negative'} "
+            f"{path}: the label {label!r} has only one class: it is {only} "
             f"in all {survey.training_rows:,} training rows. {remedy}, or give more data."
         )

@@ -59,23 +59,30 @@ def find_records(data: np.ndarray, separator: int, final: bool, records: np.ndar
 
 
 @njit(cache=True, nogil=True)
-def quote_json_scalars(data: np.ndarray, out: np.ndarray) -> int:
-    """Copy JSON with numbers, true and false as strings. `out` is three times as long; returns its use.
+def quote_json_scalars(data: np.ndarray, out: np.ndarray) -> tuple[int, int, int]:
+    """Copy JSON with numbers, true and false as strings. `out` is three times as long.
 
     Arrow then neither rounds a long id nor refuses a field that is a number in one row and text in the next.
+    Returns the bytes written, the deepest nesting, and a lower bound on the number of distinct keys.
     """
-    size = 0
+    size = depth = deepest = name = 0
+    seen = np.zeros(1 << 16, np.bool_)
     in_string = escaped = in_scalar = False
     for at in range(len(data)):
         byte = data[at]
         if in_string:
             in_string = byte != 10 and (escaped or byte != 34)
             escaped = byte == 92 and not escaped
+            name = (name * 257 + byte) & 0xFFFF
         else:
+            seen[name] |= byte == 58
+            name = name if byte <= 32 else 0
+            depth = max(0, depth + (byte in (91, 123)) - (byte in (93, 125))) if byte != 10 else 0
+            deepest = max(deepest, depth)
             in_string = byte == 34
             delimiter = byte <= 32 or byte in (34, 44, 58, 91, 93, 123, 125)
             starts = not in_scalar and (48 <= byte <= 57 or byte in (45, 73, 78, 102, 116))
             if starts or (in_scalar and delimiter):
                 out[size], size, in_scalar = 34, size + 1, starts
         out[size], size = byte, size + 1
-    return size
+    return size, deepest, int(seen.sum())

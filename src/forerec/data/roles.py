@@ -1,5 +1,7 @@
 """Inferring what a column is from its name and values, with a reason that a user can check."""
 
+import re
+
 import numpy as np
 
 from forerec.data.names import words
@@ -16,11 +18,11 @@ _THING_WORDS = (
 )
 _AMOUNT_WORDS = (
     "count cnt num n total sum mean avg age price amount cost income salary balance duration length size "
-    "score rating views clicks visits impressions purchases quantity qty weight height distance seconds minutes "
-    "hours days weeks months years year"
+    "score rating views clicks visits impressions purchases quantity qty weight height distance "
+    "seconds minutes hours days weeks months years year"
 )
 _TIME_WORDS = "time timestamp ts date datetime epoch at created updated unixtime"
-_FEW = 12
+_FEW = 16
 
 
 def _says(name_words: list[str], vocabulary: str) -> bool:
@@ -44,10 +46,12 @@ def infer_role(name: str, survey: ColumnSurvey, numbers: np.ndarray, labels: np.
             return "sparse", "text"
         # A rare word among ids is one more id. Among measurements it is a fault, which ids would hide.
         measured = 20 * kinds[FRACTION] > present or 2 * kinds[TIME] > present
-        if measured or (len(values) and _integer_role(name, survey, values, labels)[0] == "dense"):
+        varied = len(np.unique(values)) > min(100, len(values) / 5)  # Not so versions such as 4.1 and 4.1.2.
+        if varied and (measured or _integer_role(name, survey, values, labels)[0] == "dense"):
             raise InputError(
-                f"{survey.first_text}, though nearly all its other values are measurements or times. Mend it, or "
-                f"pass --sparse {name} to read the column as ids, or --dense {name} --skip-bad-rows."
+                f"{survey.first_text}, though nearly all its other values are measurements or times. "
+                f"Mend it, or pass --sparse {name} to read the column as ids, "
+                f"or --dense {name} --skip-bad-rows."
             )
         return "sparse", f"ids, mostly numbers ({kinds[TEXT]:,} hold text)"
     if len(values) and _says(words(name), _TIME_WORDS):
@@ -71,13 +75,11 @@ def _integer_role(
     all_differ = len(distinct) == len(values) >= 20
     if all_differ and (survey.steps >= 0.9 * survey.present or span <= 1.5 * survey.present):
         return "ignored", "a row counter"
-    if _says(name_words[-1:], _ID_WORDS):
+    thing = re.sub("(id|no|nr|num|number|idx|index)$", "", "".join(name_words))
+    if _says(name_words[-1:], _ID_WORDS) or _says(name_words[:1], "id") or _says([thing], _THING_WORDS):
         return "sparse", "integers, named like an id or code"
     if _says(name_words, _AMOUNT_WORDS):
         return "dense", "integers, named like an amount"
-    run_on_id = name_words and name_words[-1].removesuffix("id") in _THING_WORDS.split()
-    if run_on_id or _says(name_words[:1], "id"):
-        return "sparse", "integers, named like an id or code"
     if np.median(np.abs(values)) > 1e11:
         return "sparse", "integers too large for amounts"
     if distinct[0] < -1:
@@ -100,12 +102,12 @@ def _integer_role(
         return "dense", "integers, mostly round"
     if _roughness(counts) > 0.25:
         return "sparse", "integers whose neighbours differ in frequency, like ids"
+    gaps = np.diff(distinct)[counts[1:] > 2]
+    if 2 * counts[counts > 2].sum() > len(values) and len(gaps) > _FEW and np.median(gaps) > 20:
+        return "sparse", "integers that repeat yet lie far apart, like ids"
     quartiles = (np.quantile(values, [0.25, 0.5, 0.75]) - distinct[0]) / span
-    if (
-        distinct[0] in (0, 1)
-        and len(distinct) > 0.9 * span
-        and np.allclose(quartiles, [0.25, 0.5, 0.75], atol=0.06)
-    ):
+    even = np.allclose(quartiles, [0.25, 0.5, 0.75], atol=0.06)
+    if even and 0 <= distinct[0] <= max(1, span / 1000) and survey.present > 2 * span:
         return "sparse", "integers used evenly from 0 or 1 up, like ids"
     return "dense", "integers spread like counts or measurements"
 
@@ -124,7 +126,7 @@ def _own_effects(inverse: np.ndarray, counts: np.ndarray, labels: np.ndarray) ->
 
 
 def _roughness(counts: np.ndarray) -> float:
-    """The squared relative gap between the counts of neighbouring values, beyond chance: 0 if smooth, up to 1.
+    """The squared relative gap between neighbouring values' counts, beyond chance: 0 if smooth, up to 1.
 
     The commonest value is left out, since amounts often pile up at zero or at a cap.
     """

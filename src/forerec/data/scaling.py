@@ -16,7 +16,7 @@ def _scale(
     numbers: np.ndarray, centre: float, spread: float, mean: float, deviation: float, out: np.ndarray
 ) -> None:
     for row in range(len(numbers)):
-        value = (min(max(np.float32(numbers[row]), -_LARGEST), _LARGEST) - centre) / spread
+        value = (min(max(float(np.float32(numbers[row])), -_LARGEST), _LARGEST) - centre) / spread
         if abs(value) > _LINEAR:
             value = math.copysign(_LINEAR + math.log(abs(value) - _LINEAR + 1), value)
         out[row] = 0 if math.isnan(numbers[row]) else min(max((value - mean) / deviation, -_CLIP), _CLIP)

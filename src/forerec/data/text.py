@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from forerec.data.limits import MAX_LINE_BYTES
@@ -57,7 +58,7 @@ def _transcoded(path: Path) -> Iterator[bytes]:
     first = next(pieces, b"")
     encoding = _recognise(first, _ENCODINGS)
     if encoding is None:
-        if b"\0" in first[:1024]:
+        if first.count(b"\0", 0, 4096) > 4:
             raise InputError(f"{path} is not text or Parquet. Save it as CSV, JSON Lines or Parquet.")
         yield first.removeprefix(codecs.BOM_UTF8)
         yield from pieces
@@ -72,6 +73,10 @@ def _transcoded(path: Path) -> Iterator[bytes]:
         raise InputError(
             f"{path} is not whole {encoding} text ({error.reason}). Save it as UTF-8."
         ) from error
+
+
+def count_lines(text: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == 10))
 
 
 def _clean(block: bytes) -> bytes:
@@ -96,6 +101,6 @@ def text_blocks(path: Path) -> Iterator[tuple[int, bytes]]:
             continue
         block, rest = _clean(rest + memoryview(piece)[:cut]), piece[cut:]
         yield line, block
-        line += block.count(b"\n")
+        line += count_lines(block)
     if rest:
         yield line, _clean(rest + b"\n")

@@ -29,13 +29,15 @@ def single_keys(values: Values) -> np.ndarray:
 class Transform:
     """`data` is a vocabulary's keys, most frequent first, or the edges of buckets.
 
-    Row 0 stands for rare and unseen values in a vocabulary, and for missing ones in a bucket, hour or weekday.
+    Row 0 is for rare and unseen values in a vocabulary, and for missing ones in a bucket, hour or weekday.
     """
 
     def __init__(self, kind: FeatureKind, data: np.ndarray = NO_DATA, hash_rows: int = 0) -> None:
         self.kind, self.data = kind, data
         sizes = {"vocabulary": len(data) + 1, "bucket": len(data) + 2, "hour": 25, "weekday": 8}
         self.rows = hash_rows if kind == "hashed" else sizes[kind]
+        if data.ndim != 1 or data.dtype != (np.float32 if kind == "bucket" else np.int64) or self.rows < 1:
+            raise ValueError(f"not the data of a {kind} feature")
         if kind == "vocabulary":
             self._slots = empty_index(len(data))
             self.data = np.empty_like(data)

@@ -57,6 +57,8 @@ class TableWriter:
         return self
 
     def write_columns(self, columns: list[pa.Array]) -> None:
+        if not len(columns[0]):  # Arrow's CSV writer emits stray bytes for an empty chunk.
+            return
         self._pending.append(pa.Table.from_arrays(columns, schema=self._schema))
         self._pending_rows += len(columns[0])
         if self._pending_rows >= _GROUP_ROWS:

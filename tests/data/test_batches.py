@@ -1,0 +1,110 @@
+"""Shuffling, slicing by rank, resuming and bounded memory."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from forerec.data import BatchStream, DataOptions, Prepared, fingerprint, prepare, rows, survey, synth, text
+from forerec.errors import StorageError
+from tests.data.logs import as_text, contents, everything, make_rows, prepared, save, streamed
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(rows, "PIECE_BYTES", 4000)
+    monkeypatch.setattr(rows, "_BUFFER_BYTES", 9000)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 3001)
+
+
+@pytest.fixture
+def data(small_pieces, clean_path, tmp_path):
+    prepare(clean_path, tmp_path / "data")
+    assert len(list((tmp_path / "data" / "train").glob("*.rows"))) > 4
+    return Prepared.open(tmp_path / "data")
+
+
+def test_every_epoch_holds_every_row_once_in_a_new_order(data, clean_path):
+    first, second = (contents(data.train.batches(32, seed=1, epoch=epoch)) for epoch in (0, 1))
+    assert first == contents(data.train.batches(50, seed=1))
+    assert first not in (second, contents(data.train.batches(32, seed=2)))
+    assert sorted(first) == sorted(second)
+    assert sorted(first + contents(data.valid.batches(32))) == sorted(streamed(data.encoder, clean_path))
+    assert data.train.positives == sum(row[2] for row in first)
+
+
+@pytest.mark.parametrize(("batch_size", "world_size"), [(32, 2), (50, 3), (2, 3)])
+@pytest.mark.parametrize("source", ["stored", "stream"])
+def test_ranks_share_out_the_same_global_batches(source, batch_size, world_size, data, clean_path):
+    def batches(**place):
+        if source == "stored":
+            return list(data.train.batches(batch_size, **place))
+        return list(BatchStream(data.encoder, clean_path, batch_size, labels=True, **place))
+
+    shares = [batches(rank=rank, world_size=world_size) for rank in range(world_size)]
+    for whole, *parts in zip(batches(), *shares, strict=True):
+        assert contents(parts) == contents([whole])
+        sizes = [len(part.dense) for part in parts]
+        assert [(part.first, part.total) for part in parts] == [
+            (sum(sizes[:r]), sum(sizes)) for r in range(world_size)
+        ]
+        assert max(sizes) - min(sizes) <= 1
+
+
+def test_starting_at_a_batch_gives_the_rest_of_the_epoch(data):
+    whole = list(data.train.batches(23, epoch=3))
+    assert len(whole) == data.train.batch_count(23)
+    for start in range(len(whole) + 1):
+        assert contents(data.train.batches(23, epoch=3, start=start)) == contents(whole[start:])
+
+
+def test_a_log_sorted_by_label_is_mixed_like_a_full_shuffle(small_pieces, tmp_path):
+    lines = "".join(f"{row}.5,{int(row >= 10_000)}\n" for row in range(20_000))
+    data = prepared(tmp_path, save(tmp_path, "x,label\n" + lines), valid_fraction=0)
+    rates = [batch.labels.mean().item() for batch in data.train.batches(100)]
+    assert np.std(rates) == pytest.approx(0.05, rel=0.2)  # That of 100 fair coins.
+
+
+def test_the_sample_behind_the_transforms_does_not_depend_on_chunks(clean_path, tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "_SAMPLE_ROWS", 100)
+    expected = everything(prepared(tmp_path, clean_path))
+    monkeypatch.setattr(text, "BLOCK_BYTES", 997)
+    assert everything(prepared(tmp_path, clean_path)) == expected
+    assert everything(prepared(tmp_path, clean_path, seed=1)) != expected
+
+
+def test_memory_does_not_grow_with_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "PIECE_BYTES", 1 << 18)
+    monkeypatch.setattr(rows, "_BUFFER_BYTES", 1 << 19)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 1 << 18)
+    monkeypatch.setattr(survey, "_SAMPLE_ROWS", 4096)
+    monkeypatch.setattr("forerec.data.fitting._MIN_COUNTED", 1024)
+    peaks = []
+    for run, size in enumerate([1000, 30_000, 240_000]):  # The first loads the kernels.
+        synth(tmp_path / f"{run}.csv", size, dense=2, sparse=2)
+        tracemalloc.start()
+        data = prepare(tmp_path / f"{run}.csv", tmp_path / str(run), DataOptions(max_vocabulary=200))
+        assert sum(batch.total for batch in data.train.batches(4096)) + len(data.valid) == size
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.3 * peaks[1]
+
+
+def test_the_fingerprint_follows_content_and_not_names(clean, clean_path, tmp_path):
+    content = as_text(make_rows())
+    assert clean.fingerprint == fingerprint([save(tmp_path, content, "copy.csv")])
+    changed = save(tmp_path, content.replace("Köln", "Kölm", 1))
+    others = [
+        ([changed], ()),
+        ([clean_path, changed], ()),
+        ([changed, clean_path], ()),
+        ([clean_path], [changed]),
+    ]
+    assert len({clean.fingerprint, *(fingerprint(*files) for files in others)}) == 5
+
+
+def test_a_truncated_piece_is_reported(data, tmp_path):
+    piece = tmp_path / "data" / "train" / "1.rows"
+    piece.write_bytes(piece.read_bytes()[:-4])
+    with pytest.raises(StorageError, match=r"1\.rows"):
+        list(data.train.batches(32))

@@ -1,0 +1,56 @@
+"""Score files and synthetic logs, read back by other libraries."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import OneHotEncoder
+
+from forerec.data import ScoreWriter, synth
+from forerec.errors import InputError
+from tests.data.logs import everything, prepared
+
+
+@pytest.mark.parametrize("name", ["scores.csv", "scores.csv.gz", "scores.parquet"])
+def test_scores_keep_their_order_and_every_bit(name, tmp_path):
+    scores = torch.rand(70_000, generator=torch.Generator().manual_seed(0))
+    with ScoreWriter(tmp_path / name) as writer:
+        for part in (scores[:0], *scores.split(999)):
+            writer.write(part)
+    table = (pd.read_parquet if name.endswith("parquet") else pd.read_csv)(tmp_path / name)
+    assert np.array_equal(table["score"].to_numpy(np.float32), scores.numpy())
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_an_existing_file_survives_a_refusal_and_a_failure(tmp_path):
+    path = tmp_path / "scores.csv"
+    path.write_text("old")
+    with pytest.raises(InputError, match="already exists"):
+        ScoreWriter(path)
+    with pytest.raises(InputError, match="end the name in"):
+        ScoreWriter(tmp_path / "scores.xlsx")
+    with pytest.raises(KeyError), ScoreWriter(path, overwrite=True) as writer:
+        writer.write(np.ones(100_000))
+        raise KeyError
+    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "old")]
+
+
+def test_a_seed_gives_one_log_in_every_format(tmp_path):
+    logs = []
+    for name, seed in (("a.csv", 1), ("b.tsv.zst", 1), ("c.parquet", 1), ("d.csv", 2)):
+        synth(tmp_path / name, 500, seed=seed)
+        logs.append(everything(prepared(tmp_path, tmp_path / name)))
+    assert logs[0] == logs[1] == logs[2] != logs[3]
+
+
+def test_ids_follow_a_power_law_and_carry_a_signal_shared_by_all_seeds(tmp_path):
+    for seed in (0, 1):
+        synth(tmp_path / f"{seed}.csv", 8000, seed=seed)
+    train, test = (pd.read_csv(tmp_path / f"{seed}.csv") for seed in (0, 1))
+    counts = train["id0"].value_counts().to_numpy()[:50]
+    assert np.polyfit(np.log(np.arange(1, 51)), np.log(counts), 1)[0] == pytest.approx(-1, abs=0.2)
+    hot = OneHotEncoder(handle_unknown="ignore").fit(train.filter(like="id"))
+    model = LogisticRegression(C=0.3).fit(hot.transform(train.filter(like="id")), train["label"])
+    assert roc_auc_score(test["label"], model.decision_function(hot.transform(test.filter(like="id")))) > 0.68
