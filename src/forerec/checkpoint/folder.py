@@ -37,7 +37,7 @@ class Draft:
         except BlockingIOError:
             os.close(lock)
             raise StorageError(
-                f"another process is saving to {self.path}. Save a model that is not sharded from one rank only"
+                f"another process is saving to {self.path}. Save an unsharded model from one rank only"
             ) from None
         except OSError:
             pass  # Some cluster file systems have no locks. One writer at a time does not need them.

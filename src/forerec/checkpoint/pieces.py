@@ -67,5 +67,6 @@ def read_piece(folder: Path, piece: Record) -> dict[str, torch.Tensor]:
 
 def bad_piece(folder: Path, piece: Record, what: str) -> StorageError:
     return StorageError(
-        f"the checkpoint's piece {folder / piece['file']} {what}. Restore it from a copy, or load another checkpoint"
+        f"the checkpoint's piece {folder / piece['file']} {what}. "
+        "Restore it from a copy, or load another checkpoint"
     )

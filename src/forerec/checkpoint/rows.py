@@ -1,6 +1,5 @@
-"""A table's rows in pieces. The manifest gives each piece's rows and columns, so a rank reads only its own."""
+"""A table's rows in pieces. The manifest gives each one's rows and columns, so a rank reads only its own."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 from forerec.checkpoint.manifest import Record
 from forerec.checkpoint.pieces import PieceWriter, bad_piece, read_piece
 from forerec.errors import InputError
-from forerec.specs import Shard, state_widths
+from forerec.specs import state_widths
 from forerec.storage import DTYPES, FirstValues
 from forerec.tables import RowBlock, Table
 
@@ -75,7 +74,7 @@ def read_table(folder: Path, table: Table, saved: Record, rank: int, with_state:
     shards = [shard for shard in table.placement.shards if shard.rank == rank]
     for piece in saved["pieces"]:
         span, columns, count = range(*piece["rows"]), range(*piece["columns"]), piece["count"]
-        if not any(_meets(shard, span, columns) for shard in shards):
+        if not any(_meet(shard.rows, span) and _meet(shard.columns, columns) for shard in shards):
             continue
         tensors = read_piece(folder, piece)
         if "rows" not in tensors and len(span) == count:
@@ -103,8 +102,6 @@ def read_table(folder: Path, table: Table, saved: Record, rank: int, with_state:
         yield RowBlock(tensors["rows"], columns, tensors["weight"], state)
 
 
-def _meets(shard: Shard, rows: range, columns: range) -> bool:
-    return all(
-        max(a.start, b.start) < min(a.stop, b.stop) and (a.start - b.start) % math.gcd(a.step, b.step) == 0
-        for a, b in ((shard.rows, rows), (shard.columns, columns))
-    )
+def _meet(held: range, saved: range) -> bool:
+    before = len(range(saved.start, held.start, saved.step))
+    return any(number in held for number in saved[before:][: held.step])  # Remainders repeat after that.

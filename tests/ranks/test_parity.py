@@ -1,0 +1,38 @@
+"""Where a row lives never changes the result."""
+
+import itertools
+import random
+
+import pytest
+
+from tests.ranks.product import check
+from tests.ranks.scenario import EXCHANGES, POOLINGS, RULES, SHARDINGS, Scenario
+
+CROSSED = {"sharding": (*SHARDINGS, "mixed"), "exchange": EXCHANGES, "pooling": POOLINGS, "rule": RULES}
+DRAWN = {
+    "world_size": (1, 2, 2, 3, 3, 4, 4),
+    "accumulation": (1, 2),
+    "max_norm": (None, 0.5),
+    "meta": (False, True),
+}
+
+
+def scenarios():
+    """Every combination of the crossed axes, each with a seeded draw of the others."""
+    for seed, values in enumerate(itertools.product(*CROSSED.values())):
+        axes, rng = dict(zip(CROSSED, values, strict=True)), random.Random(seed)
+        if axes["exchange"] == "pooled" and (
+            axes["sharding"] == "replicated" or axes["pooling"] == "sequence"
+        ):
+            continue  # These have only the rows exchange.
+        if axes["sharding"] == "mixed" and axes["exchange"] == "pooled":
+            axes["exchange"] = "mixed"
+        axes |= {name: rng.choice(choices) for name, choices in DRAWN.items()}
+        if axes["sharding"] == "grid":
+            axes["world_size"] = 4  # The fewest ranks that split both rows and columns.
+        yield pytest.param(Scenario(seed=seed, **axes), id="-".join(map(str, axes.values())))
+
+
+@pytest.mark.parametrize("scenario", scenarios())
+def test_sharded_training_equals_plain_pytorch_in_weights_and_optimizer_state(ranks, scenario):
+    check(ranks, scenario)
