@@ -68,6 +68,7 @@ def test_a_column_past_the_limit_is_hashed_evenly_into_any_size(limit, tmp_path,
     values = [f"v{number}" for number in range(1000)] * 2
     data = one_column(tmp_path, values, max_vocabulary=limit, hash_rows=2**40)
     assert (data.encoder.features[0].kind, data.encoder.features[0].rows) == ("hashed", 2**40)
+    assert data.encoder.features[0].total == 2000
     rows = ids(data.encoder, values)
     assert sorted(rows) == sorted(row[1][0][0] for row in contents(data.train.batches(512)))
     assert len(set(rows)) == 1000

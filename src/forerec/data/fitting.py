@@ -63,7 +63,7 @@ class Fitter:
             )
         return Encoder(self._options, columns, self._scalings, list(self._features.values()), spellings)
 
-    def _add(self, column: Column, transform: Transform, counts: np.ndarray, length: float = 1.0) -> None:
+    def _add(self, column: Column, transform: Transform, counts: np.ndarray, total: int) -> None:
         stem = re.sub(r"\W", "_", column.name, flags=re.ASCII) + (
             "" if transform.takes_keys else f"_{transform.kind}"
         )
@@ -74,9 +74,9 @@ class Fitter:
             copies += 1
             name = f"{stem}_{copies}"
         counts = np.sort(counts[counts > 0])[::-1][: transform.rows].copy()
-        feature = Feature(
-            name, column.name, transform.kind, transform.rows, column.role == "list", length, counts
-        )
+        is_list = column.role == "list"
+        length = total / self._survey.training_rows if is_list else 1.0
+        feature = Feature(name, column.name, transform.kind, transform.rows, is_list, length, total, counts)
         self._features[name] = feature, transform
 
     def _fit_numbers(self, column: Column, numbers: np.ndarray) -> None:
@@ -88,7 +88,7 @@ class Fitter:
         for transform in transforms:
             counts = np.bincount(transform.apply(numbers, np.empty(len(numbers), np.int64)))
             if transform.kind == "bucket" or np.count_nonzero(counts[1:]) > 1:
-                self._add(column, transform, counts)
+                self._add(column, transform, counts, len(numbers))
 
     def _count(self, column: Column) -> tuple[np.ndarray, np.ndarray, int]:
         """Keys, their counts and the number of ids. The counts fall short of it if the counter filled up."""
@@ -126,5 +126,5 @@ class Fitter:
                 f", rare values {len(keys) - len(kept):,}" * (len(keys) > len(kept))
             )
             counts = np.append(counts[kept], total - counts[kept].sum())
-        self._add(column, transform, counts, total / self._survey.training_rows)
+        self._add(column, transform, counts, total)
         return Column(column.name, column.role, f"{column.reason}; {note}")

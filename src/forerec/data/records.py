@@ -73,9 +73,9 @@ def quote_json_scalars(data: np.ndarray, out: np.ndarray) -> tuple[int, int, int
         if in_string:
             in_string = byte != 10 and (escaped or byte != 34)
             escaped = byte == 92 and not escaped
-            name = (name * 257 + byte) & 0xFFFF
+            name = (name + byte) * 0x2545F4914F6CDD1D
         else:
-            seen[name] |= byte == 58
+            seen[(name >> 48) & 0xFFFF] |= byte == 58
             name = name if byte <= 32 else 0
             depth = max(0, depth + (byte in (91, 123)) - (byte in (93, 125))) if byte != 10 else 0
             deepest = max(deepest, depth)
