@@ -1,0 +1,150 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from forerec.cli import main
+from forerec.models import DLRM
+from forerec.models.description import build_model
+from forerec.training.folder import RunFolder
+from tests.support.logs import read_scores, write_log
+
+SAMPLE = Path(__file__).parents[1] / "samples/run-v1"
+
+
+@pytest.fixture
+def forerec(capfd, tmp_path, monkeypatch):
+    """Runs a command line in a folder that holds log.csv. Gives its JSON result, or else its errors."""
+    monkeypatch.chdir(tmp_path)
+    write_log("log.csv", 600)
+
+    def run(line, code=0):
+        ended = main([*line.split(), "--json"])
+        out, errors = capfd.readouterr()
+        assert ended == code, errors
+        assert "Traceback" not in errors
+        return errors if code else json.loads(out)
+
+    return run
+
+
+@pytest.mark.parametrize("model", ["deepfm", "dlrm", "dcn"])
+def test_a_synthetic_log_is_trained_on_evaluated_and_scored(forerec, model):
+    forerec("synth --rows 1500 --ids 30 --sparse 2 --dense 1 --out made.parquet")
+    trained = forerec(f"train made.parquet --out run --model {model} --dim 4 --epochs 1")
+    pd.read_parquet("made.parquet").drop(columns="label").to_csv("unlabelled.csv", index=False)
+
+    assert trained["rows"]["train"] + trained["valid"]["rows"] == 1500
+    kept = {"config.json", "metrics.json", "report.html", "encoder", "model", "forerec.lock"}
+    assert {path.name for path in Path("run").iterdir()} == kept
+    assert forerec("evaluate run made.parquet")["auc"] > 0.7
+    assert forerec("predict run unlabelled.csv --out scores.parquet")["rows"] == 1500
+    assert pd.read_parquet("scores.parquet")["score"].between(0, 1).all()
+
+
+def test_a_config_gives_the_plain_dlrm_in_one_pass(forerec):
+    Path("plain.toml").write_text(
+        "[data]\nbuckets = 0\nvalid_fraction = 0\nmax_vocabulary = 0\nhash_rows = 100\n"
+        "[model]\nlinear = false\ndim = 8\n[train]\nepochs = 1\nbatch_size = 100\n"
+    )
+    forerec("synth --rows 500 --criteo --out day.tsv")
+    assert forerec("train day.tsv --out run --model dlrm --dim 64 --config plain.toml")["steps"] == 5
+
+    model = build_model(json.loads(Path("run/config.json").read_text())["description"])
+    assert len(model.widths) == 26
+    assert repr(model) == repr(DLRM(model.tables, dense_features=13, bottom=(128, 64), top=(256, 128)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.csv", "absent.csv"),
+        ("log.csv --label clicks", "clicks"),
+        ("log.csv --label price", "--positive-from"),
+        ("log.csv --ignore item,colour", "colour"),
+        ("log.csv --model wide", "'deepfm', 'dlrm', 'dcn'"),
+        ("log.csv --epochs 0", "epochs must be"),
+        ("log.csv --memory lots", "--memory must be"),
+        ("log.csv --device tpu", "--device tpu"),
+        ("log.csv --config absent.toml", "cannot read the config"),
+        ("log.csv --config log.csv", "not valid TOML"),
+        ("log.csv --model dlrm --ignore item,tags,price", "only one"),
+        ("log.csv --ignore item,tags,price,user_id", "column"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_no_run(forerec, arguments, message):
+    assert message in forerec(f"train {arguments} --out run", code=2)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epochs = 1", "not a section"),
+        ("[train]\nepoch = 1", "no setting 'epoch'"),
+        ("[train]\npenalties = 3", "list of one or more"),
+        ("[train]\ntable_lr = nan", "table_lr"),
+        ("[model]\nbottom = [4]", "no setting bottom"),
+        ("[model]\ntop = 'wide'", "layer sizes"),
+        ("[model]\nlinear = false\n[train]\nsolve_linear = true", "needs a linear term"),
+        ("[data]\nvalid_fraction = 0\n[train]\nrefit = true", "there are none"),
+    ],
+)
+def test_a_bad_config_is_named(forerec, text, message):
+    Path("bad.toml").write_text(text)
+    assert message in forerec("train log.csv --out run --config bad.toml", code=2)
+
+
+def test_nothing_is_overwritten(forerec):
+    Path("notes").mkdir()
+    Path("notes/config.json").write_text("mine")
+    assert "is not a run" in forerec("train log.csv --out notes --resume", code=2)
+    assert "not a run" in forerec("evaluate log.csv log.csv", code=2)
+    assert Path("notes/config.json").read_text() == "mine"
+
+    first = forerec("train log.csv --out run --epochs 1")
+    assert "already exists" in forerec("train log.csv --out run", code=2)
+    assert forerec("train log.csv --out run --epochs 1 --resume") == first
+    assert "exists" in forerec("predict run log.csv --out log.csv", code=2)
+    assert "click" in pd.read_csv("log.csv")
+
+
+def test_two_commands_cannot_write_one_run(forerec):
+    with RunFolder("run").claim(resume=False):
+        assert "another command" in forerec("train log.csv --out run --resume", code=2)
+
+
+def test_a_stored_run_keeps_its_scores_and_a_newer_one_is_refused(forerec):
+    shutil.copytree(SAMPLE, "sample")
+    forerec("predict sample/run sample/log.csv --out scores.csv")
+    np.testing.assert_allclose(read_scores("scores.csv"), read_scores("sample/scores.csv"), atol=1e-5)
+
+    config = json.loads(Path("sample/run/config.json").read_text())
+    for change, message in (({"version": 2}, "upgrade"), ({"description": []}, "damaged")):
+        Path("sample/run/config.json").write_text(json.dumps(config | change))
+        assert message in forerec("evaluate sample/run sample/log.csv", code=2)
+
+
+def test_scoring_does_not_import_the_compiler(tmp_path):
+    script = """
+import sys
+from forerec.cli import main
+run, log, out = sys.argv[1:]
+assert main(["evaluate", run, log]) == main(["predict", run, log, "--out", out]) == 0
+assert "torch._dynamo" not in sys.modules
+"""
+    paths = [SAMPLE / "run", SAMPLE / "log.csv", tmp_path / "scores.csv"]
+    subprocess.run([sys.executable, "-c", script, *paths], check=True)
+
+
+def test_doctor_describes_this_machine(forerec):
+    import torch
+
+    facts = forerec("doctor")
+    assert (facts["torch"], facts["threads"]) == (torch.__version__, torch.get_num_threads())
+    assert "gloo" in facts["transports"]

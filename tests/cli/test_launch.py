@@ -1,0 +1,49 @@
+"""Real launches. Each costs seconds, so one run goes through all of them."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+from forerec.cli import main
+from tests.support.logs import read_scores, write_log
+
+FOREREC = [sys.executable, "-m", "forerec"]
+
+
+def test_local_ranks_checkpoint_on_a_signal_and_resume_like_one_process(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_log("log.csv")
+    train = ["train", "log.csv", "--epochs", "3", "--checkpoint-every", "20", "--json", "--out"]
+
+    with subprocess.Popen(
+        [*FOREREC, *train, "run", "--ranks", "2"], stderr=subprocess.PIPE, text=True
+    ) as launcher:
+        while launcher.poll() is None and not (tmp_path / "run/work/checkpoint").exists():
+            time.sleep(0.01)
+        launcher.send_signal(signal.SIGINT)
+        errors = launcher.communicate()[1]
+    assert (launcher.returncode, errors.count("add --resume")) == (130, 1), errors
+    assert "Traceback" not in errors
+
+    resumed = subprocess.run(
+        [*FOREREC, *train, "run", "--ranks", "3", "--resume"], capture_output=True, text=True
+    )
+    assert "resuming after step" in resumed.stderr
+    assert json.loads(resumed.stdout)["run"] == "run"
+
+    assert main([*train, "alone"]) == 0
+    for run in ("run", "alone"):
+        assert main(["predict", run, "log.csv", "--out", f"{run}.csv"]) == 0
+    np.testing.assert_allclose(read_scores("run.csv"), read_scores("alone.csv"), atol=1e-3)
+
+
+def test_bad_input_on_several_ranks_is_reported_once(tmp_path, capfd):
+    assert main(["train", str(tmp_path / "absent.csv"), "--out", str(tmp_path / "run"), "--ranks", "2"]) == 2
+    errors = capfd.readouterr().err
+    assert errors.count("error:") == 1
+    assert "absent.csv" in errors
+    assert "Traceback" not in errors

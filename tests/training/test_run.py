@@ -1,0 +1,161 @@
+import dataclasses
+import json
+import os
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss, roc_auc_score
+
+from forerec.errors import InputError
+from forerec.training.job import Job, Silence
+from forerec.training.run import train
+from forerec.training.scoring import evaluate, predict
+from forerec.training.settings import Settings
+from forerec.training.stopping import Stopped
+from tests.support.logs import read_scores, write_log
+
+# Three trials' worth of 22 or 25 steps an epoch: two penalties, then the refit.
+SHORT = {"train": {"epochs": 2, "penalties": [20, 1], "table_lr": 0.2}}
+STREAMED = {"model": {"name": "dlrm", "linear": False, "top": [8]}, "train": {"epochs": 2, "batch_size": 269}}
+
+
+@dataclasses.dataclass
+class Interrupter(Silence):
+    """Sends this process a signal, or raises, at one training step."""
+
+    steps: int
+    action: object
+
+    def advance(self, task, done, total=None):
+        self.steps -= task == "training"
+        if task == "training" and self.steps == 0:
+            if isinstance(self.action, Exception):
+                raise self.action
+            os.kill(os.getpid(), self.action)
+
+
+def run_scores(group, folder, log, sections, **options):
+    job = Job(group)
+    train(job, folder / "run", [log], Settings.from_sections(sections), **options)
+    predict(job, folder / "run", [log], folder / "scores.csv")
+    job.on_first(lambda: None)
+    return read_scores(folder / "scores.csv")
+
+
+def run_until_signal(group, folder, log, sections, step):
+    last = group is None or group.rank() == group.size() - 1
+    job = Job(group, watcher=Interrupter(step, signal.SIGTERM) if last else Silence())
+    with pytest.raises(Stopped, match="add --resume") as stopped:
+        train(job, folder / "run", [log], Settings.from_sections(sections))
+    return stopped.value.number
+
+
+def measure(group, run, log):
+    return evaluate(Job(group), run, [log])
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    return write_log(tmp_path_factory.mktemp("log") / "log.csv")
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory, log):
+    """The folder and scores of a short run in one process."""
+    folder = tmp_path_factory.mktemp("reference")
+    scores = run_scores(None, folder, log, SHORT)
+    assert json.loads((folder / "run/metrics.json").read_text())["best"]["step"] > 0  # The deep part counts.
+    return folder, scores
+
+
+@pytest.mark.parametrize(("interaction", "gain"), [(0.0, -0.003), (2.0, 0.15)])
+def test_the_defaults_match_a_regression_and_beat_it_where_features_interact(tmp_path, interaction, gain):
+    files = [write_log(tmp_path / f"{seed}.csv", 4000, seed, interaction) for seed in (0, 1)]
+    frames = pd.concat(map(pd.read_csv, files))
+    features, labels = (
+        pd.get_dummies(frames[["user_id", "item", "price"]], columns=["user_id", "item"]),
+        frames["click"],
+    )
+    regression = LogisticRegression().fit(features[:4000], labels[:4000]).predict_proba(features[4000:])[:, 1]
+
+    train(Job(), tmp_path / "run", files[:1], Settings.from_sections())
+
+    assert measure(None, tmp_path / "run", files[1])["auc"] > roc_auc_score(labels[4000:], regression) + gain
+
+
+def test_evaluate_gives_scikit_learns_metrics_of_the_predictions(reference, log):
+    folder, scores = reference
+    labels, result = pd.read_csv(log)["click"], measure(None, folder / "run", log)
+    assert result["rows"] == len(labels)
+    assert result["auc"] == pytest.approx(roc_auc_score(labels, scores), abs=1e-4)
+    assert result["logloss"] == pytest.approx(log_loss(labels, scores), abs=1e-5)
+
+
+def test_one_seed_gives_one_result(tmp_path, reference, log):
+    np.testing.assert_array_equal(run_scores(None, tmp_path / "same", log, SHORT), reference[1])
+    other = run_scores(None, tmp_path / "other", log, SHORT | {"data": {"seed": 1}})
+    assert np.abs(other - reference[1]).max() > 0.01
+
+
+def test_the_best_model_is_kept_and_a_trial_stops_early(tmp_path, log):
+    valid = write_log(tmp_path / "valid.csv", 500, seed=1, interaction=0.3)
+    recipe = {"penalties": [0], "epochs": 30, "patience": 2, "solve_linear": False}
+    metrics = train(Job(), tmp_path / "run", [log], Settings.from_sections({"train": recipe}), valid=[valid])
+
+    losses = [record["valid_logloss"] for record in metrics["history"]]
+    assert losses.index(min(losses)) == len(losses) - 3
+    assert measure(None, tmp_path / "run", valid)["logloss"] == pytest.approx(min(losses), abs=1e-6)
+
+
+@pytest.mark.parametrize("step", [3, 43, 60, 100])
+def test_a_signal_and_a_resume_change_nothing(tmp_path, reference, log, step):
+    assert run_until_signal(None, tmp_path, log, SHORT, step) == signal.SIGTERM
+    np.testing.assert_array_equal(run_scores(None, tmp_path, log, SHORT, resume=True), reference[1])
+
+
+@pytest.mark.parametrize(
+    "step", [5, 70, 89]
+)  # Before any checkpoint; past a newer best; as the refit begins.
+def test_a_crash_and_a_resume_change_nothing(tmp_path, reference, log, step):
+    job = Job(watcher=Interrupter(step, RuntimeError("crash")))
+    with pytest.raises(RuntimeError, match="crash"):
+        train(job, tmp_path / "run", [log], Settings.from_sections(SHORT), checkpoint_every=22)
+    np.testing.assert_array_equal(run_scores(None, tmp_path, log, SHORT, resume=True), reference[1])
+
+
+def test_resuming_with_other_settings_or_data_names_the_difference(tmp_path):
+    log = write_log(tmp_path / "log.csv")
+    run_until_signal(None, tmp_path, log, SHORT, 1)
+    with pytest.raises(InputError, match=r"model\.dim was 16 and is now 8"):
+        run_scores(None, tmp_path, log, SHORT | {"model": {"dim": 8}}, resume=True)
+    with pytest.raises(InputError, match="has not finished"):
+        measure(None, tmp_path / "run", log)
+    write_log(log, seed=1)
+    with pytest.raises(InputError, match="the data differ"):
+        run_scores(None, tmp_path, log, SHORT, resume=True)
+    assert (tmp_path / "run/work/checkpoint").exists()
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_scores_and_metrics_do_not_depend_on_the_ranks(ranks, tmp_path, reference, log, world_size):
+    scores = ranks.run(world_size, run_scores, tmp_path, log, SHORT)[0]
+    np.testing.assert_allclose(scores, reference[1], atol=1e-3)
+    for result in ranks.run(world_size, measure, reference[0] / "run", log):
+        assert result == pytest.approx(measure(None, reference[0] / "run", log), abs=1e-5)
+
+
+def test_a_streamed_recipe_does_not_depend_on_the_ranks(ranks, tmp_path, log):
+    scores = ranks.run(3, run_scores, tmp_path / "three", log, STREAMED)[0]
+    np.testing.assert_allclose(scores, run_scores(None, tmp_path / "one", log, STREAMED), atol=1e-3)
+
+
+def resume_scores(group, *arguments):
+    return run_scores(group, *arguments, resume=True)
+
+
+def test_a_run_that_one_of_two_ranks_stopped_resumes_on_three(ranks, tmp_path, reference, log):
+    assert ranks.run(2, run_until_signal, tmp_path, log, SHORT, 60) == [signal.SIGTERM] * 2
+    np.testing.assert_allclose(ranks.run(3, resume_scores, tmp_path, log, SHORT)[0], reference[1], atol=1e-3)
