@@ -76,7 +76,7 @@ class Fitter:
         counts = np.sort(counts[counts > 0])[::-1][: transform.rows].copy()
         is_list = column.role == "list"
         length = total / self._survey.training_rows if is_list else 1.0
-        feature = Feature(name, column.name, transform.kind, transform.rows, is_list, length, total, counts)
+        feature = Feature(name, column.name, transform.kind, transform.rows, is_list, length, counts, total)
         self._features[name] = feature, transform
 
     def _fit_numbers(self, column: Column, numbers: np.ndarray) -> None:

@@ -26,6 +26,6 @@ class Feature:
     rows: int
     is_list: bool
     mean_length: float
-    total: int  # The ids that `counts` was taken from. For a hashed feature, more than their sum.
     # int64, descending: the uses of the most used rows, among the training rows or a sample of them.
     counts: np.ndarray = field(compare=False, repr=False)
+    total: int = 0  # The ids that `counts` was taken from, if known. When hashed, more than their sum.
