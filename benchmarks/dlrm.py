@@ -1,5 +1,6 @@
 """Whole DLRM training steps, against TorchRec."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -41,7 +42,7 @@ def dlrm(options: Options) -> Iterator[Result]:
 
 
 def ranks(options: Options) -> Iterator[Result]:
-    """The light step on 2 ranks against TorchRec's 2 ranks: as planned, and with each exchange."""
+    """The light step on 2 ranks against TorchRec's, as planned and by exchange, with the kB a rank sends."""
     exchanges = {"planned": None, "rows": "rows", "pooled": "pooled"}
     with ExitStack() as stack:
         peer, *ours = (
@@ -54,8 +55,9 @@ def ranks(options: Options) -> Iterator[Result]:
             build({peer: (TorchrecDlrm, *arguments), **tasks}, TOLERANCE)
             theirs, *timed = alternate([peer, *ours], options)
             for side, mine in zip(ours, timed, strict=True):
-                sent = side.call("bytes_sent")
+                sent = sum(side.call("bytes_sent"), Counter())
                 figures = milliseconds({"forerec": mine, peer.name: theirs})
-                figures["kB sent a rank"] = sum(sum(rank.values()) for rank in sent) / len(sent) / 1000
+                for kind, size in {"all": sent.total(), **sent}.items():
+                    figures[f"{kind} kB"] = size / side.ranks / 1000  # Sent by a rank in a step.
                 targets = (None, None) if exchanges[side.name] else (1.3, 2)
                 yield Result(f"{name}, {side.name}", theirs / mine, targets=targets, figures=figures)

@@ -1,5 +1,6 @@
 """One rank's training step of the same DLRM in either library: row-wise Adagrad, and SGD for dense layers."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import forerec as fr
 from benchmarks.sides import Task
 from benchmarks.table_tasks import filled_tables
 from benchmarks.workloads import EPS, TABLE_RATE, ZIPF_EXPONENT, Workload, fill_table, noise
+from forerec import models
 from forerec.tables import communicator_of
 
 DENSE_FEATURES = 13
@@ -72,11 +74,9 @@ class ForerecDlrm(_Dlrm):
     """On several ranks, `exchange` is forced on every table, or left to the planner."""
 
     def __init__(self, workload: Workload, layers: Layers, exchange: str | None = None) -> None:
-        from forerec.models import DLRM
-
         super().__init__(workload, fr.KeyedJaggedTensor)
         tables = filled_tables(workload)
-        self.model = DLRM(tables, dense_features=DENSE_FEATURES, bottom=layers.bottom, top=layers.top)
+        self.model = models.DLRM(tables, dense_features=DENSE_FEATURES, bottom=layers.bottom, top=layers.top)
         _fill_dense(fr.dense_parameters(self.model))
         if self.ranks > 1:
             self.model = fr.shard(self.model, self._plan(exchange))
@@ -96,12 +96,12 @@ class ForerecDlrm(_Dlrm):
             statistics=dict.fromkeys(self.keys, access),
         )
 
-    def bytes_sent(self) -> dict[str, int]:
+    def bytes_sent(self) -> Counter[str]:
         """By this rank in one step, by kind of message."""
         counted = communicator_of(self.model).bytes_sent
         before = counted.copy()
         self.step(self.inputs(2))
-        return dict(counted - before)
+        return counted - before
 
 
 class TorchrecDlrm(_Dlrm):
@@ -129,13 +129,13 @@ class TorchrecDlrm(_Dlrm):
             for number, config in enumerate(configs)
         }
         sharder, path = EmbeddingBagCollectionSharder(), "sparse_arch.embedding_bag_collection"
-        plan = sharding_plan.construct_module_sharding_plan(
+        placed = sharding_plan.construct_module_sharding_plan(
             tables, owners, sharder, local_size=self.ranks, world_size=self.ranks, device_type="cpu"
         )
         self.model = DistributedModelParallel(
             model,
             device=cpu,
-            plan=ShardingPlan({path: plan}),
+            plan=ShardingPlan({path: placed}),
             sharders=[sharder],
             init_data_parallel=self.ranks > 1,
         )

@@ -17,9 +17,11 @@ import forerec as fr
 from benchmarks.harness import Options, check_agreement, cores
 from benchmarks.results import Result
 from benchmarks.sides import BenchmarkError, Side, Task
-from forerec.data import prepare, synth
+from forerec.data import DataOptions, prepare, synth
 from forerec.models.description import build_model
-from forerec.training.settings import Settings
+from forerec.training.learner import Learner
+from forerec.training.recipe import Recipe
+from forerec.training.trainer import LAST_RATE
 
 CASES = {"criteo": 500_000}  # Rows.
 MOST_ROUNDS = 3  # A round is a whole command.
@@ -38,19 +40,18 @@ class InMemory(Task):
 
     def __init__(self, log: Path, run: Path) -> None:
         config = json.loads((run / "config.json").read_text())
-        self.description, self.settings = config["description"], Settings.from_sections(config["settings"])
-        self.rows = prepare([log], log.with_name("encoded"), self.settings.data).train
-        self.batches = list(self.rows.batches(self.settings.train.batch_size, seed=self.settings.data.seed))
+        data = DataOptions(**config["settings"]["data"])
+        self.description, self.recipe = config["description"], Recipe(**config["settings"]["train"])
+        self.seed = data.seed
+        self.rows = prepare([log], log.with_name("encoded"), data).train
+        self.batches = list(self.rows.batches(self.recipe.batch_size, seed=self.seed))
 
     def epoch(self) -> tuple[float, float]:
         """The seconds and mean log loss of an epoch from the first weights."""
-        from forerec.training.learner import Learner
-        from forerec.training.trainer import LAST_RATE
-
-        torch.manual_seed(self.settings.data.seed)
+        torch.manual_seed(self.seed)
         model = build_model(self.description)
         model = fr.shard(model, fr.plan(model, fr.Topology(world_size=1, device_type="cpu")))
-        learner = Learner(model, self.settings.train, self.settings.data.seed)
+        learner = Learner(model, self.recipe, self.seed)
         odds = (self.rows.positives + 0.5) / (self.rows.rows - self.rows.positives + 0.5)
         learner.restart(float(np.log(odds)), tables=False)
         learner.use_deep_part(True)
