@@ -47,6 +47,20 @@ def test_a_synthetic_log_is_trained_on_evaluated_and_scored(forerec, model):
     assert pd.read_parquet("scores.parquet")["score"].between(0, 1).all()
 
 
+def test_tables_beyond_the_memory_budget_give_the_same_scores(forerec):
+    Path("hashed.toml").write_text("[data]\nmax_vocabulary = 0\nhash_rows = 200000\n")
+    for run, flags in (("resident", ""), ("cached", "--memory 8MB")):
+        forerec(f"train log.csv --out {run} --config hashed.toml --epochs 2 --trace {run}.json {flags}")
+        forerec(f"predict {run} log.csv --out {run}.csv {flags}")
+
+    np.testing.assert_allclose(read_scores("cached.csv"), read_scores("resident.csv"), atol=1e-6)
+    assert "disk" in Path("cached/report.html").read_text()
+    assert not list(Path("cached").glob("storage*"))
+    assert any(
+        event["name"] == "loop" for event in json.loads(Path("cached.json").read_text())["traceEvents"]
+    )
+
+
 def test_a_config_gives_the_plain_dlrm_in_one_pass(forerec):
     Path("plain.toml").write_text(
         "[data]\nbuckets = 0\nvalid_fraction = 0\nmax_vocabulary = 0\nhash_rows = 100\n"
@@ -70,6 +84,7 @@ def test_a_config_gives_the_plain_dlrm_in_one_pass(forerec):
         ("log.csv --model wide", "'deepfm', 'dlrm', 'dcn'"),
         ("log.csv --epochs 0", "epochs must be"),
         ("log.csv --memory lots", "--memory must be"),
+        ("log.csv --trace absent/trace.json", "--trace"),
         ("log.csv --device tpu", "--device tpu"),
         ("log.csv --config absent.toml", "cannot read the config"),
         ("log.csv --config log.csv", "not valid TOML"),

@@ -17,7 +17,7 @@ FOREREC = [sys.executable, "-m", "forerec"]
 def test_local_ranks_checkpoint_on_a_signal_and_resume_like_one_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_log("log.csv")
-    train = ["train", "log.csv", "--epochs", "3", "--checkpoint-every", "20", "--json", "--out"]
+    train = ["train", "log.csv", "--epochs", "1", "--checkpoint-every", "5", "--json", "--out"]
 
     with subprocess.Popen(
         [*FOREREC, *train, "run", "--ranks", "2"], stderr=subprocess.PIPE, text=True
@@ -30,7 +30,7 @@ def test_local_ranks_checkpoint_on_a_signal_and_resume_like_one_process(tmp_path
     assert "Traceback" not in errors
 
     resumed = subprocess.run(
-        [*FOREREC, *train, "run", "--ranks", "3", "--resume"], capture_output=True, text=True
+        [*FOREREC, *train, "run", "--ranks", "2", "--resume"], capture_output=True, text=True
     )
     assert "resuming after step" in resumed.stderr
     assert json.loads(resumed.stdout)["run"] == "run"

@@ -1,4 +1,4 @@
-"""The `forerec` command. Commands import what they need when they run, so that help is quick."""
+"""The `forerec` command. Commands import what they need when they run, so none pays for another."""
 
 from forerec.cli.app import main
 

@@ -8,6 +8,7 @@ from typer import Context, Option
 
 from forerec.cli import options
 from forerec.cli.launch import run_job
+from forerec.errors import InputError
 
 if TYPE_CHECKING:
     from forerec.training.job import Job
@@ -49,6 +50,9 @@ def train(
     resume: Annotated[
         bool, Option("--resume", help="Carry on from the run's checkpoint; start over if it has none.")
     ] = False,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a timeline of the steps, which Perfetto opens.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Train a model on a log."""
@@ -65,6 +69,8 @@ def train(
         "model": {"name": model, "dim": dim},
         "train": {"epochs": epochs, "batch_size": batch_size},
     }
+    if trace and (trace.is_dir() or not (trace.parent.is_dir() or trace.parent == out)):
+        raise InputError(f"--trace {trace} must name a file in a folder that exists, or in the run")
     restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
     def work(job: "Job") -> dict[str, Any]:
@@ -82,6 +88,7 @@ def train(
             valid=valid or (),
             checkpoint_every=checkpoint_every,
             resume=resume or restarted,
+            trace=trace,
         )
         places = {"run": str(out), "report": str(RunFolder(out).report)}
         if as_json:

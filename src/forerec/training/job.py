@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from forerec.comm import Channel, Message, communicator
-from forerec.data import Batch, Encoder
+from forerec.data import Encoder
 from forerec.planner import Access, Plan, Topology
 from forerec.specs import Rule
-from forerec.tables import shard
-from forerec.tables.planning import plan
+from forerec.tables import plan, shard
 from forerec.training.folder import STORAGE_PREFIX
 
 T = TypeVar("T")
@@ -120,7 +119,3 @@ class Job:
             if any(s.tier == "disk" for placement in chosen.placements.values() for s in placement.shards):
                 storage = stack.enter_context(tempfile.TemporaryDirectory(prefix=STORAGE_PREFIX, dir=folder))
             yield shard(model, chosen, self.group, storage), chosen
-
-    def feed(self, model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """The batches, ready for the model on its device."""
-        return (batch.to(self.device) for batch in batches)

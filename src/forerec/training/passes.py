@@ -9,6 +9,15 @@ from forerec.data import Batch, EncodedRows
 from forerec.training.job import Job
 
 
+class Upcoming:
+    """The batches that the next loop will get, so that one pipeline and its trace can serve every trial."""
+
+    batches: Iterator[Batch]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.batches
+
+
 @dataclass(frozen=True)
 class Passes:
     parts: Sequence[EncodedRows]

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 
 from forerec import checkpoint
-from forerec.data import Encoder, Prepared, fingerprint, prepare
+from forerec.data import Prepared, fingerprint, prepare
 from forerec.errors import InputError
 from forerec.metrics import BinaryMetrics
 from forerec.models.description import build_model
 from forerec.planner import Plan
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
-from forerec.training.progress import Progress
 from forerec.training.recipe import Recipe, choose_recipe
 from forerec.training.report import write_report
 from forerec.training.settings import Settings
@@ -34,6 +33,7 @@ def train(
     valid: Sequence[Path] = (),
     checkpoint_every: int | None = None,
     resume: bool = False,
+    trace: Path | None = None,
 ) -> dict[str, Any]:
     """Train into the folder `out`, which all ranks share. Only rank 0 reads `paths` and `valid`.
 
@@ -57,7 +57,7 @@ def train(
         if job.on_first(begin):
             job.watcher.say(f"the run {out} has already finished")
         else:
-            _fit(job, folder, checkpoint_every)
+            _fit(job, folder, checkpoint_every, trace)
         job.on_first(folder.clear_work)
         return job.on_first(lambda: folder.read(folder.metrics))
 
@@ -109,7 +109,7 @@ def _create(
     folder.write(folder.config, config)
 
 
-def _fit(job: Job, folder: RunFolder, checkpoint_every: int | None) -> None:
+def _fit(job: Job, folder: RunFolder, checkpoint_every: int | None, trace: Path | None) -> None:
     with folder.reading_config() as config:
         recipe = Recipe(**config["settings"]["train"])
         torch.manual_seed(config["settings"]["data"]["seed"])  # The tables draw their seeds from it.
@@ -119,13 +119,13 @@ def _fit(job: Job, folder: RunFolder, checkpoint_every: int | None) -> None:
         model,
         plan,
     ):
-        trainer = Trainer(job, folder, model, prepared, recipe, checkpoint_every)
+        trainer = Trainer(job, folder, model, prepared, recipe, checkpoint_every, trace)
         progress = trainer.progress
-        with handling_signals(trainer.stop):
+        with handling_signals(trainer.stop), trainer.pipeline:
             if progress.valid is None:
                 metrics = trainer.search()
                 progress.valid = dict(metrics.result()) if metrics else {}
-                job.on_first(lambda: _report(folder, config, prepared.encoder, plan, progress, metrics))
+                job.on_first(lambda: _report(trainer, config, plan, metrics))
             job.watcher.say(f"keeping: {describe(progress.best)}")
             if recipe.refit:
                 trainer.refit(progress.best)
@@ -145,25 +145,22 @@ def _fit(job: Job, folder: RunFolder, checkpoint_every: int | None) -> None:
                 job.on_first(lambda: str(folder.best.rename(folder.model)))
 
 
-def _report(
-    folder: RunFolder,
-    config: dict[str, Any],
-    encoder: Encoder,
-    plan: Plan,
-    progress: Progress,
-    metrics: BinaryMetrics | None,
-) -> None:
+def _report(trainer: Trainer, config: dict[str, Any], plan: Plan, metrics: BinaryMetrics | None) -> None:
+    progress, stats = trainer.progress, trainer.pipeline.stats
+    moved = ("batches", "hit_rate", "bytes_read", "bytes_written", "bytes_sent")
     trial = progress.best["trial"]
     write_report(
-        folder.report,
+        trainer.folder.report,
         config={key: config[key] for key in ("forerec", "files", "rows")} | config["settings"],
         history=[record for record in progress.history if record["trial"] == trial or not record["step"]],
         metrics=metrics,
         tables={
-            "Columns": [dataclasses.asdict(column) for column in encoder.columns],
+            "Columns": [dataclasses.asdict(column) for column in trainer.prepared.encoder.columns],
             "Evaluations": [
                 record | {"kept": "yes" * (record == progress.best)} for record in progress.history
             ],
             "Tables": plan.table_rows(),
+            "Pipeline of rank 0": [{key: getattr(stats, key) for key in moved}],
+            "Its stages": [{"stage": name, **dataclasses.asdict(s)} for name, s in stats.stages.items()],
         },
     )

@@ -13,6 +13,7 @@ from forerec.data import Batch, BatchStream, Encoder, ScoreWriter
 from forerec.errors import InputError
 from forerec.metrics import BinaryMetrics
 from forerec.models.description import build_model
+from forerec.pipeline import prefetch
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
 
@@ -55,7 +56,7 @@ def predict(job: Job, run: Path, paths: Sequence[Path], out: Path, overwrite: bo
 
 def _logits(job: Job, model: nn.Module, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Tensor]]:
     rows = 0
-    for batch in job.feed(model, batches):
+    for batch in prefetch(model, batches):
         with torch.no_grad():
             logits = model(batch.dense, batch.sparse)
         rows += batch.total

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from forerec import checkpoint
 from forerec.data import Prepared
 from forerec.errors import InputError
 from forerec.metrics import BinaryMetrics
+from forerec.pipeline import prefetch
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
 from forerec.training.learner import Learner
 from forerec.training.linear import solve_linear
-from forerec.training.passes import Passes
+from forerec.training.passes import Passes, Upcoming
 from forerec.training.penalty import RowPenalty
 from forerec.training.progress import Progress
 from forerec.training.recipe import Recipe
@@ -41,11 +43,16 @@ class Trainer:
         prepared: Prepared,
         recipe: Recipe,
         checkpoint_every: int | None,
+        trace: Path | None,
     ) -> None:
         self.job, self.folder, self.model, self.prepared, self.recipe = job, folder, model, prepared, recipe
         self.checkpoint_every = checkpoint_every
         self.seed = prepared.encoder.options.seed
         self.learner = Learner(model, recipe, self.seed)
+        self._upcoming = Upcoming()
+        if trace and job.rank:
+            trace = trace.with_stem(f"{trace.stem}-rank{job.rank}")
+        self.pipeline = prefetch(model, self._upcoming, trace=trace)
         self.stop = StopRequest()
         self.progress = Progress()
         self._best_metrics: BinaryMetrics | None = None
@@ -107,7 +114,8 @@ class Trainer:
         shares = RowPenalty(self.prepared.encoder.features, passes.whole(), job.device) if penalty else None
         horizon = recipe.epochs * passes.steps_per_epoch
         loss = torch.zeros((), dtype=torch.float64, device=job.device)
-        for batch in job.feed(self.model, passes.steps(job, progress.step, stop)):
+        self._upcoming.batches = passes.steps(job, progress.step, stop)
+        for batch in self.pipeline:
             loss += self.learner.step(batch, 1 - (1 - LAST_RATE) * progress.step / horizon, penalty, shares)
             progress.step, progress.steps = progress.step + 1, progress.steps + 1
             progress.rows += batch.total
