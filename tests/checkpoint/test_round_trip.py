@@ -5,7 +5,8 @@ import torch
 
 import forerec as fr
 from forerec.checkpoint import full_state_dict, load, load_full_state_dict, manifest, save
-from forerec.tables import RowBlock, Table, named_tables
+from forerec.tables import named_tables
+from forerec.tables.planning import plan
 from tests.checkpoint.support import Small, assert_same, step, trained
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "checkpoint-v1"
@@ -86,21 +87,29 @@ def test_pieces_are_bounded(tmp_path):
     assert sum(sizes) > 150_000 and max(sizes) < 11_000
 
 
-def test_unwritten_rows_come_from_the_seed_and_need_the_same_initialiser(tmp_path, monkeypatch):
-    model, rows, other = Small(), torch.tensor([20, 2, 8]), Small()
-    written = RowBlock(rows, range(4), torch.full((3, 4), 7.0), {})
-    named_tables(model)["tables.item"].write_block(written)
-    with monkeypatch.context() as patch:  # As a cached tier gives its rows.
-        patch.setattr(Table, "read_blocks", lambda self, max_bytes: iter([written]))
-        save(tmp_path, model)
-    assert [piece["rows"] for piece in manifest.read(tmp_path)["tables"]["tables.item"]["pieces"]] == [
-        [2, 21, 6]
-    ]
-    load(tmp_path, other)
-    assert_same(other.state_dict(), model.state_dict())
+def on_tier(tier, folder, **options):
+    model = Small(device="meta", **options)
+    constraints = {"item": fr.Constraint(tier=tier, cache_rows=None if tier == "device" else 4)}
+    model = fr.shard(model, plan(model, fr.Topology(1, "cpu"), constraints), storage_dir=folder)
+    return model, [fr.optim.Adam(model, lr=0.1)]
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_only_written_rows_are_saved_and_the_others_need_the_same_initialiser(tmp_path, tier):
+    (model, optimizers), folder = on_tier(tier, tmp_path), tmp_path / "saved"
+    for ids in [(20, 2, 8), (3, 29, 2), (11, 12, 8)]:
+        step(model, optimizers, ids)
+    save(folder, model, optimizers)
+    assert sum(piece["count"] for piece in manifest.read(folder)["tables"]["tables.item"]["pieces"]) == 7
+    step(model, optimizers, (2, 4, 29))
+    for other, others in (on_tier("device", tmp_path), on_tier(tier, tmp_path)):
+        step(other, others, (5, 6, 2))
+        load(folder, other, others)
+        step(other, others, (2, 4, 29))
+        assert_same(full_state_dict(other), full_state_dict(model))
     for unlike in (Small(weight_init_max=3.0), Small(init_fn=torch.nn.init.normal_)):
         with pytest.raises(fr.InputError, match=r"only the written rows of table 'tables.item'"):
-            load(tmp_path, unlike)
+            load(folder, unlike)
 
 
 def test_the_first_format_still_loads():

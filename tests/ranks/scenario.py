@@ -50,7 +50,8 @@ class Scenario:
     def configs(self):
         rng = self.random(0)
         rows = {"a": rng.integers(20, 60), "b": rng.integers(9, 15), "c": rng.integers(15, 300), "d": 3}
-        widths = dict(zip("abc", rng.permutation([4, 7, 12, 17, 32])[:3], strict=True), d=2)
+        # Each width of a shard compiles kernels of its own, and these split into few.
+        widths = dict(zip("abc", rng.permutation([4, 6, 12]), strict=True), d=2)
         configs = []
         for name, features in FEATURES.items():
             shape = {"num_embeddings": int(rows[name]), "embedding_dim": int(widths[name])}

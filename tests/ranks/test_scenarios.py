@@ -1,6 +1,8 @@
 """Faults that users of sharded tables have met. Those of transport and checkpoints are in their own tests."""
 
 import dataclasses
+import itertools
+import warnings
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 import forerec as fr
 from forerec.checkpoint import full_state_dict, load_full_state_dict
 from forerec.comm import communicator
+from forerec.pipeline import prefetch
 from forerec.tables import named_tables
 from forerec.tables.planning import plan
 from tests.ranks import product
@@ -60,6 +63,28 @@ def test_split_rows_and_replicas_keep_their_optimizer(ranks, sharding, rule):
     results = check(ranks, Scenario(sharding=sharding, rule=rule, local_sizes=(5, 5)))
     for name, start in results[0]["start"].items():
         assert not torch.equal(results[0]["weights"][name], start)
+
+
+def run_out_early(group, scenario, schedule):
+    model, optimizers = product.build(group, scenario)
+    start, longer = full_state_dict(model), dataclasses.replace(scenario, steps=5)
+    batches = itertools.islice(product.local_batches(group, longer), (5, scenario.steps)[group.rank()])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        history = product.fit(scenario, model, optimizers, prefetch(model, batches, 3, schedule))
+    warned = [each for each in caught if each.category is RuntimeWarning]
+    return {"start": start, "warnings": len(warned), **history, **product.snapshot(model, optimizers)}
+
+
+@pytest.mark.parametrize("schedule", ["sync", "prefetch", "early-lookup"])
+@pytest.mark.parametrize("fewer", [3, 0])
+def test_prefetch_stops_all_ranks_with_the_first_that_runs_out_and_warns(ranks, fewer, schedule):
+    scenario = Scenario(steps=fewer)
+    results = ranks.run(2, run_out_early, scenario, schedule)
+    assert [len(result["scores"]) for result in results] == [fewer] * 2
+    assert results[0]["warnings"] == 1
+    if fewer:
+        product.assert_matches_reference(scenario, results)
 
 
 def bad_id(group, sharding):
