@@ -71,7 +71,7 @@ class _Dlrm(Task):
 
 
 class ForerecDlrm(_Dlrm):
-    """On several ranks, `exchange` is forced on every table, or left to the planner."""
+    """On ranks, an `exchange` makes every table table-wise with it. None leaves all to the planner."""
 
     def __init__(self, workload: Workload, layers: Layers, exchange: str | None = None) -> None:
         super().__init__(workload, fr.KeyedJaggedTensor)
@@ -87,11 +87,12 @@ class ForerecDlrm(_Dlrm):
 
     def _plan(self, exchange: str | None) -> Any:
         workload = self.workload
+        constraint = fr.Constraint(sharding="table", exchange=exchange) if exchange else fr.Constraint()
         access = fr.Access(workload.bag, ZIPF_EXPONENT if workload.zipf else 0)
         return fr.plan(
             self.model,
             fr.Topology(world_size=self.ranks, device_type="cpu"),
-            {config.name: fr.Constraint(exchange=exchange) for config in workload.configs(fr)},
+            {config.name: constraint for config in workload.configs(fr)},
             batch_size=workload.batch,
             statistics=dict.fromkeys(self.keys, access),
         )
