@@ -1,8 +1,10 @@
 """Recommendation models whose embedding tables outgrow one device, or memory itself."""
 
 from forerec import optim
+from forerec.checkpoint import full_state_dict, load, load_full_state_dict, save
 from forerec.errors import CollectiveError, ForerecError, InputError, PlanError, StorageError, UsageError
 from forerec.optim import clip_grad_norm_
+from forerec.pipeline import Schedule, Stage, prefetch
 from forerec.planner import Access, Constraint, Plan, Topology
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from forerec.specs import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
@@ -12,8 +14,46 @@ from forerec.tables import (
     dense_parameters,
     dot_interaction,
     mean_loss,
+    plan,
     shard,
     unwrap,
 )
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "Access",
+    "CollectiveError",
+    "Constraint",
+    "DataType",
+    "EmbeddingBagCollection",
+    "EmbeddingBagConfig",
+    "EmbeddingCollection",
+    "EmbeddingConfig",
+    "ForerecError",
+    "InputError",
+    "JaggedTensor",
+    "KeyedJaggedTensor",
+    "KeyedTensor",
+    "Plan",
+    "PlanError",
+    "PoolingType",
+    "Schedule",
+    "Stage",
+    "StorageError",
+    "Topology",
+    "UsageError",
+    "clip_grad_norm_",
+    "dense_parameters",
+    "dot_interaction",
+    "full_state_dict",
+    "load",
+    "load_full_state_dict",
+    "mean_loss",
+    "optim",
+    "plan",
+    "prefetch",
+    "save",
+    "shard",
+    "unwrap",
+]

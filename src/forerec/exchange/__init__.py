@@ -2,7 +2,7 @@
 
 from forerec.exchange.call import Lookup, Route, look_up, route_now
 from forerec.exchange.layout import Layout, output_names
-from forerec.exchange.path import DataPath
+from forerec.exchange.path import DataPath, Ticket
 from forerec.exchange.selection import key_places
 from forerec.exchange.updates import SETTINGS
 
@@ -12,6 +12,7 @@ __all__ = [
     "Layout",
     "Lookup",
     "Route",
+    "Ticket",
     "key_places",
     "look_up",
     "output_names",

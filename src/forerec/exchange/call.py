@@ -31,10 +31,11 @@ class Route:
     inbox: Inbox
     request: Request
     learns_weights: bool
+    fill_error: Exception | None = None  # Of a cache fill ahead. The lookup raises it, so all ranks hear.
 
     def __init__(self, path: DataPath, channel: str = "step", label: str = "") -> None:
         self.path, self.name = path, f"{path.name}{label}"
-        self.ticket = None if path.layout.direct else Ticket(path, channel, f"ids of {self.name}")
+        self.ticket = None if path.layout.direct else path.ticket(channel, f"ids of {self.name}")
 
     def send(self, features: Callable[[], KeyedJaggedTensor]) -> None:
         if self.ticket is None:
@@ -65,7 +66,7 @@ class Lookup:
 
     def __init__(self, route: Route, channel: str = "step") -> None:
         self.route, self._path, self._layout = route, route.path, route.path.layout
-        self.ticket = None if self._layout.direct else Ticket(self._path, channel, f"rows of {route.name}")
+        self.ticket = None if self._layout.direct else self._path.ticket(channel, f"rows of {route.name}")
         self._outputs: Vectors | None = None
         self._rows: Snapshot | None = None
 
@@ -83,6 +84,8 @@ class Lookup:
         return wire.narrowed(message, self._path.wire_dtype)
 
     def _pool(self, vectors: Vectors, keep_rows: bool) -> None:
+        if self.route.fill_error is not None:
+            raise self.route.fill_error
         with self._path.rows_lock:
             self._rows = self._path.owner.pool(self.route.request, vectors, keep_rows)
 
@@ -111,7 +114,7 @@ class Lookup:
             if self._rows is not None and gradients is not None:
                 weights = path.owner.weight_gradients(route.request, self._rows, gradients, True)
         else:
-            ticket = Ticket(path, "step", f"gradients of {route.name}").fill(lambda: self._message(gradients))
+            ticket = path.ticket("step", f"gradients of {route.name}").fill(lambda: self._message(gradients))
             receive = functools.partial(_arrived, route.inbox, ticket, path.wire_dtype)
         contribution = Contribution(route.request, receive, tables, 1 / self._layout.world_size)
         if not self._layout.direct:

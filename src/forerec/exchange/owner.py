@@ -23,6 +23,7 @@ class Request:
     mean: np.ndarray | bool
     answered: np.ndarray | bool = True
     groups: Groups | None = None  # By shard, once anything has needed them.
+    announced: dict[Store, Any] = field(default_factory=dict)
     leases: dict[Store, Any] = field(default_factory=dict)
 
     def jobs(self, vectors: Vectors, **fields: Any) -> Jobs:
@@ -77,13 +78,19 @@ class Owner:
             )
         return request.groups
 
+    def announce(self, request: Request) -> None:
+        """Let the caches know that this request is coming."""
+        if self.caches:
+            groups = self.grouped(request)
+            for store, low, high in self.spans():
+                request.announced[store] = store.announce(groups.rows, groups.bounds[low : high + 1])
+
     def reserve(self, request: Request, cancelled: Callable[[], bool]) -> None:
-        """Bring the request's rows into the caches, as far as they have room, until `Request.release`."""
-        for store, low, high in self.spans():
-            if store.capacity is not None:
-                groups = self.grouped(request)
-                if lease := store.reserve(groups.rows, groups.bounds[low : high + 1], cancelled):
-                    request.leases[store] = lease
+        """Bring an announced request's rows into the caches, as far as they have room, until it is released."""
+        for store, reserve in request.announced.items():
+            if lease := reserve(cancelled):
+                request.leases[store] = lease
+        request.announced.clear()
 
     def pool(self, request: Request, outputs: Vectors, keep_rows: bool) -> Snapshot | None:
         """Write each answered bag's vector. With `keep_rows`, returns the rows as they were read."""

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +14,7 @@ from forerec.exchange.layout import Layout
 from forerec.exchange.owner import Owner
 from forerec.exchange.updates import Updater
 from forerec.exchange.wire import Loopback
+from forerec.kernels import kernels_for
 from forerec.storage import Store
 
 
@@ -28,10 +29,10 @@ class Watcher(Protocol):
 class Ticket:
     """A place in a channel's order, taken now in program order, and filled later on any thread."""
 
-    def __init__(self, path: "DataPath", channel: str, tag: str) -> None:
+    def __init__(self, comm: Communicator | None, channel: str, tag: str, device: torch.device) -> None:
         self._payload: Future[Message] = Future()
-        transport: Any = Loopback() if path.comm is None else path.comm.channel(channel)
-        empty = path.owner.kernels.empty
+        transport: Any = Loopback() if comm is None else comm.channel(channel)
+        empty = kernels_for(device).empty
         self._reply = transport.exchange(tag, self._payload, lambda size: empty((size,), torch.uint8))
 
     def fill(self, build: Callable[[], Message]) -> "Ticket":
@@ -39,7 +40,7 @@ class Ticket:
         try:
             self._payload.set_result(build())
         except Exception as error:
-            self._payload.set_exception(error)
+            self.fail(error)
         except BaseException as error:
             self.fail(RuntimeError(f"interrupted by {type(error).__name__}"))
             raise
@@ -47,7 +48,7 @@ class Ticket:
 
     def fail(self, error: Exception) -> None:
         """Tell the peers that nothing will come, unless something already has."""
-        if not self._payload.done():
+        with contextlib.suppress(InvalidStateError):
             self._payload.set_exception(error)
 
     def result(self) -> Message:
@@ -68,7 +69,7 @@ class DataPath:
         self.owner = Owner(stores, device)
         self.updater = Updater(layout, self.owner, self.swap)
         self.gradients = self.new_gradients()
-        self.version = 0  # Counts the changes of rows, alike on all ranks.
+        self.steps = self.rewrites = 0  # The changes of rows so far: by an optimizer's step, and otherwise.
         self.rows_lock = threading.RLock()  # Keeps a lookup on a lane apart from a change.
         self.watchers: list[Watcher] = []
 
@@ -76,14 +77,18 @@ class DataPath:
         return Gradients(self.owner, self.updater.table, len(self.layout.specs))
 
     def swap(self, what: str, message: Message) -> Message:
-        return Ticket(self, "step", f"{what} of {self.name}").fill(lambda: message).result()
+        return self.ticket("step", f"{what} of {self.name}").fill(lambda: message).result()
+
+    def ticket(self, channel: str, tag: str) -> Ticket:
+        return Ticket(self.comm, channel, tag, self.device)
 
     @contextlib.contextmanager
     def changing(self, stepped: bool = False) -> Iterator[None]:
         for watcher in self.watchers:
             watcher.before_change(self)
         with self.rows_lock:
-            self.version += 1
+            self.steps += stepped
+            self.rewrites += not stepped
             yield
         for watcher in self.watchers:
             watcher.after_change(self, stepped)

@@ -51,6 +51,9 @@ INITIALISE = _record("count width rows row_start row_step column seed target", "
 # `bytes` bytes, from one address to another.
 COPY = _record("source target bytes")
 
+# `count` rows of `bytes` bytes. Row i is number index[i] on a side that has an index, and number i if not.
+MOVE = _record("count bytes source source_stride source_index target target_stride target_index")
+
 # One feature's bags, divided among the `groups` row groups whose unique rows start at edges[edge + g].
 SPLIT = _record("first_bag bags groups edge cell lengths")
 

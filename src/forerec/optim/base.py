@@ -65,7 +65,7 @@ class TableOptimizer(torch.optim.Optimizer):
         """The learning rate, epsilon and betas that the kernel uses in a table's step number `step`."""
         return self._number(group, "lr", group["lr"]), self._number(group, "eps", group.get("eps", 0)), 0, 0
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if hasattr(self, "found_inf"):
             raise UsageError("a GradScaler cannot see the gradients of tables: use forerec.optim.LossScaler")
         loss = None

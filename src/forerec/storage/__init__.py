@@ -8,7 +8,7 @@ import torch
 from forerec.specs import DataType, Shard
 from forerec.storage.first_values import FirstValues, derive_seed
 from forerec.storage.resident import ResidentStore, allocate
-from forerec.storage.store import DTYPES, Part, RowBlock, Store
+from forerec.storage.store import DTYPES, Part, RowBlock, Store, Usage
 
 __all__ = [
     "DTYPES",
@@ -17,6 +17,7 @@ __all__ = [
     "ResidentStore",
     "RowBlock",
     "Store",
+    "Usage",
     "allocate",
     "build_stores",
     "derive_seed",
@@ -34,5 +35,10 @@ def build_stores(parts: list[Part], device: torch.device, folder: Path | None) -
     stores: list[Store] = []
     for _, group in itertools.groupby(parts, lambda part: store_key(part.shard, part.data_type)):
         alike = list(group)
-        stores.append(ResidentStore(alike, device, [allocate(part, device) for part in alike].copy))
+        if alike[0].shard.tier == "device":
+            stores.append(ResidentStore(alike, device, [allocate(part, device) for part in alike].copy))
+        else:
+            from forerec.storage.cached import CachedStore  # It loads Numba.
+
+            stores.append(CachedStore(alike, device, folder))
     return stores

@@ -44,6 +44,18 @@ class Part:
         return self.first.config.data_type
 
 
+@dataclass(frozen=True)
+class Usage:
+    """What a cache has done so far, and what it holds. A row counts once for each batch that looks it up."""
+
+    hits: int = 0
+    misses: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0
+    pinned_rows: int = 0
+    disk_bytes: int = 0
+
+
 class Store(abc.ABC):
     """The rows of some shards, each with its optimizer state, in slots that kernels can address.
 
@@ -81,9 +93,12 @@ class Store(abc.ABC):
     def read_blocks(self, part: int, max_bytes: int) -> Iterator[RowBlock]:
         """Copies of the part's rows that exist."""
 
-    def reserve(self, rows: torch.Tensor, bounds: Ints, cancelled: Callable[[], bool]) -> Any:
-        """Ahead of a visit, give the rows slots and pin them. Returns a lease to `release()`, or None."""
-        return None
+    def announce(self, rows: torch.Tensor, bounds: Ints) -> Callable[[Callable[[], bool]], Any]:
+        """Tell of a coming visit. Gives `reserve(cancelled)`, which pins the rows: a lease, or None."""
+        return lambda cancelled: None
+
+    def usage(self) -> Usage:
+        return Usage()
 
     def write_block(self, part: int, block: RowBlock) -> None:
         """Keep those of a block's rows and columns that belong to a part."""

@@ -14,6 +14,7 @@ from forerec.tables.model import (
     unwrap,
 )
 from forerec.tables.modules import EmbeddingBagCollection, EmbeddingCollection
+from forerec.tables.planning import plan
 from forerec.tables.sharding import shard
 from forerec.tables.table import Table
 
@@ -30,6 +31,7 @@ __all__ = [
     "mean_loss",
     "named_collections",
     "named_tables",
+    "plan",
     "shard",
     "table_specs",
     "unwrap",

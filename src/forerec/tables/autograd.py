@@ -22,7 +22,7 @@ def track(collection: "Collection", lookup: Lookup, features: KeyedJaggedTensor)
         collection.optimizer is not None
     ):  # Nothing flows to the tables: one of them is enough to be called back.
         tables = [tables[int(trainable.argmax())]]
-    return _Lookup.apply(collection, lookup, trainable, weights, *tables)  # type: ignore[no-any-return]
+    return _Lookup.apply(collection, lookup, trainable, weights, *tables)
 
 
 class _Lookup(torch.autograd.Function):
@@ -41,7 +41,7 @@ class _Lookup(torch.autograd.Function):
         collection, lookup, trainable = ctx.collection, ctx.lookup, ctx.trainable
         if lookup is None:
             raise UsageError("backward ran twice through one lookup: pass retain_graph=True the first time")
-        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.lookup = None  # A kept loss must not keep its batch's ids.
         deferred = collection.optimizer is not None
         if trainable.any() and not deferred and (collection.sharded or ctx.tables < len(trainable)):

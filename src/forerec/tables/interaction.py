@@ -26,8 +26,8 @@ def dot_interaction(dense: torch.Tensor | None, sparse: torch.Tensor) -> torch.T
         return sparse.new_empty(len(sparse), lead + count * (count - 1) // 2, dtype=torch.float32)
     dense, sparse = None if dense is None else dense.float().contiguous(), sparse.float().contiguous()
     if not torch.is_grad_enabled():
-        return kernels_for(sparse.device).interact(dense, sparse)  # type: ignore[no-any-return]
-    return _Interaction.apply(dense, sparse)  # type: ignore[no-any-return]
+        return kernels_for(sparse.device).interact(dense, sparse)
+    return _Interaction.apply(dense, sparse)
 
 
 class _Interaction(torch.autograd.Function):

@@ -4,7 +4,8 @@ from forerec.kernels.cpu.buffers import empty, zeros
 from forerec.kernels.cpu.group import group
 from forerec.kernels.cpu.initialise import initialise
 from forerec.kernels.cpu.interaction import interact, interact_backward
-from forerec.kernels.cpu.messages import copy, split, unpack
+from forerec.kernels.cpu.messages import split, unpack
+from forerec.kernels.cpu.moves import copy, move_rows
 from forerec.kernels.cpu.pool import dots, pool, spread
 from forerec.kernels.cpu.select import scan, select
 from forerec.kernels.cpu.update import squares, update
@@ -17,6 +18,7 @@ __all__ = [
     "initialise",
     "interact",
     "interact_backward",
+    "move_rows",
     "pool",
     "scan",
     "select",

@@ -24,7 +24,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from forerec.kernels.cpu.memory import OPTIONS, fetch_add, inline
-from forerec.kernels.threads import thread_count
+from forerec.kernels.threads import openmp_team, thread_count
 
 # Annotations of kernel arguments. A pointer is passed as a tensor, an array or None.
 I32 = Annotated[Any, numba.types.CPointer(numba.int32)]
@@ -86,17 +86,6 @@ def threads_for(work: int) -> int:
 def parts_for(largest: int, threads: int) -> int:
     """Tasks to cut each job into, so that one large job still keeps all threads busy."""
     return 1 if threads == 1 else max(1, min(largest // 256, 4 * threads))
-
-
-@functools.cache
-def openmp_team() -> Any:
-    """The entry to torch's OpenMP pool. Builds of torch without one get Python threads instead."""
-    for library in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        if team := getattr(ctypes.CDLL(str(library)), "GOMP_parallel", None):
-            team.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-            team.restype = None
-            return team
-    return None
 
 
 body: Any = None  # Both are set anew in each kernel's own copy of these globals.

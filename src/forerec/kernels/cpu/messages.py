@@ -7,17 +7,8 @@ import torch
 
 from forerec.kernels.cpu.buffers import empty
 from forerec.kernels.cpu.launch import F32, I32, I64, kernel, threads_for
-from forerec.kernels.cpu.memory import address_of, floats, inline, int32s, int64s, move, stack
-from forerec.kernels.jobs import COPY, SPLIT, UNPACK, Bags, Ints, Jobs, starts_of
-
-
-@kernel(COPY)
-def _copy(task: int, worker: int, jobs: Any) -> None:
-    move(jobs[task].target, jobs[task].source, jobs[task].bytes)
-
-
-def copy(jobs: Jobs) -> None:
-    _copy(len(jobs), jobs, threads=threads_for(int(jobs["bytes"].sum()) // 256))
+from forerec.kernels.cpu.memory import address_of, floats, inline, int32s, int64s, stack
+from forerec.kernels.jobs import SPLIT, UNPACK, Bags, Ints, Jobs, starts_of
 
 
 @inline

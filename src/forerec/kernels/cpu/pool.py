@@ -69,7 +69,7 @@ def _pool_kernel(form: int) -> Kernel:
         for bag in range(first, last):
             prefetch_span(target + (bag + 8) * stride, 4 * width)
             span = (_start(offsets, length, bag), _start(offsets, length, bag + 1))
-            pool_bag(width, span + rows + (_divisor(mean, bag), target + bag * stride))  # noqa: RUF005
+            pool_bag(width, span + rows + (_divisor(mean, bag), target + bag * stride))
 
     return Kernel(pool, BAGS, f"_{form}")
 

@@ -1,0 +1,183 @@
+"""The index of a cache: which row is in which slot, which slots are pinned, and which to give up next."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from forerec.kernels.cpu.buffers import zeros
+from forerec.kernels.cpu.launch import I32, I64, U8, kernel
+from forerec.kernels.cpu.memory import address_of, inline, mix, prefetch
+from forerec.kernels.jobs import Ints
+
+MAX_SLOTS = 2**29
+# `wanted` numbers the last announced batch that needs the row. A slot without a row has the key -1.
+_SLOT = np.dtype([("key", "i8"), ("wanted", "i4"), ("pins", "i2"), ("uses", "u1"), ("dirty", "u1")])
+_CANDIDATES = 24  # Slots compared for one eviction.
+_HALF_LIFE = 32  # Use counts halve after this many uses for each slot, so that past favourites can leave.
+
+
+@inline
+def _home(key: int, size: int) -> int:
+    return (mix(0, key) >> 32 & 0xFFFFFFFF) * size >> 32
+
+
+@inline
+def _next(at: int, size: int) -> int:
+    return 0 if at + 1 == size else at + 1
+
+
+@kernel(_SLOT)
+def _find(
+    task: int, worker: int, jobs: Any, start: int, table: I32, size: int, keys: I64, count: int, uses: int,
+    wanted: int, slots: I64, pinned: I64,
+) -> None:  # fmt: skip
+    for i in range(count):
+        prefetch(address_of(table) + 4 * _home(keys[min(i + 16, count - 1)], size))
+        prefetch(start + 16 * (table[_home(keys[min(i + 8, count - 1)], size)] - 1))
+        at = _home(keys[i], size)
+        while table[at] and jobs[table[at] - 1].key != keys[i]:  # The table holds slot + 1, or 0.
+            at = _next(at, size)
+        slots[i] = table[at] - 1
+        if table[at]:
+            slot = jobs[slots[i]]
+            if wanted:
+                slot.wanted = wanted
+            else:
+                pinned[0] += slot.pins == 0
+                slot.pins += 1
+                slot.uses = min(slot.uses + uses, 255)
+
+
+@kernel(_SLOT)
+def _adjust(
+    task: int, worker: int, jobs: Any, start: int, slots: I64, count: int, unpin: int, dirty: int, pinned: I64
+) -> None:
+    for i in range(count):
+        prefetch(start + 16 * slots[min(i + 16, count - 1)])
+        if slots[i] >= 0:
+            slot = jobs[slots[i]]
+            slot.dirty |= dirty
+            slot.pins -= unpin
+            pinned[0] -= unpin and slot.pins == 0
+
+
+@inline
+def _remove(jobs: Any, table: Any, size: int, slot: int) -> None:
+    """Close the gap by moving later entries back, so that searches never meet tombstones."""
+    gap = _home(jobs[slot].key, size)
+    while table[gap] != slot + 1:
+        gap = _next(gap, size)
+    at = _next(gap, size)
+    while table[at]:
+        if (at - _home(jobs[table[at] - 1].key, size)) % size >= (at - gap) % size:
+            table[gap] = table[at]
+            gap = at
+        at = _next(at, size)
+    table[gap] = 0
+
+
+@kernel(_SLOT)
+def _evict(
+    task: int, worker: int, jobs: Any, capacity: int, table: I32, size: int, hand: I64, now: int, count: int,
+    victims: I64, keys: I64, dirty: U8,
+) -> None:  # fmt: skip
+    at = hand[0]
+    for i in range(count):
+        best, lowest, seen = victims[i], 0, 0  # A victim that is given needs no search.
+        while victims[i] < 0 and (best < 0 or seen < _CANDIDATES):
+            slot = jobs[at]
+            # A row that a coming batch needs goes last, and of those the one needed latest goes first.
+            worth = (1 << 40) - slot.wanted if slot.wanted > now else np.int64(slot.uses) - (slot.key < 0)
+            if slot.pins == 0 and (best < 0 or worth < lowest):
+                best, lowest = at, worth
+            at, seen = _next(at, capacity), seen + 1
+        slot = jobs[best]
+        victims[i], keys[i], dirty[i] = best, slot.key, slot.dirty
+        if slot.key >= 0:
+            _remove(jobs, table, size, best)
+        slot.key, slot.wanted, slot.pins, slot.uses, slot.dirty = -1, 0, 1, 0, 0
+    hand[0] = at
+
+
+@kernel(_SLOT)
+def _insert(
+    task: int, worker: int, jobs: Any, table: I32, size: int, keys: I64, slots: I64, count: int
+) -> None:
+    for i in range(count):
+        prefetch(address_of(table) + 4 * _home(keys[min(i + 16, count - 1)], size))
+        at = _home(keys[i], size)
+        while table[at]:
+            at = _next(at, size)
+        table[at] = slots[i] + 1
+        jobs[slots[i]].key, jobs[slots[i]].uses = keys[i], 1
+
+
+class SlotIndex:
+    """A fully associative index, sized by the cache alone. Its caller keeps threads apart."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self._used, self._uses = capacity, 0, 0
+        self._slots = zeros((capacity * _SLOT.itemsize,), torch.uint8).numpy().view(_SLOT)
+        self._start = self._slots.ctypes.data
+        self._table = zeros((4 * capacity,), torch.int32), 4 * capacity
+        self._hand, self._pinned = np.zeros(1, np.int64), np.zeros(1, np.int64)
+
+    @property
+    def pinned(self) -> int:
+        return int(self._pinned[0])
+
+    def _find(self, keys: Ints, uses: int, wanted: int) -> Ints:
+        slots = np.empty(len(keys), np.int64)
+        _find(1, self._start, self._start, *self._table, keys, len(keys), uses, wanted, slots, self._pinned)
+        return slots
+
+    def pin(self, keys: Ints, counts_as_use: bool) -> Ints:
+        """Pin the rows that are here. Gives their slots, and -1 for the others."""
+        self._uses += len(keys) * counts_as_use
+        if self._uses > _HALF_LIFE * self.capacity:
+            self._slots["uses"] >>= 1
+            self._uses = 0
+        return self._find(keys, counts_as_use, 0)
+
+    def announce(self, keys: Ints, batch: int) -> None:
+        """Note that the coming batch with this number, from 1 up, needs these rows."""
+        self._find(keys, 0, batch)
+
+    def adjust(self, slots: Ints, unpin: bool, dirty: bool) -> None:
+        _adjust(1, self._start, self._start, slots, len(slots), unpin, dirty, self._pinned)
+
+    def claim(self, count: int, now: int) -> tuple[Ints, Ints, np.ndarray]:
+        """Empty and pin `count` slots, of which that many must be unpinned. `now` is the last batch served.
+
+        Gives the slots, the keys that were in them, and which of those rows were dirty.
+        """
+        fresh, victims = min(count, self.capacity - self._used), np.full(count, -1)
+        victims[:fresh] = np.arange(self._used, self._used + fresh)
+        self._slots["key"][self._used : self._used + fresh] = -1
+        self._used += fresh
+        return self._empty(victims, now)
+
+    def _empty(self, victims: Ints, now: int) -> tuple[Ints, Ints, np.ndarray]:
+        keys, dirty = np.empty(len(victims), np.int64), np.empty(len(victims), bool)
+        _evict(
+            1, self._start, self.capacity, *self._table, self._hand, now, len(victims), victims, keys, dirty
+        )
+        self._pinned += len(victims)
+        return victims, keys, dirty
+
+    def insert(self, keys: Ints, slots: Ints) -> None:
+        _insert(1, self._start, *self._table, keys, slots, len(keys))
+
+    def forget(self, low: int, high: int) -> None:
+        """Drop the rows with keys from `low` to `high`, none of which is pinned."""
+        keys = self._slots["key"][: self._used]
+        self.adjust(self._empty(np.flatnonzero((keys >= low) & (keys < high)), 0)[0], unpin=True, dirty=False)
+
+    def take_dirty(self) -> tuple[Ints, Ints]:
+        """The keys, ascending, and slots of the dirty rows, which count as clean from now on."""
+        slots = np.flatnonzero(self._slots["dirty"][: self._used])
+        self._slots["dirty"][slots] = 0
+        keys = self._slots["key"][slots]
+        order = keys.argsort()
+        return keys[order], slots[order]

@@ -1,0 +1,53 @@
+"""Looks inside a user's batch: any nest of tuples, lists, dicts and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from forerec.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+
+_MOVABLE = (torch.Tensor, JaggedTensor, KeyedJaggedTensor, KeyedTensor)
+
+
+def _children(node: Any) -> dict[Any, Any]:
+    if isinstance(node, Mapping):
+        return dict(node)
+    if isinstance(node, tuple | list):
+        return dict(enumerate(node))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    return {}
+
+
+def sparse_features(batch: Any) -> Iterator[KeyedJaggedTensor]:
+    if isinstance(batch, KeyedJaggedTensor):
+        yield batch
+    for child in _children(batch).values():
+        yield from sparse_features(child)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """The batch itself if it is all there, or else a copy of the same shape."""
+    if isinstance(batch, _MOVABLE):
+        found = batch.device if isinstance(batch, torch.Tensor) else batch.device()
+        return batch if found == device else batch.to(device, non_blocking=device.type != "cpu")
+    old = _children(batch)
+    new = {key: to_device(child, device) for key, child in old.items()}
+    if all(new[key] is child for key, child in old.items()):
+        return batch
+    if isinstance(batch, Mapping):
+        return new
+    if isinstance(batch, tuple | list):
+        return getattr(batch, "_make", type(batch))(new.values())
+    moved = copy.copy(batch)
+    for name, child in new.items():
+        object.__setattr__(moved, name, child)
+    return moved
+
+
+def stamp(*tensors: torch.Tensor | None) -> list[tuple[int, int]]:
+    """Changes when one of the tensors is replaced or written in place."""
+    return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors if t is not None]

@@ -1,0 +1,117 @@
+"""`prefetch`: the user's batches, with their tables' work done ahead."""
+
+import atexit
+import copy
+import dataclasses
+import os
+import weakref
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, Generic, Self, TypeVar
+
+import torch
+from torch import nn
+
+from forerec.errors import InputError
+from forerec.pipeline.lanes import ThreadLanes
+from forerec.pipeline.passes import Pass
+from forerec.pipeline.schedule import Schedule, built_in
+from forerec.pipeline.timeline import PipelineStats, StageStats, Timeline, total_usage
+from forerec.storage import Usage
+from forerec.tables import communicator_of, named_collections
+
+Batch = TypeVar("Batch")
+DEFAULT_DEPTH = 2
+_running: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+
+def prefetch(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    depth: int | None = None,
+    schedule: str | Schedule = "prefetch",
+    *,
+    trace: str | os.PathLike[str] | None = None,
+) -> "Prefetcher[Batch]":
+    """Iterate over `batches` while later ones are loaded, routed and brought into the caches.
+
+    `depth` (2 by default) is how many batches ahead that runs. `schedule` is "sync", "route", "prefetch",
+    "early-lookup", "stale" or a `Schedule`; all but "stale" give the results of a plain loop. `trace`
+    names a file for a timeline that Perfetto opens. All ranks iterate together, and stop with the first
+    that runs out.
+    """
+    if not isinstance(schedule, Schedule):
+        schedule = built_in(schedule, DEFAULT_DEPTH if depth is None else depth)
+    elif depth is not None:
+        raise InputError("a Schedule's stages say how far ahead they run: leave depth out")
+    return Prefetcher(model, batches, schedule, trace)
+
+
+class Prefetcher(Generic[Batch]):
+    """Each `for` makes a new pass over the batches. Leaving it, in any way, releases its pins and threads."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Iterable[Batch],
+        schedule: Schedule,
+        trace: str | os.PathLike[str] | None,
+    ) -> None:
+        self._batches, self.schedule = batches, schedule
+        self._collections, self._comm = list(named_collections(model).values()), communicator_of(model)
+        self._paths = [collection.data_path() for collection in self._collections]
+        self._timeline = Timeline(trace, 0 if self._comm is None else self._comm.rank)
+        self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
+        self._stepwise: Iterator[Batch] | None = None
+        self._start = self._counters()
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._stepwise is not None:  # Go on where `next` has got to.
+            started, self._stepwise = self._stepwise, None
+            return started
+        device = self._paths[0].device if self._paths else torch.device("cpu")
+        setting = self.schedule, self._collections, self._comm, device
+        started = _traced(self._timeline, Pass(*setting, iter(self._batches), ThreadLanes(), self._timeline))
+        self._passes.add(started)
+        _running.add(started)
+        return started
+
+    def __next__(self) -> Batch:
+        self._stepwise = self._stepwise or iter(self)
+        return next(self._stepwise)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the passes that are under way."""
+        for started in list(self._passes):
+            started.close()
+
+    def _counters(self) -> dict[str, int]:
+        usage = total_usage(
+            [Usage(), *(store.usage() for path in self._paths for store in path.owner.stores)]
+        )
+        sent = 0 if self._comm is None else sum(list(self._comm.bytes_sent.values()))
+        return {**dataclasses.asdict(usage), "bytes_sent": sent}
+
+    @property
+    def stats(self) -> PipelineStats:
+        stages = {name: copy.copy(stage) for name, stage in list(self._timeline.stages.items())}
+        start = {**self._start, "pinned_rows": 0, "disk_bytes": 0}
+        counters = {name: value - start[name] for name, value in self._counters().items()}
+        return PipelineStats(stages.get("loop", StageStats()).runs, stages, **counters)
+
+
+def _traced(timeline: Timeline, one: Pass) -> Generator[Any, None, None]:
+    with timeline.tracing():
+        yield from one.run()
+
+
+@atexit.register
+def _close_all() -> None:
+    for started in list(_running):
+        if not started.gi_running:  # type: ignore[attr-defined]
+            started.close()

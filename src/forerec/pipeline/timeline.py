@@ -1,0 +1,136 @@
+"""What a pipeline spent its time on: totals for each stage and, if asked, a trace."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, TYPE_CHECKING, Any
+
+import torch
+
+from forerec.errors import InputError
+from forerec.storage import Usage
+
+if TYPE_CHECKING:
+    from forerec.pipeline.executor import Task
+
+
+@dataclass
+class StageStats:
+    runs: int = 0
+    busy_seconds: float = 0.0
+    stalled_seconds: float = 0.0  # That the loop spent waiting for this stage.
+
+
+@dataclass(frozen=True)
+class PipelineStats:
+    """This rank's totals over all passes so far. A row counts once for each batch that looks it up."""
+
+    batches: int
+    stages: dict[str, StageStats]
+    hits: int
+    misses: int
+    bytes_read: int  # From host memory or disk into the caches.
+    bytes_written: int  # Back again.
+    bytes_sent: int  # To other ranks.
+    pinned_rows: int  # Now.
+    disk_bytes: int  # Now.
+
+    @property
+    def hit_rate(self) -> float | None:
+        """None if no row went through a cache."""
+        return self.hits / (self.hits + self.misses) if self.hits + self.misses else None
+
+
+def total_usage(usages: list[Usage]) -> Usage:
+    return Usage(*map(sum, zip(*map(dataclasses.astuple, usages), strict=True)))
+
+
+class Timeline:
+    """The trace is Chrome's JSON format, which Perfetto opens. It is whole after each pass."""
+
+    def __init__(self, path: str | os.PathLike[str] | None, rank: int) -> None:
+        self.stages: defaultdict[str, StageStats] = defaultdict(StageStats)
+        self._path, self._rank, self._origin = path, rank, time.perf_counter()
+        self._lock = threading.Lock()
+        self._file: IO[bytes] | None = None
+        self._lanes: dict[str, int] = {}
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        if self._path is None:
+            yield
+            return
+        try:
+            file = open(self._path, "r+b" if self._lanes else "wb")  # noqa: SIM115
+        except OSError as error:
+            raise InputError(f"cannot write the trace {os.fspath(self._path)!r}: {error.strerror}") from error
+        with file:
+            if self._lanes:
+                file.seek(-len(b"]}"), os.SEEK_END)
+            else:
+                name = {
+                    "ph": "M",
+                    "name": "process_name",
+                    "pid": self._rank,
+                    "args": {"name": f"rank {self._rank}"},
+                }
+                file.write(b'{"traceEvents":[\n' + json.dumps(name).encode())
+            self._file = file
+            self.note("pass", "compute", 0, time.perf_counter(), time.perf_counter())
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._file = None
+                    file.write(b"]}")
+
+    @contextlib.contextmanager
+    def span(self, task: "Task") -> Iterator[None]:
+        profiled = torch.autograd.profiler._is_profiler_enabled
+        try:
+            with (
+                torch.profiler.record_function(f"forerec.{task.name}")
+                if profiled
+                else contextlib.nullcontext()
+            ):
+                yield
+        finally:
+            self.busy(task.name, task.lane, task.batch, task.began)
+
+    def busy(self, name: str, lane: str, batch: int, began: float) -> None:
+        ended = time.perf_counter()
+        with self._lock:
+            self.stages[name].runs += 1
+            self.stages[name].busy_seconds += ended - began
+        self.note(name, lane, batch, began, ended)
+
+    def stalled(self, tasks: list["Task"], start: float, end: float) -> None:
+        """Share out a wait of the loop: each task gets the time by which it ended after those before it."""
+        for task in sorted(tasks, key=lambda task: task.ended):
+            if (until := min(task.ended, end)) > start:
+                with self._lock:
+                    self.stages[task.name].stalled_seconds += until - start
+                if task.lane != "compute":
+                    self.note(f"wait for {task.name}", "compute", task.batch, start, until)
+                start = until
+
+    def note(self, name: str, lane: str, batch: int, began: float, ended: float) -> None:
+        with self._lock:
+            if self._file is None:
+                return
+            events: list[dict[str, Any]] = []
+            if lane not in self._lanes:
+                self._lanes[lane] = len(self._lanes) + 1
+                events.append({"ph": "M", "name": "thread_name", "args": {"name": lane}})
+            times = {"ts": round((began - self._origin) * 1e6, 1), "dur": round((ended - began) * 1e6, 1)}
+            events.append({"ph": "X", "name": name, **times, "args": {"batch": batch}})
+            for event in events:
+                self._file.write(
+                    b",\n" + json.dumps({**event, "pid": self._rank, "tid": self._lanes[lane]}).encode()
+                )

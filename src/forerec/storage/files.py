@@ -1,0 +1,82 @@
+"""The disk tier's working files. They have no names, so no crash can leave them behind."""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from forerec.kernels.cpu import empty
+from forerec.kernels.jobs import Ints, starts_of
+from forerec.storage.aio import Reader
+
+PAGE = 4096
+_GAP = 2048  # Reading this much between two records costs less than a second request.
+_REQUEST = 128 << 10
+
+
+def page_buffer(size: int) -> np.ndarray:
+    """Bytes that start at a page, as direct I/O needs."""
+    buffer = empty((size + PAGE,), torch.uint8).numpy()
+    return buffer[-buffer.ctypes.data % PAGE :][:size]
+
+
+def mapped_zeros(folder: Path, size: int) -> np.ndarray:
+    """Memory that the system may move to disk when it runs short."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        if hasattr(os, "posix_fallocate"):  # Or a full disk would be a signal on some later write.
+            os.posix_fallocate(file.fileno(), 0, size)
+        else:
+            file.truncate(size)
+        memory = mmap.mmap(file.fileno(), size)
+    memory.madvise(mmap.MADV_RANDOM)
+    return np.frombuffer(memory, np.uint8)
+
+
+class DirectFile:
+    """A file that passes the page cache by, where the file system allows: the row cache is the cache."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        self._descriptor = self._file.fileno()
+        with contextlib.suppress(OSError, AttributeError):
+            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        self._reader, self._sector = Reader(self._descriptor), 0
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def write(self, pages: np.ndarray, offset: int) -> None:
+        while len(pages):
+            done = os.pwrite(self._descriptor, pages.data, offset)
+            pages, offset = pages[done:], offset + done
+
+    def read(self, offsets: Ints, size: int) -> tuple[np.ndarray, Ints]:
+        """Read `size` bytes at each ascending offset. Gives a buffer, and where in it each of them starts."""
+        self._sector = self._sector or self._smallest_read()
+        low, high = offsets & -self._sector, (offsets + size + self._sector - 1) & -self._sector
+        starts_anew = np.append(
+            True, (low[1:] > high[:-1] + _GAP) | (low[1:] // _REQUEST != low[:-1] // _REQUEST)
+        )
+        first, request = np.flatnonzero(starts_anew), starts_anew.cumsum() - 1
+        sizes = high[np.append(first[1:], len(high)) - 1] - low[first]
+        targets = starts_of(sizes)
+        buffer = page_buffer(int(targets[-1]))
+        self._reader.read(buffer, targets[:-1], low[first], sizes)
+        return buffer, offsets + (targets[:-1] - low[first])[request]
+
+    def _smallest_read(self) -> int:
+        try:
+            os.preadv(self._descriptor, [page_buffer(1024)[512:].data], 512)
+        except OSError:
+            return PAGE
+        return 512
