@@ -33,6 +33,6 @@ def scenarios():
         yield pytest.param(Scenario(seed=seed, **axes), id="-".join(map(str, axes.values())))
 
 
-@pytest.mark.parametrize("scenario", scenarios())
+@pytest.mark.parametrize("scenario", list(scenarios()))
 def test_sharded_training_equals_plain_pytorch_in_weights_and_optimizer_state(ranks, scenario):
     check(ranks, scenario)
