@@ -18,6 +18,9 @@ from forerec.training.scoring import labels_of
 # protects rare rows, and rounding noise is not blown up into whole steps that differ between plans.
 TABLE_EPS_SAMPLES = 0.3  # In gradients of one sample.
 DENSE_EPS = 1e-5
+LINEAR_RATE = (
+    4  # Times the learning rates: a linear weight has further to go than one of a row's many values.
+)
 
 
 class Learner:
@@ -48,7 +51,7 @@ class Learner:
             if not self.recipe.solve_linear:
                 self.module.linear.reset_parameters()
         for key, table in named_tables(self.model).items():
-            if tables and not self._is_solved(key):
+            if tables and not (self.recipe.solve_linear and key.startswith("linear.")):
                 table.reset(table.seed)
         self.dense.state.clear()
 
@@ -57,14 +60,12 @@ class Learner:
         if self.module.linear is not None:
             self.module.linear.gate.fill_(used)
 
-    def _is_solved(self, name: str) -> bool:
-        return bool(self.recipe.solve_linear) and name.startswith("linear.")
-
     def step(self, batch: Batch, rate: float, penalty: float, shares: RowPenalty | None) -> Tensor:
         """Train on a batch at `rate` times the learning rates. Returns the sum of its log losses."""
+        linear_rate = 0 if self.recipe.solve_linear else LINEAR_RATE
         for optimizer, lr in zip(self.optimizers, (self.recipe.table_lr, self.recipe.dense_lr), strict=True):
             for group in optimizer.param_groups:
-                group["lr"] = 0.0 if self._is_solved(group["name"]) else lr * rate
+                group["lr"] = lr * rate * (linear_rate if group["name"].startswith("linear.") else 1)
         pooled: list[Tensor] = []
         with self.module.tables.register_forward_hook(lambda _, __, out: pooled.append(out.values())):
             logits = self.model(batch.dense, batch.sparse)
