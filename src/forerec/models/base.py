@@ -51,14 +51,17 @@ class ClickModel(nn.Module):
             )
         return self.widths[0]
 
-    def layers(self, inputs: int, sizes: Sequence[int]) -> nn.Sequential:
-        """Linear layers, each followed by a ReLU."""
+    def layers(self, inputs: int, sizes: Sequence[int], relu: bool = False) -> nn.Sequential:
+        """Linear layers, each followed by a SiLU or a ReLU.
+
+        At ReLU's kink a rounding error switches a gradient on or off, so runs on two plans drift apart.
+        """
         stack = nn.Sequential()
         for before, after in pairwise([inputs, *sizes]):
             stack.append(
                 nn.Linear(before, checks.integer("a layer's size", after, 1), device=self.first_device)
             )
-            stack.append(nn.ReLU(inplace=True))
+            stack.append(nn.ReLU(inplace=True) if relu else nn.SiLU())
         return stack
 
 

@@ -36,8 +36,8 @@ class DLRM(ClickModel):
         if vectors < 2:
             raise InputError("DLRM scores pairs of features and there is only one; use DeepFM or DCNv2")
         inputs = vectors * (vectors - 1) // 2 + (width if dense_features else 0)
-        self.bottom = self.layers(dense_features, bottom if dense_features else ())
-        self.top = self.layers(inputs, top)
+        self.bottom = self.layers(dense_features, bottom if dense_features else (), relu=True)
+        self.top = self.layers(inputs, top, relu=True)
         self.output = nn.Linear([inputs, *top][-1], 1, device=self.first_device)
 
     def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from forerec.data import Batch
+from forerec.models import DeepFM
 from forerec.models.base import ClickModel
 from forerec.optim import RowWiseAdagrad
 from forerec.tables import dense_parameters, mean_loss, named_tables, unwrap
@@ -14,9 +15,7 @@ from forerec.training.penalty import RowPenalty
 from forerec.training.recipe import Recipe
 from forerec.training.scoring import labels_of
 
-# Both are far above the usual 1e-8. A row's first gradients then move it in proportion to their size, which
-# protects rare rows, and rounding noise is not blown up into whole steps that differ between plans.
-TABLE_EPS_SAMPLES = 0.3  # In gradients of one sample.
+# Far above the usual 1e-8, so that rounding noise is not blown up into whole steps that differ between plans.
 DENSE_EPS = 1e-5
 LINEAR_RATE = (
     4  # Times the learning rates: a linear weight has further to go than one of a row's many values.
@@ -32,7 +31,7 @@ class Learner:
             {"name": name, "params": [p for p in dense_parameters(model) if (id(p) in linear) == is_linear]}
             for name, is_linear in (("deep", False), ("linear.", True))
         ]
-        self.tables = RowWiseAdagrad(model, lr=recipe.table_lr, eps=TABLE_EPS_SAMPLES / recipe.batch_size)
+        self.tables = RowWiseAdagrad(model, lr=recipe.table_lr, eps=recipe.table_eps / recipe.batch_size)
         self.dense = torch.optim.Adam(
             [group for group in groups if group["params"]], recipe.dense_lr, eps=DENSE_EPS, fused=True
         )
@@ -46,10 +45,10 @@ class Learner:
             if isinstance(layer, nn.Linear):
                 layer.reset_parameters()
         self.module.output.bias.fill_(0.0 if self.recipe.solve_linear else base_logit)
-        if self.module.linear is not None:
+        if isinstance(self.module, DeepFM):  # In the others, this would cut the tables off from the loss.
             self.module.output.weight.zero_()
-            if not self.recipe.solve_linear:
-                self.module.linear.reset_parameters()
+        if self.module.linear is not None and not self.recipe.solve_linear:
+            self.module.linear.reset_parameters()
         for key, table in named_tables(self.model).items():
             if tables and not (self.recipe.solve_linear and key.startswith("linear.")):
                 table.reset(table.seed)

@@ -89,7 +89,7 @@ def _create(
     job.watcher.say("{train:,} rows to train on, {valid:,} to validate, {skipped:,} skipped".format(**rows))
     if not encoder.features:
         raise InputError("the log has no sparse feature; name a column with --sparse")
-    recipe = choose_recipe(settings.train, prepared, settings.model.linear, held_out=not valid)
+    recipe = choose_recipe(settings.train, prepared, settings.model, held_out=not valid)
     description = {
         "architecture": dataclasses.asdict(settings.model),
         "dense_features": encoder.dense_width,
