@@ -15,6 +15,7 @@ from forerec.tables import (
     dot_interaction,
     mean_loss,
     plan,
+    quantize,
     shard,
     unwrap,
 )
@@ -53,6 +54,7 @@ __all__ = [
     "optim",
     "plan",
     "prefetch",
+    "quantize",
     "save",
     "shard",
     "unwrap",

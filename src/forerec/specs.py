@@ -14,6 +14,7 @@ Exchange = Literal["rows", "pooled"]
 Rule = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
 
 MAX_WIDTH = 16_384  # An update keeps one row's gradient on the stack.
+QUANTISED_HEADER = 8  # Bytes: a float32 scale and bias.
 MAX_ROWS = 2**56  # Leaves room to number the rows of many tables in one 64-bit key space.
 
 
@@ -25,13 +26,29 @@ class PoolingType(enum.Enum):
 
 
 class DataType(enum.Enum):
-    """How a table stores its weights. Lookups always give float32."""
+    """How a table stores its weights. Lookups always give float32. Only FP32 and BF16 tables train."""
 
     FP32 = "FP32"
     BF16 = "BF16"
+    FP16 = "FP16"
+    INT8 = "INT8"
+    INT4 = "INT4"
+
+    @property
+    def bits(self) -> int:
+        return {"FP32": 32, "INT8": 8, "INT4": 4}.get(self.value, 16)
+
+    @property
+    def trains(self) -> bool:
+        return self in (DataType.FP32, DataType.BF16)
+
+    @property
+    def coded(self) -> bool:
+        """Whether a row is a scale and a bias, then integer codes."""
+        return self.bits <= 8
 
     def row_bytes(self, width: int) -> int:
-        return width * (4 if self is DataType.FP32 else 2)
+        return QUANTISED_HEADER * self.coded + -(-width * self.bits // 8)
 
 
 @dataclass

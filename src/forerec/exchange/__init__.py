@@ -1,6 +1,7 @@
 """The one data path: route, exchange, look up, exchange back, combine; and the gradients' way back."""
 
 from forerec.exchange.call import Lookup, Route, look_up, route_now
+from forerec.exchange.devices import look_up_across
 from forerec.exchange.layout import Layout, output_names
 from forerec.exchange.path import DataPath, Ticket
 from forerec.exchange.selection import key_places
@@ -15,6 +16,7 @@ __all__ = [
     "Ticket",
     "key_places",
     "look_up",
+    "look_up_across",
     "output_names",
     "route_now",
 ]

@@ -13,9 +13,9 @@ from forerec.kernels.jobs import UNPACK, Ints, address, jobs_of, starts_of
 
 
 class Inbox:
-    """Messages go requester by requester. The request goes shard by shard, so that a shard's ids are together."""
+    """Messages go requester by requester. The request goes shard by shard, to group their ids."""
 
-    def __init__(self, layout: Layout, message: Message, device: torch.device) -> None:
+    def __init__(self, layout: Layout, message: Message, device: torch.device, first_sender: int = 0) -> None:
         self._kernels, requesters = kernels_for(device), len(message.sizes)
         own = layout.pieces.part(slice(*layout.first_piece[layout.rank : layout.rank + 2]))
         count = len(own.shard)
@@ -46,7 +46,7 @@ class Inbox:
         # Requesters that pool weights they learn need the owners' help with those weights' gradients.
         self.learns_weights = bool(headers[:, 0, 0].any() and layout.pooled.any())
         # A replica hears every rank's ids, to apply their gradients, but answers only its own.
-        answered = (own.replicated[piece] == 0) | (self._sender == layout.rank)
+        answered = (own.replicated[piece] == 0) | (first_sender + self._sender == layout.rank)
         self.request = Request(bags, own.shard[piece], False, answered)
 
     def _lay_out(self, sizes: Ints, lead: Ints | int = 0, align: int = 64) -> tuple[Ints, Ints]:

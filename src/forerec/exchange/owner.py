@@ -11,7 +11,7 @@ import torch
 from forerec.exchange.vectors import Vectors
 from forerec.kernels import kernels_for
 from forerec.kernels.jobs import FORMATS, Bags, Groups, Ints, Jobs, address, bag_jobs, starts_of
-from forerec.storage import Store
+from forerec.storage import Store, Window
 
 
 @dataclass(eq=False)
@@ -63,7 +63,6 @@ class Owner:
         self.width = np.array([part.width for part in self.parts], np.int64)
         self.format = np.array([FORMATS[part.data_type] for part in self.parts], np.int64)
         self.limits = np.array([len(part.shard.rows) for part in self.parts], np.int64)
-        self._row_bytes = np.array([part.data_type.row_bytes(part.width) for part in self.parts], np.int64)
 
     def spans(self) -> list[tuple[Store, int, int]]:
         """Each store with its first shard, and the one after its last."""
@@ -86,7 +85,7 @@ class Owner:
                 request.announced[store] = store.announce(groups.rows, groups.bounds[low : high + 1])
 
     def reserve(self, request: Request, cancelled: Callable[[], bool]) -> None:
-        """Bring an announced request's rows into the caches, as far as they have room, until it is released."""
+        """Bring a request's rows into the caches, as far as they have room, until its release."""
         for store, reserve in request.announced.items():
             if lease := reserve(cancelled):
                 request.leases[store] = lease
@@ -100,35 +99,39 @@ class Owner:
             snapshot = self._snapshot(request)
             self.kernels.pool(self._aim(jobs, request, snapshot))
             return snapshot if keep_rows else None
-        jobs["format"], jobs["source_stride"] = self.format[request.shard], self._row_bytes[request.shard]
+        jobs["format"] = self.format[request.shard]
         for store, low, high in self.spans():
-            own = slice(*request.shard.searchsorted((low, high)))
-            jobs["source"][own] = store.addresses()[request.shard[own] - low, 0]
+            own = slice(None) if len(self.stores) == 1 else slice(*request.shard.searchsorted((low, high)))
             if store.capacity is None:
-                jobs["index"][own] = address(request.bags.ids)
-                self.kernels.pool(jobs[own])
-            else:
-                groups = self.grouped(request)
-                pool = functools.partial(
-                    self._pool_slots, jobs[own], groups, request.bags.first_id[[own.start, own.stop]]
+                self._pool_from(
+                    jobs[own], store.addresses()[request.shard[own] - low], address(request.bags.ids)
                 )
-                store.visit(
-                    groups.rows, groups.bounds[low : high + 1], pool, request.leases.get(store), False
+            else:
+                self._visit(
+                    request, store, low, high, functools.partial(self._pool_slots, request, jobs, own, low)
                 )
         return None
+
+    def _visit(
+        self, request: Request, store: Store, low: int, high: int, visitor: Callable[[Window], None]
+    ) -> None:
+        groups = self.grouped(request)
+        store.visit(groups.rows, groups.bounds[low : high + 1], visitor, request.leases.get(store), False)
+
+    def _pool_from(self, jobs: Jobs, addresses: Ints, index: int) -> None:
+        jobs["source"], jobs["source_stride"], jobs["index"] = addresses[:, 0], addresses[:, 1], index
+        self.kernels.pool(jobs)
 
     def _fits(self, bounds: Ints) -> bool:
         return all(
             s.capacity is None or bounds[high] - bounds[low] <= s.capacity for s, low, high in self.spans()
         )
 
-    def _pool_slots(
-        self, jobs: Jobs, groups: Any, ids: Ints, first: int, last: int, slots: torch.Tensor
-    ) -> None:
-        inverse = groups.inverse[ids[0] : ids[1]]
-        index = slots.index_select(0, inverse - first if first else inverse)
-        jobs["index"] = address(index) - 8 * ids[0]
-        self.kernels.pool(jobs)
+    def _pool_slots(self, request: Request, jobs: Jobs, own: slice, low: int, window: Window) -> None:
+        first, last = request.bags.first_id[:-1][own][0], request.bags.first_id[1:][own][-1]
+        inverse = self.grouped(request).inverse[first:last]  # type: ignore[index]
+        index = window.slots.index_select(0, inverse - window.first if window.first else inverse)
+        self._pool_from(jobs[own], window.addresses[request.shard[own] - low], address(index) - 8 * first)
 
     def _snapshot(self, request: Request) -> Snapshot:
         groups, stride = self.grouped(request, with_inverse=True), 4 * self.width
@@ -136,24 +139,23 @@ class Owner:
         data = self.kernels.empty((int(starts[-1]),), torch.uint8)
         origin = address(data) + starts[:-1] - groups.bounds[:-1] * stride
 
-        def copy(store: Store, own: slice, first: int, last: int, slots: torch.Tensor) -> None:
-            edges = groups.bounds[own.start : own.stop + 1].clip(first, last)
+        def copy(own: slice, window: Window) -> None:
+            edges = window.edges(groups.bounds[own.start : own.stop + 1])
             jobs = bag_jobs(
-                len(store.parts),
+                len(edges) - 1,
                 bags=np.diff(edges),
                 width=self.width[own],
-                source=store.addresses()[:, 0],
-                source_stride=self._row_bytes[own],
+                source=window.addresses[:, 0],
+                source_stride=window.addresses[:, 1],
                 format=self.format[own],
-                index=address(slots) + 8 * (edges[:-1] - first),
+                index=window.slot_addresses(edges),
                 target=origin[own] + edges[:-1] * stride[own],
                 target_stride=stride[own],
             )
             self.kernels.pool(jobs)
 
         for store, low, high in self.spans():
-            visitor = functools.partial(copy, store, slice(low, high))
-            store.visit(groups.rows, groups.bounds[low : high + 1], visitor, request.leases.get(store), False)
+            self._visit(request, store, low, high, functools.partial(copy, slice(low, high)))
         return Snapshot(data, origin)
 
     def _aim(self, jobs: Jobs, request: Request, snapshot: Snapshot) -> Jobs:

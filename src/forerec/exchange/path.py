@@ -71,6 +71,7 @@ class DataPath:
         self.gradients = self.new_gradients()
         self.steps = self.rewrites = 0  # The changes of rows so far: by an optimizer's step, and otherwise.
         self.rows_lock = threading.RLock()  # Keeps a lookup on a lane apart from a change.
+        self.peers: list[DataPath] = []  # For inference in one process: every device's path.
         self.watchers: list[Watcher] = []
 
     def new_gradients(self) -> Gradients:

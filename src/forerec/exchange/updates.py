@@ -13,7 +13,7 @@ from forerec.exchange.layout import Layout
 from forerec.exchange.owner import Owner
 from forerec.kernels.jobs import UPDATE, Jobs, address, bag_jobs, jobs_of
 from forerec.specs import Rule
-from forerec.storage import Store
+from forerec.storage import Window
 
 SETTINGS = np.dtype([("noise", "i8")] + [(name, "f8") for name in ("lr", "eps", "beta1", "beta2")])
 
@@ -51,18 +51,14 @@ class Updater:
         for name in SETTINGS.names or ():
             jobs[name] = settings[name][self.table]
 
-        def update(store: Store, low: int, high: int, first: int, last: int, slots: torch.Tensor) -> None:
-            own, edges = jobs[low:high], groups.bounds[low : high + 1].clip(first, last)
-            own["first"], own["last"], own["slots"] = (
-                edges[:-1],
-                edges[1:],
-                address(slots) + 8 * (edges[:-1] - first),
-            )
-            own["weights"], own["state0"], own["state1"] = store.addresses().T
+        def update(low: int, high: int, window: Window) -> None:
+            own, edges = jobs[low:high], window.edges(groups.bounds[low : high + 1])
+            own["first"], own["last"], own["slots"] = edges[:-1], edges[1:], window.slot_addresses(edges)
+            own["weights"], own["weight_stride"], own["state0"], own["state1"] = window.addresses.T
             owner.kernels.update(rule, own, groups, summed.sources, summed.scales, summed.factor, whole)
 
         for store, low, high in owner.spans():
-            visitor = functools.partial(update, store, low, high)
+            visitor = functools.partial(update, low, high)
             store.visit(groups.rows, groups.bounds[low : high + 1], visitor, summed.leases.get(store), True)
 
     def _squares(self, summed: Summed) -> torch.Tensor:

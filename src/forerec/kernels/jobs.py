@@ -18,7 +18,7 @@ Jobs = NDArray[Any]
 Ints = NDArray[np.int64]
 
 FORMATS = {data_type: code for code, data_type in enumerate(DataType)}
-FP32, BF16 = FORMATS[DataType.FP32], FORMATS[DataType.BF16]
+FP32, BF16, FP16, INT8, INT4 = FORMATS.values()
 
 
 def _record(integers: str, floats: str = "") -> np.dtype[Any]:
@@ -41,7 +41,7 @@ BAGS = _record(
 # The unique rows `first` to `last` of a `Groups`, all of one shard. Row u sits in slot slots[u - first] of
 # `weights` and of the two state matrices. Its id in the table is row_start + rows[u] * row_step.
 UPDATE = _record(
-    "first last slots width format weights state0 state1 row_start row_step column full_width noise",
+    "first last slots width format weights weight_stride state0 state1 row_start row_step column full_width noise",
     "lr eps beta1 beta2",
 )
 

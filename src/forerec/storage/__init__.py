@@ -7,8 +7,10 @@ import torch
 
 from forerec.specs import DataType, Shard
 from forerec.storage.first_values import FirstValues, derive_seed
+from forerec.storage.formats import DTYPES, pack, stored_as, take_columns
 from forerec.storage.resident import ResidentStore, allocate
-from forerec.storage.store import DTYPES, Part, RowBlock, Store, Usage
+from forerec.storage.sparse import SparseStore, StoredRows
+from forerec.storage.store import Part, RowBlock, Store, Usage, Window
 
 __all__ = [
     "DTYPES",
@@ -16,12 +18,18 @@ __all__ = [
     "Part",
     "ResidentStore",
     "RowBlock",
+    "SparseStore",
     "Store",
+    "StoredRows",
     "Usage",
+    "Window",
     "allocate",
     "build_stores",
     "derive_seed",
+    "pack",
     "store_key",
+    "stored_as",
+    "take_columns",
 ]
 
 

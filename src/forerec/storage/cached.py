@@ -15,7 +15,8 @@ from forerec.specs import Rule, state_widths
 from forerec.storage.backing import Backing, HostBacking
 from forerec.storage.cache import Cache, Lease
 from forerec.storage.disk import DiskBacking
-from forerec.storage.store import DTYPES, Part, RowBlock, Store, Usage, Visitor, addresses_of
+from forerec.storage.formats import unpack
+from forerec.storage.store import Part, RowBlock, Store, Usage, Visitor, Window, addresses_of
 
 _SEGMENT_BYTES = (16 << 10, 4 << 20)  # The least and the most. Between them, an eighth of the cache.
 _BATCH_BYTES = 16 << 20  # Of records that are staged at a time.
@@ -39,7 +40,8 @@ class CachedStore(Store):
             )
         self._first_key = starts_of(np.array([len(part.shard.rows) for part in parts]))
         self._kernels = kernels_for(device)
-        self._weights = self._kernels.zeros((self.capacity, parts[0].width), DTYPES[parts[0].data_type])
+        columns, dtype = parts[0].stored_as
+        self._weights = self._kernels.zeros((self.capacity, columns), dtype)
         self._state: dict[str, torch.Tensor] = {}
         self._failure: StorageError | None = None
         self._bytes_read = self._bytes_written = 0
@@ -78,8 +80,8 @@ class CachedStore(Store):
         except BaseException as error:
             failure = StorageError(
                 f"cannot {'store' if loses_rows else 'reach'} the rows of {self._name} in "
-                f"{self._folder or 'host memory'}: {error or type(error).__name__}. Checkpoints are not affected: "
-                "free some space or mend the disk, and resume from the last one."
+                f"{self._folder or 'host memory'}: {error or type(error).__name__}. Checkpoints are not "
+                "affected: free some space or mend the disk, and resume from the last one."
             )
             if loses_rows:
                 self._failure = failure
@@ -94,8 +96,9 @@ class CachedStore(Store):
     def matrices(self, part: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         return self._weights, self._state
 
-    def addresses(self) -> Ints:
-        return np.broadcast_to(addresses_of(self._weights, self._state), (len(self.parts), 3))
+    def _window(self, first: int, slots: Ints) -> Window:
+        addresses = np.broadcast_to(addresses_of(self._weights, self._state), (len(self.parts), 4))
+        return Window(first, first + len(slots), torch.from_numpy(slots), addresses)
 
     def usage(self) -> Usage:
         cache, moved = self._cache, (self._bytes_read, self._bytes_written)
@@ -112,19 +115,19 @@ class CachedStore(Store):
     def visit(
         self, rows: torch.Tensor, bounds: Ints, visitor: Visitor, lease: Lease | None, write: bool
     ) -> None:
-        cache, first, last = self._cache, int(bounds[0]), int(bounds[-1])
+        cache, first = self._cache, int(bounds[0])
         with cache.using:
             self._check()
             if lease is not None and lease.slots is not None:
                 if write:
                     cache.adjust(lease.slots, unpin=False, dirty=True)
-                visitor(first, last, torch.from_numpy(lease.slots))
+                visitor(self._window(first, lease.slots))
                 return
             keys = self._keys(rows, bounds)
             for start in range(0, max(len(keys), 1), self.capacity):
                 slots = cache.pin(keys[start : start + self.capacity], counted=not write)
                 try:
-                    visitor(first + start, first + start + len(slots), torch.from_numpy(slots))
+                    visitor(self._window(first + start, slots))
                 finally:
                     cache.adjust(slots, unpin=True, dirty=write)
 
@@ -156,7 +159,8 @@ class CachedStore(Store):
         edges, (outer, inner) = self._edges, ("source", "target") if inwards else ("target", "source")
         jobs = jobs_of(MOVE, len(edges) - 1, count=len(slots), bytes=np.diff(edges))
         jobs[outer], jobs[f"{outer}_stride"] = records.ctypes.data + edges[:-1], records.strides[0]
-        jobs[inner], jobs[f"{inner}_stride"] = self.addresses()[0, : len(jobs)], jobs["bytes"]
+        jobs[inner] = [matrix.data_ptr() for matrix in (self._weights, *self._state.values())]
+        jobs[f"{inner}_stride"] = jobs["bytes"]
         jobs[f"{inner}_index"] = slots.ctypes.data
         self._kernels.move_rows(jobs)
 
@@ -164,12 +168,11 @@ class CachedStore(Store):
         """`keys` go part by part."""
         numbers = self._first_key.searchsorted(keys, "right") - 1
         rows = torch.from_numpy(keys - self._first_key[numbers])
-        values = self._kernels.empty((len(keys), self._weights.shape[1]))
-        bounds = numbers.searchsorted(np.arange(len(self.parts) + 1)).tolist()
-        for part, low, high in zip(self.parts, bounds, bounds[1:], strict=False):
-            if low < high:
-                part.first.fill(values[low:high], rows[low:high], part.shard.rows, part.shard.columns)
-        return self._padded(values.to(self._weights.dtype).view(torch.uint8).numpy())
+        parts = zip(
+            self.parts, rows.split(np.bincount(numbers, minlength=len(self.parts)).tolist()), strict=True
+        )
+        stored = torch.cat([part.first_rows(own) for part, own in parts if len(own)])
+        return self._padded(stored.view(torch.uint8).numpy())
 
     def _padded(self, weights: np.ndarray) -> np.ndarray:
         """Records with these weights, and their state at zero."""
@@ -215,4 +218,5 @@ class CachedStore(Store):
                 )
             )
             rows = torch.from_numpy(shard.rows.start + (keys - low) * shard.rows.step)
-            yield RowBlock(rows, shard.columns, weight, dict(zip(self._state, state, strict=True)))
+            values = unpack(weight, self.parts[part].data_type, len(shard.columns))
+            yield RowBlock(rows, shard.columns, values, dict(zip(self._state, state, strict=True)))

@@ -10,14 +10,16 @@ from forerec.errors import UsageError
 from forerec.kernels import kernels_for
 from forerec.kernels.jobs import Ints
 from forerec.specs import Rule, state_widths
-from forerec.storage.store import DTYPES, Part, RowBlock, Store, Visitor, addresses_of
+from forerec.storage.formats import unpack
+from forerec.storage.store import Part, RowBlock, Store, Visitor, Window, addresses_of
 
 _FILL_VALUES = 1 << 20  # At a time, which bounds the temporary copy.
 
 
 def allocate(part: Part, device: torch.device) -> torch.Tensor:
     """A shard's weights, at their first values."""
-    weights = kernels_for(device).zeros((len(part.shard.rows), part.width), DTYPES[part.data_type])
+    columns, dtype = part.stored_as
+    weights = kernels_for(device).zeros((len(part.shard.rows), columns), dtype)
     _fill(part, weights)
     return weights
 
@@ -26,11 +28,8 @@ def allocate(part: Part, device: torch.device) -> torch.Tensor:
 def _fill(part: Part, weights: torch.Tensor) -> None:
     step = max(1, _FILL_VALUES // part.width)
     for start in range(0, len(weights), step):
-        target = weights[start : start + step]
-        values = target if target.dtype == torch.float32 else torch.empty_like(target, dtype=torch.float32)
-        rows = torch.arange(start, start + len(target), device="cpu")
-        part.first.fill(values, rows, part.shard.rows, part.shard.columns)
-        target.copy_(values)
+        rows = torch.arange(start, min(start + step, len(weights)), device="cpu")
+        weights[start : start + step] = part.first_rows(rows)
 
 
 class ResidentStore(Store):
@@ -43,14 +42,14 @@ class ResidentStore(Store):
         self._weights = weights
         self._state: list[dict[str, torch.Tensor]] = [{} for _ in parts]
         self._checked: list[Any] = []
-        self._addresses = np.zeros((len(parts), 3), np.int64)
+        self._addresses = np.zeros((len(parts), 4), np.int64)
 
     def matrices(self, part: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         return self._weights()[part].detach(), self._state[part]
 
     def addresses(self) -> Ints:
         matrices = self._weights()
-        found = [(matrix.data_ptr(), matrix.nbytes) for matrix in matrices]
+        found = [(matrix.data_ptr(), matrix.nbytes, matrix.stride()) for matrix in matrices]
         if found != self._checked:
             for part, matrix in zip(self.parts, matrices, strict=True):
                 self._check(part, matrix)
@@ -59,19 +58,20 @@ class ResidentStore(Store):
         return self._addresses
 
     def _check(self, part: Part, matrix: torch.Tensor) -> None:
-        shape, dtype = [len(part.shard.rows), part.width], DTYPES[part.data_type]
+        columns, dtype = part.stored_as
+        shape = [len(part.shard.rows), columns]
         if (list(matrix.shape), matrix.dtype, matrix.device) != (shape, dtype, self.device) or (
-            not matrix.is_contiguous()
+            not matrix[0].is_contiguous()
         ):
             raise UsageError(
-                f"table {part.shard.table!r} needs contiguous {dtype} weights of shape {shape} on {self.device}, "
-                f"but has {matrix.dtype} {list(matrix.shape)} on {matrix.device}. A table's type is set by "
-                "its config's data_type, not by Module.to()."
+                f"table {part.shard.table!r} needs {dtype} weights of shape {shape} on {self.device}, each row "
+                f"in one piece, but has {matrix.dtype} {list(matrix.shape)} on {matrix.device}. A table's "
+                "type is set by its config's data_type, not by Module.to()."
             )
 
     def visit(self, rows: torch.Tensor, bounds: Ints, visitor: Visitor, lease: Any, write: bool) -> None:
         first, last = int(bounds[0]), int(bounds[-1])
-        visitor(first, last, rows[first:last])
+        visitor(Window(first, last, rows[first:last], self.addresses()))
 
     def set_rule(self, rule: Rule) -> None:
         self.rule, self._checked = rule, []
@@ -96,6 +96,6 @@ class ResidentStore(Store):
             yield RowBlock(
                 torch.arange(ids.start, ids[-1] + 1, ids.step, device="cpu"),
                 shard.columns,
-                weights[window].to("cpu", copy=True),
+                unpack(weights[window], self.parts[part].data_type, len(shard.columns)),
                 {name: matrix[window].to("cpu", copy=True) for name, matrix in state.items()},
             )

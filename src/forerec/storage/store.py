@@ -8,14 +8,31 @@ from typing import Any
 import numpy as np
 import torch
 
+from forerec.kernels import kernels_for
 from forerec.kernels.jobs import Ints
 from forerec.specs import DataType, Rule, Shard
 from forerec.storage.first_values import FirstValues
+from forerec.storage.formats import pack, stored_as, take_columns
 
-DTYPES = {DataType.FP32: torch.float32, DataType.BF16: torch.bfloat16}
 
-# Called with `first`, `last` and the slots of rows[first:last], which stay put until it returns.
-Visitor = Callable[[int, int, torch.Tensor], None]
+@dataclass(frozen=True)
+class Window:
+    """The slots of rows[first:last], which stay put until the visitor returns."""
+
+    first: int
+    last: int
+    slots: torch.Tensor  # int64 [last - first]
+    addresses: Ints  # [parts, 4]: of each part's weights, their stride, and its two state matrices
+
+    def edges(self, bounds: Ints) -> Ints:
+        """Each part's share of the window."""
+        return bounds.clip(self.first, self.last)
+
+    def slot_addresses(self, edges: Ints) -> Ints:
+        return self.slots.data_ptr() + 8 * (edges[:-1] - self.first)
+
+
+Visitor = Callable[[Window], None]
 
 
 @dataclass(frozen=True)
@@ -24,7 +41,7 @@ class RowBlock:
 
     rows: torch.Tensor  # int64 [n]: ids in the table, each once
     columns: range
-    weight: torch.Tensor  # [n, len(columns)]
+    weight: torch.Tensor  # [n, len(columns)]; for writing, also whole rows as `formats.pack` codes them
     state: dict[str, torch.Tensor]  # float32 [n, k], as `specs.state_widths` says
 
 
@@ -42,6 +59,19 @@ class Part:
     @property
     def data_type(self) -> DataType:
         return self.first.config.data_type
+
+    @property
+    def stored_as(self) -> tuple[int, torch.dtype]:
+        return stored_as(self.data_type, self.width)
+
+    def first_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """The first values of these rows of the shard, as they are stored, on the CPU."""
+        whole = self.first.config.embedding_dim
+        columns = range(whole) if self.data_type.coded else self.shard.columns  # A scale is of the whole row.
+        values = kernels_for(rows.device).empty((len(rows), len(columns)))
+        self.first.fill(values, rows, self.shard.rows, columns)
+        stored = pack(values, self.data_type, self.shard.table)
+        return take_columns(stored, self.data_type, len(columns), self.shard.columns)
 
 
 @dataclass(frozen=True)
@@ -74,10 +104,6 @@ class Store(abc.ABC):
         """The weights and state that a part's slots index."""
 
     @abc.abstractmethod
-    def addresses(self) -> Ints:
-        """[parts, 3]: the addresses of each part's weights and its two state matrices."""
-
-    @abc.abstractmethod
     def visit(self, rows: torch.Tensor, bounds: Ints, visitor: Visitor, lease: Any, write: bool) -> None:
         """Give the rows slots and call `visitor`: once, or once for every `capacity` rows."""
 
@@ -97,6 +123,10 @@ class Store(abc.ABC):
         """Tell of a coming visit. Gives `reserve(cancelled)`, which pins the rows: a lease, or None."""
         return lambda cancelled: None
 
+    def addresses(self) -> Ints:
+        """As a `Window` has them, for a store in which every row is its own slot."""
+        raise NotImplementedError
+
     def usage(self) -> Usage:
         return Usage()
 
@@ -110,13 +140,19 @@ class Store(abc.ABC):
             return
         rows = (offsets[held] // shard.rows.step).to(self.device)
         chosen = None if len(rows) == len(held) else held.nonzero()[:, 0]
-        theirs = slice(low - block.columns.start, high - block.columns.start)
+        span = range(low - block.columns.start, high - block.columns.start)
+        theirs = slice(span.start, span.stop)
         ours = slice(low - shard.columns.start, high - shard.columns.start)
 
-        def put(first: int, last: int, slots: torch.Tensor) -> None:
-            weights, state = self.matrices(part)
-            window = slice(first, last) if chosen is None else chosen[first:last]
-            weights[:, ours].index_copy_(0, slots, block.weight[window, theirs].to(weights))
+        data_type, whole = self.parts[part].data_type, len(block.columns)
+
+        def put(visited: Window) -> None:
+            (weights, state), slots = self.matrices(part), visited.slots
+            window = (
+                slice(visited.first, visited.last) if chosen is None else chosen[visited.first : visited.last]
+            )
+            stored = take_columns(pack(block.weight[window], data_type, shard.table), data_type, whole, span)
+            weights[:, slice(None) if data_type.coded else ours].index_copy_(0, slots, stored.to(self.device))
             for name, values in block.state.items():
                 into, source = (slice(None), slice(None)) if name == "row_sum" else (ours, theirs)
                 state[name][:, into].index_copy_(0, slots, values[window, source].to(state[name]))
@@ -127,4 +163,5 @@ class Store(abc.ABC):
 
 
 def addresses_of(weights: torch.Tensor, state: dict[str, torch.Tensor]) -> list[int]:
-    return [weights.data_ptr(), *(matrix.data_ptr() for matrix in state.values()), 0, 0][:3]
+    stride = weights.stride(0) * weights.dtype.itemsize
+    return [weights.data_ptr(), stride, *(matrix.data_ptr() for matrix in state.values()), 0, 0][:4]

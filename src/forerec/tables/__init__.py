@@ -2,6 +2,7 @@
 
 from forerec.storage import RowBlock
 from forerec.tables.collection import Collection
+from forerec.tables.devices import DeviceReplicas, parse_devices, spread
 from forerec.tables.interaction import dot_interaction
 from forerec.tables.model import (
     communicator_of,
@@ -15,24 +16,30 @@ from forerec.tables.model import (
 )
 from forerec.tables.modules import EmbeddingBagCollection, EmbeddingCollection
 from forerec.tables.planning import plan
+from forerec.tables.quantizing import data_types, quantize
 from forerec.tables.sharding import shard
 from forerec.tables.table import Table
 
 __all__ = [
     "Collection",
+    "DeviceReplicas",
     "EmbeddingBagCollection",
     "EmbeddingCollection",
     "RowBlock",
     "Table",
     "communicator_of",
+    "data_types",
     "dense_parameters",
     "dense_state",
     "dot_interaction",
     "mean_loss",
     "named_collections",
     "named_tables",
+    "parse_devices",
     "plan",
+    "quantize",
     "shard",
+    "spread",
     "table_specs",
     "unwrap",
 ]

@@ -1,5 +1,7 @@
 """What the pooled and the sequence collection share."""
 
+import contextlib
+import dataclasses
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +11,18 @@ import torch
 from torch import nn
 
 from forerec.errors import InputError, UsageError
-from forerec.exchange import DataPath, Layout, Lookup, key_places, look_up, output_names, route_now
+from forerec.exchange import (
+    DataPath,
+    Layout,
+    Lookup,
+    key_places,
+    look_up,
+    look_up_across,
+    output_names,
+    route_now,
+)
 from forerec.sparse import KeyedJaggedTensor
-from forerec.specs import EmbeddingConfig, PoolingType, Rule, TableSpec
+from forerec.specs import DataType, EmbeddingConfig, PoolingType, Rule, TableSpec, whole_placement
 from forerec.storage import ResidentStore
 from forerec.tables.autograd import track
 from forerec.tables.table import Table
@@ -45,6 +56,7 @@ class Collection(nn.Module):
             self.tables.append(
                 Table(self, config, spec, torch.device("cpu") if where.type == "cpu" else where)
             )
+        self._attribute = attribute
         self.add_module(attribute, nn.ModuleDict({table.spec.name: table for table in self.tables}))
         self._names_by_table = output_names([table.spec for table in self.tables])
         self._names = [name for names in self._names_by_table for name in names]
@@ -80,6 +92,29 @@ class Collection(nn.Module):
         for table in self.tables:
             table.reset_parameters()
 
+    def meta_twin(self, data_types: list[DataType]) -> "Collection":
+        """A frozen, unsharded collection like this one, on the meta device, with the same first values."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **_unattached(), _modules=dict(self._modules), tables=[])
+        for table, data_type in zip(self.tables, data_types, strict=True):
+            config, spec = (
+                dataclasses.replace(each, data_type=data_type) for each in (table.config, table.spec)
+            )
+            twin.tables.append(
+                Table(twin, config, spec, torch.device("meta"), table.seed).requires_grad_(False)
+            )
+        twin._configs = [table.config for table in twin.tables]
+        twin.add_module(self._attribute, nn.ModuleDict({table.spec.name: table for table in twin.tables}))
+        return twin
+
+    def changing(self) -> contextlib.AbstractContextManager[None]:
+        """Around any change of rows other than an optimizer's step."""
+        if (path := self.data_path()).peers:
+            raise UsageError(
+                "these tables are shared by several devices, for inference: they cannot be changed"
+            )
+        return path.changing()
+
     def data_path(self) -> DataPath:
         if self._path is None:
             if self.device.type == "meta":
@@ -93,7 +128,9 @@ class Collection(nn.Module):
         return self._path
 
     def _whole_layout(self) -> Layout:
-        return Layout([table.spec for table in self.tables], [table.placement for table in self.tables], 0, 1)
+        return Layout(
+            [table.spec for table in self.tables], [whole_placement(t.spec) for t in self.tables], 0, 1
+        )
 
     def install(self, path: DataPath | None) -> Any:
         """Look up through this path or, given None, through one over the tables' own weights."""
@@ -104,9 +141,10 @@ class Collection(nn.Module):
 
     def attach(self, optimizer: object, rule: Rule) -> None:
         """Defer gradients to this optimizer, and give every row its state at zero."""
-        path = self.data_path()
-        with path.changing():
-            for store in path.owner.stores:
+        if quantised := [table.spec.name for table in self.tables if not table.spec.data_type.trains]:
+            raise UsageError(f"the tables {quantised} are quantised for inference: train before quantize()")
+        with self.changing():
+            for store in self.data_path().owner.stores:
                 store.set_rule(rule)
         self._optimizer, self.rule = weakref.ref(optimizer), rule
         for table in self.tables:
@@ -124,6 +162,10 @@ class Collection(nn.Module):
         if self._path is None and features.values().is_meta and self.device.type == "meta":
             return self._meta_outputs(features)
         path = self.data_path()
+        if path.peers:
+            return look_up_across(path, features)
+        if not path.steps and (empty := [table.spec.name for table in self.tables if not table.loaded]):
+            raise UsageError(f"the weights of the tables {empty} were never loaded: see load_full_state_dict")
         self.drop_cleared_gradients()
         prepared = features._prepared.get(path)
         lookup: Lookup = (prepared and prepared.take(features)) or look_up(route_now(path, features))
@@ -155,7 +197,7 @@ def _check_names(configs: Sequence[EmbeddingConfig]) -> None:
     for name in names:
         if not isinstance(name, str) or not name or "." in name or hasattr(nn.ModuleDict(), name):
             raise InputError(
-                f"{name!r} cannot name a table: a name is text without a dot, and not an attribute of nn.ModuleDict"
+                f"{name!r} cannot name a table: it is empty, has a dot, or is taken by nn.ModuleDict"
             )
     if len(set(names)) < len(names):
         raise InputError(f"two tables are both named {next(n for n in names if names.count(n) > 1)!r}")

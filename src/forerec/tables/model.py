@@ -45,6 +45,13 @@ def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
     return (parameter for parameter in model.parameters() if id(parameter) not in tables)
 
 
+def dense_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers that belong to no table, each once."""
+    tables = {id(table.weight) for table in named_tables(model).values()}
+    named = [*model.named_parameters(), *model.named_buffers()]
+    return {name: tensor for name, tensor in named if id(tensor) not in tables}
+
+
 def dense_state(model: nn.Module) -> dict[str, torch.Tensor]:
     """The model's state dict without its tables. The tensors share memory with the model."""
     return dict(unwrap(model).state_dict(destination=DenseState()))

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from forerec.errors import PlanError, UsageError
 from forerec.planner import DEFAULT_BATCH_SIZE, Access, Constraint, Plan, Topology, plan_tables
 from forerec.specs import Rule
-from forerec.tables.model import table_specs
+from forerec.tables.model import named_collections, table_specs
 
 
 def plan(
@@ -37,3 +38,18 @@ def plan(
         batch_size=batch_size,
         statistics=statistics,
     )
+
+
+def check_plan(model: nn.Module, plan: Plan) -> None:
+    """Raise unless the model is unsharded and the plan covers exactly its tables."""
+    if any(collection.sharded for collection in named_collections(model).values()):
+        raise UsageError(
+            "this model is already sharded: to change its plan, save it and load it under the new one"
+        )
+    specs = {spec.key: spec for spec in table_specs(model)}
+    if specs.keys() != plan.placements.keys():
+        raise PlanError(
+            f"the plan is for the tables {sorted(plan.placements)}, but the model has {sorted(specs)}"
+        )
+    for key, spec in specs.items():
+        plan.placements[key].check(spec, plan.topology.world_size)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ from forerec.planner import Plan
 from forerec.specs import whole_placement
 from forerec.storage import Part, RowBlock, build_stores
 from forerec.tables.collection import Collection
+from forerec.tables.devices import spread
 from forerec.tables.materialise import materialise_dense
-from forerec.tables.model import named_collections, named_tables, table_specs
+from forerec.tables.model import dense_tensors, named_collections, named_tables, table_specs
+from forerec.tables.planning import check_plan
 from forerec.tables.replicas import ShardedModel
 from forerec.tables.table import Table
 
@@ -32,15 +35,21 @@ def shard(
     storage_dir: str | os.PathLike[str] | None = None,
     *,
     wire_dtype: torch.dtype = torch.float32,
+    devices: Sequence[torch.device | str] | None = None,
 ) -> nn.Module:
     """Allocate this rank's shards, and return the module to call. All ranks call it together.
 
     Rank 0's weights and seeds count; whatever is on the meta device gets its first values. Gradients are
     averaged over the ranks. `storage_dir` holds the disk tier's working files, which last as long as the
     model. With `wire_dtype=torch.bfloat16`, vectors and gradients are rounded on their way between ranks.
+
+    With `devices`, one for each rank of the plan, this one process gets all shards, for inference, and the
+    model is left as it is. On "meta" devices nothing is allocated, whatever device type the plan is for.
     """
     if not isinstance(plan, Plan):
         raise InputError(f"shard takes a Plan, as forerec.plan gives, not {type(plan).__name__}")
+    if devices is not None:
+        return spread(model, plan, devices)
     comm, device = _communicator(plan, group), torch.device(plan.topology.device_type)
     collections, tables = named_collections(model), named_tables(model)
 
@@ -52,7 +61,7 @@ def shard(
                 raise UsageError(
                     f"table {key!r} was written while on meta, to no effect: use its config's init_fn"
                 )
-        dense = [(name, tensor.shape, tensor.dtype) for name, tensor in _dense_tensors(model).items()]
+        dense = [(name, tensor.shape, tensor.dtype) for name, tensor in dense_tensors(model).items()]
         shards = [(placement.exchange, placement.shards) for _, placement in sorted(plan.placements.items())]
         existing = [not table.weight.is_meta for table in tables.values()]
         facts = repr((table_specs(model), dense, shards, existing, wire_dtype))
@@ -73,7 +82,7 @@ def shard(
         _place(collection, path, plan, comm, device, folder, wire_dtype)
     if comm is None:
         return model
-    for name, tensor in _dense_tensors(model).items():
+    for name, tensor in dense_tensors(model).items():
         comm.channel("step").broadcast(f"start {name}", tensor.detach()).result()
     return ShardedModel(model, comm)
 
@@ -84,7 +93,7 @@ def _communicator(plan: Plan, group: dist.ProcessGroup | None) -> Communicator |
         return None
     if not dist.is_initialized():
         raise UsageError(
-            f"the plan is for {wanted} ranks: start them with torchrun, and call init_process_group"
+            f"the plan is for {wanted} ranks: start them with torchrun, and call init_process_group, or give `devices` for inference"
         )
     if (found := dist.get_world_size(group)) != wanted:
         raise PlanError(f"the plan is for {wanted} ranks, but the process group has {found}")
@@ -105,27 +114,12 @@ def _on_all_ranks(comm: Communicator | None, tag: str, work: Any) -> list[Any]:
 def _check(model: nn.Module, plan: Plan, storage_dir: object, wire_dtype: torch.dtype) -> None:
     if wire_dtype not in (torch.float32, torch.bfloat16):
         raise InputError(f"wire_dtype must be torch.float32 or torch.bfloat16, not {wire_dtype}")
-    for collection in named_collections(model).values():
-        if collection.sharded:
-            raise UsageError(
-                "this model is already sharded: to change its plan, save it and load it under the new one"
-            )
-        if collection.optimizer is not None:
-            raise UsageError("this model already has a table optimizer: shard first, then build optimizers")
-    specs = {spec.key: spec for spec in table_specs(model)}
-    if specs.keys() != plan.placements.keys():
-        raise PlanError(
-            f"the plan is for the tables {sorted(plan.placements)}, but the model has {sorted(specs)}"
-        )
-    for key, spec in specs.items():
-        plan.placements[key].check(spec, plan.topology.world_size)
-        if storage_dir is None and any(each.tier == "disk" for each in plan.placements[key].shards):
+    check_plan(model, plan)
+    if any(collection.optimizer is not None for collection in named_collections(model).values()):
+        raise UsageError("this model already has a table optimizer: shard first, then build optimizers")
+    for key, placement in plan.placements.items():
+        if storage_dir is None and any(each.tier == "disk" for each in placement.shards):
             raise PlanError(f"the plan puts table {key!r} on disk: give shard a storage_dir")
-
-
-def _dense_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    tables = {id(table.weight) for table in named_tables(model).values()}
-    return {name: t for name, t in [*model.named_parameters(), *model.named_buffers()] if id(t) not in tables}
 
 
 def _place(
@@ -144,21 +138,21 @@ def _place(
         p.shards == whole_placement(s).shards for p, s in zip(placements, specs, strict=True)
     )
     existing = [table.weight.detach() for table in tables]
-    if whole:  # The tables stay plain parameters.
-        data_path = None
-        weights = [t.new_weights(device) if t.weight.is_meta else t.weight for t in tables]
-    else:
+    for table, spec, placement in zip(tables, specs, placements, strict=True):
+        table.loaded = spec.data_type.trains or not table.weight.is_meta
+        if not whole:
+            table.hand_over(spec, placement, device)
+        elif table.weight.is_meta:  # It stays a plain parameter.
+            table.weight = nn.Parameter(table.new_weights(device), table.weight.requires_grad)
+        table.spec, table.placement = spec, placement
+    data_path = None
+    if not whole:
         layout = Layout(specs, placements, 0 if comm is None else comm.rank, plan.topology.world_size)
         first = {table.spec.name: table.first for table in tables}
         parts = [Part(each, first[layout.specs[table].name]) for table, _, each in layout.held[layout.rank]]
         stores: list[Any] = []
         _on_all_ranks(comm, "allocate", lambda: stores.extend(build_stores(parts, device, folder)))
         data_path = DataPath(layout, stores, device, comm, wire_dtype)
-        weights = [torch.empty(0, spec.width, device=device) for spec in specs]
-    for table, spec, placement, weight in zip(tables, specs, placements, weights, strict=True):
-        table.spec, table.placement, table.sharded = spec, placement, not whole
-        if weight is not table.weight:
-            table.weight = nn.Parameter(weight, table.weight.requires_grad)
     collection.install(data_path)
     collection.rule = None
     for table, values in zip(tables, existing, strict=True):

@@ -8,7 +8,7 @@ from torch import nn
 
 from forerec.errors import InputError, UsageError
 from forerec.specs import EmbeddingConfig, Placement, Rule, TableSpec, state_widths, whole_placement
-from forerec.storage import DTYPES, FirstValues, Part, RowBlock, Store, allocate
+from forerec.storage import DTYPES, FirstValues, Part, RowBlock, Store, allocate, stored_as
 
 if TYPE_CHECKING:
     from forerec.tables.collection import Collection
@@ -24,16 +24,22 @@ class Table(nn.Module):
     _collection: "Collection"
 
     def __init__(
-        self, collection: "Collection", config: EmbeddingConfig, spec: TableSpec, device: torch.device
+        self,
+        collection: "Collection",
+        config: EmbeddingConfig,
+        spec: TableSpec,
+        device: torch.device,
+        seed: int | None = None,
     ) -> None:
         super().__init__()
         vars(self)["_collection"] = collection  # Not as a submodule.
         self.config, self.spec = config, spec
         self.placement: Placement = whole_placement(spec)
-        self.first = FirstValues(config, new_seed())
+        self.first = FirstValues(config, new_seed() if seed is None else seed)
         self.steps = 0  # Updates so far: Adam's step count, and part of the key of stochastic rounding.
         self.sharded = False
-        self.weight = nn.Parameter(self.new_weights(device))
+        self.weight = nn.Parameter(self.new_weights(device), spec.data_type.trains)
+        self.loaded = True  # False while a quantised table from the meta device waits for its rows.
         self._mark: torch.Tensor | None = None
         self._mark_version = -1
 
@@ -61,10 +67,14 @@ class Table(nn.Module):
 
     def new_weights(self, device: torch.device) -> torch.Tensor:
         if device.type == "meta":
-            return torch.empty(
-                self.spec.rows, self.spec.width, dtype=DTYPES[self.spec.data_type], device=device
-            )
+            columns, dtype = stored_as(self.spec.data_type, self.spec.width)
+            return torch.empty(self.spec.rows, columns, dtype=dtype, device=device)
         return allocate(self.whole_part(), device)
+
+    def hand_over(self, spec: TableSpec, placement: Placement, device: torch.device) -> None:
+        """Give up the weights: from now on they are in the stores of the collection's data path."""
+        self.spec, self.placement, self.sharded = spec, placement, True
+        self.weight = nn.Parameter(torch.empty(0, spec.width, device=device), self.weight.requires_grad)
 
     def mark_gradient(self) -> None:
         """Set `weight.grad` to an empty stand-in, so that any module's `zero_grad()` can be noticed."""
@@ -98,21 +108,26 @@ class Table(nn.Module):
     def write_block(self, block: RowBlock) -> None:
         """Keep this rank's share of a block. State that the block lacks stays as it is."""
         self._check(block)
-        with self._collection.data_path().changing():
+        with self._collection.changing():
             for store, part in self._local_parts():
                 store.write_block(part, block)
+        self.loaded = True
 
     def _check(self, block: RowBlock) -> None:
         rows, columns, spec = block.rows, block.columns, self.spec
         shapes = {name: (len(rows), width) for name, width in state_widths(self.rule, len(columns)).items()}
+        coded = block.weight.dtype == torch.uint8 and spec.data_type.coded
         if unknown := set(block.state) - set(shapes):
             raise UsageError(
                 f"table {spec.name!r} has the optimizer {self.rule}, which keeps no {sorted(unknown)}"
             )
         if (
-            block.weight.shape != (len(rows), len(columns))
+            block.weight.shape
+            != (len(rows), stored_as(spec.data_type, len(columns))[0] if coded else len(columns))
+            or not (coded or block.weight.is_floating_point())
             or any(values.shape != shapes[name] for name, values in block.state.items())
             or not 0 <= columns.start < columns.stop <= spec.width
+            or (spec.data_type.coded and len(columns) < spec.width)  # A row is quantised as a whole.
             or (len(rows) and not 0 <= rows.min() <= rows.max() < spec.rows)
         ):
             raise InputError(
@@ -125,7 +140,7 @@ class Table(nn.Module):
         if self.weight.is_meta:
             self.first.seed = seed
             return
-        with self._collection.data_path().changing():
+        with self._collection.changing():
             self.first.seed, self.steps = seed, 0
             for store, part in self._local_parts():
                 store.reset(part)
@@ -157,7 +172,14 @@ class Table(nn.Module):
             raise UsageError(
                 f"table {self.spec.name!r} is sharded: use forerec.load or forerec.load_full_state_dict"
             )
+        given = state.get(f"{prefix}weight")
+        if given is not None and self.spec.data_type.coded == given.is_floating_point():
+            raise UsageError(
+                f"table {self.spec.name!r} is {self.spec.data_type.name}, but the state dict has {given.dtype} "
+                "weights for it: forerec.load_full_state_dict converts floats"
+            )
         super()._load_from_state_dict(state, prefix, *rest)
+        self.loaded = self.loaded or given is not None
 
 
 class DenseState(dict[str, Any]):

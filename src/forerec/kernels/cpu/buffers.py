@@ -19,6 +19,7 @@ _HUGE_PAGE = 2 << 20
 _NUMPY: dict[torch.dtype, np.dtype[Any]] = {
     torch.uint8: np.dtype("u1"),
     torch.bfloat16: np.dtype("i2"),
+    torch.float16: np.dtype("f2"),
     torch.int32: np.dtype("i4"),
     torch.int64: np.dtype("i8"),
     torch.float32: np.dtype("f4"),
@@ -68,7 +69,7 @@ def _map(size: int) -> mmap.mmap:
         block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(
-            f"cannot allocate {size:,} bytes. Build large tables on the meta device, then plan and shard them."
+            f"cannot allocate {size:,} bytes. Build large tables on the meta device, and shard them."
         ) from error
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # Only advice: a kernel may be built without huge pages.

@@ -69,7 +69,7 @@ class Kernel:
                 # goes in as a global, and the name carries a digest of all that it may call.
                 names = {**globals(), "body": inline(self._body), "arguments": _unpacker(self._types)}
                 entry = types.FunctionType(_entry.__code__, names)
-                entry.__qualname__ = f"{self._name}_{_source_digest()}"
+                entry.__qualname__ = f"{self._name}_{_digest(self._body.__code__.co_filename)}"
                 self._compiled = numba.cfunc(numba.void(numba.types.voidptr), cache=True, **OPTIONS)(entry)
         return self._compiled
 
@@ -139,6 +139,9 @@ def _unpacker(kinds: list[Any]) -> Any:
 
 
 @functools.cache
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+def _digest(kernel_file: str) -> str:
+    """Of a kernel's own file, and of those that all kernels build on."""
+    here = Path(__file__)
+    shared = here.with_name("memory.py"), here.with_name("vector.py"), here.parents[1] / "jobs.py"
+    sources = Path(kernel_file), here, *shared, here.parents[2] / "specs.py"
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]

@@ -10,6 +10,7 @@ from forerec.kernels.cpu.launch import F32, I64, Kernel, kernel, parts_for, thre
 from forerec.kernels.cpu.memory import address_of, floats, inline, int32s, int64s, prefetch, prefetch_span
 from forerec.kernels.cpu.vector import BITS, ONE, ZERO, load, multiply_add, over_columns, splat, store, total
 from forerec.kernels.jobs import BAGS, FP32, Jobs
+from forerec.specs import QUANTISED_HEADER
 
 _AHEAD = 16  # Rows between asking memory for one and using it.
 
@@ -35,6 +36,9 @@ def _pool_kernel(form: int) -> Kernel:
 
     def make(lanes: int) -> Any:
         lines = max(1, lanes * bits // 512)
+        end_of_codes = (
+            QUANTISED_HEADER + lanes * bits // 8 - 1 if bits <= 8 else 0
+        )  # Such rows straddle lines.
 
         def block(
             column: int, low: int, high: int, end: int, source: int, stride: int, index: int, weights: int,
@@ -47,6 +51,8 @@ def _pool_kernel(form: int) -> Kernel:
                     row, ahead = int64s(index)[j], int64s(index)[min(j + _AHEAD, end - 1)]
                 for line in range(lines):
                     prefetch(source + ahead * stride + column * bits // 8 + 64 * line)
+                if end_of_codes:
+                    prefetch(source + ahead * stride + column * bits // 8 + end_of_codes)
                 weight = splat(floats(weights)[j] if weights else ONE, lanes)
                 sums = multiply_add(weight, load(form, source + row * stride, column, lanes), sums)
             if divisor != ONE:

@@ -117,12 +117,12 @@ def _update_kernel(rule: Rule | None, form: int) -> Kernel:
             np.float32(job.eps),
         )
         rest1, rest2 = np.float32(1 - job.beta1), np.float32(1 - job.beta2)
-        gradient = stack(4 * width)
+        gradient, stride = stack(4 * width), job.weight_stride
         shared = (starts[last], sources, scales, np.float32(factor), gradient)
         for u in range(first, last):
             if not measure:
                 ahead = slots[min(u + _ROWS_AHEAD, last - 1)]
-                prefetch_span(weights + ahead * width * size, width * size)
+                prefetch_span(weights + ahead * stride, width * size)
                 if rowwise:
                     prefetch(state0 + 4 * ahead)
                 if matrices >= 1:
@@ -141,7 +141,7 @@ def _update_kernel(rule: Rule | None, form: int) -> Kernel:
                 floats(state0)[slots[u]] = running
                 rate = lr / (np.sqrt(running) + eps)
             key = 0 if form == FP32 else mix(job.noise, job.row_start + rows[u] * job.row_step)
-            places = (gradient, weights + at * size, state0 + at * 4, state1 + at * 4)
+            places = (gradient, weights + slots[u] * stride, state0 + at * 4, state1 + at * 4)
             apply(width, places + (rate, eps, rest1, rest2, key, job.column))  # noqa: RUF005
 
     return Kernel(update, UPDATE, f"_{rule}_{form}")

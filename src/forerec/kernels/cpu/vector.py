@@ -9,11 +9,12 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from forerec.kernels.cpu.memory import INT, LONG, call, inline
-from forerec.kernels.jobs import BF16, FP32
+from forerec.kernels.cpu.memory import BYTE, INT, LONG, call, inline
+from forerec.kernels.jobs import BF16, FORMATS, FP16, FP32, INT8
+from forerec.specs import QUANTISED_HEADER
 
 FLOAT, SHORT = ir.FloatType(), ir.IntType(16)
-BITS = {FP32: 32, BF16: 16}  # Of one stored value.
+BITS = {form: data_type.bits for data_type, form in FORMATS.items()}  # Of one stored value.
 ZERO, ONE = np.float32(0), np.float32(1)
 
 constant = intrinsic(prefer_literal=True)  # For operations whose lanes or format must be known to compile.
@@ -104,6 +105,31 @@ def _noise(builder: Any, key: Any, column: Any, lanes: int) -> Any:
     return folded(builder.mul(folded(x, 15), _words(0x735A2D97, lanes)), 15)
 
 
+def _load(builder: Any, form: int, row: Any, column: Any, lanes: int) -> Any:
+    floats, words = ir.VectorType(FLOAT, lanes), ir.VectorType(INT, lanes)
+    if form == FP32:
+        return builder.load(_at(builder, row, column, FLOAT, lanes), align=4)
+    if form == FP16:
+        return builder.fpext(builder.load(_at(builder, row, column, ir.HalfType(), lanes), align=2), floats)
+    if form == BF16:
+        halves = builder.zext(builder.load(_at(builder, row, column, SHORT, lanes), align=2), words)
+        return builder.bitcast(builder.shl(halves, _words(16, lanes)), floats)
+    start = builder.add(row, LONG(QUANTISED_HEADER))
+    if form == INT8:
+        codes = builder.zext(builder.load(_at(builder, start, column, BYTE, lanes), align=1), words)
+    else:  # A block of several lanes starts at an even column.
+        pairs = builder.load(
+            _at(builder, start, builder.lshr(column, LONG(1)), BYTE, -(-lanes // 2)), align=1
+        )
+        doubled = builder.shuffle_vector(pairs, pairs, words([lane // 2 for lane in range(lanes)]))
+        odd = _repeat(builder, builder.trunc(builder.shl(builder.and_(column, LONG(1)), LONG(2)), INT), lanes)
+        shifts = odd if lanes == 1 else words([4 * (lane % 2) for lane in range(lanes)])
+        codes = builder.and_(builder.lshr(builder.zext(doubled, words), shifts), _words(15, lanes))
+    header = builder.load(_at(builder, row, LONG(0), FLOAT, 2), align=1)
+    scale, bias = (_repeat(builder, builder.extract_element(header, INT(at)), lanes) for at in (0, 1))
+    return call(builder, f"llvm.fmuladd.v{lanes}f32", floats, builder.sitofp(codes, floats), scale, bias)
+
+
 @constant
 def splat(typing: Any, value: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
@@ -118,11 +144,7 @@ def load(typing: Any, form: Any, row: Any, column: Any, lanes: Any) -> Any:
     count = lanes.literal_value
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        if form.literal_value == FP32:
-            return builder.load(_at(builder, given[1], given[2], FLOAT, count), align=4)
-        halves = builder.load(_at(builder, given[1], given[2], SHORT, count), align=2)
-        words = builder.shl(builder.zext(halves, ir.VectorType(INT, count)), _words(16, count))
-        return builder.bitcast(words, ir.VectorType(FLOAT, count))
+        return _load(builder, form.literal_value, given[1], given[2], count)
 
     return Vector(count)(form, numba.int64, numba.int64, lanes), generate
 

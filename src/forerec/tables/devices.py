@@ -1,0 +1,139 @@
+"""Shards a model over several devices of one process, for inference."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import nn
+
+from forerec.errors import InputError, PlanError, UsageError
+from forerec.exchange import DataPath, Layout
+from forerec.planner import Plan
+from forerec.specs import Shard, TableSpec
+from forerec.storage import Part, ResidentStore, SparseStore, Store, StoredRows, stored_as, take_columns
+from forerec.tables.collection import Collection
+from forerec.tables.model import dense_tensors, named_collections, named_tables, table_specs
+from forerec.tables.planning import check_plan
+from forerec.tables.quantizing import copy_around
+
+
+class DeviceReplicas(nn.Module):
+    """A replica of the dense layers on each device, all sharing one copy of the tables.
+
+    Calling it calls the first replica. Each replica takes inputs on its own device, from any thread.
+    `shards` has each table's shards with their matrices, or None for one that is read row by row.
+    """
+
+    def __init__(
+        self,
+        replicas: list[nn.Module],
+        devices: list[torch.device],
+        shards: dict[str, list[tuple[Shard, torch.Tensor | None]]],
+    ) -> None:
+        super().__init__()
+        self.replicas, self.devices, self.shards = nn.ModuleList(replicas), devices, shards
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.replicas[0](*args, **kwargs)
+
+
+def parse_devices(devices: Sequence[torch.device | str]) -> list[torch.device]:
+    """Only an accelerator keeps its index: "cpu" twice means two workers on the one CPU."""
+    if isinstance(devices, str) or not devices:
+        raise InputError(f'devices must be a list such as ["cuda:0", "cuda:1"] or ["cpu"], not {devices!r}')
+    try:
+        parsed = [torch.device(device) for device in devices]
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"{list(devices)} are not all devices: {error}") from None
+    if len({device.type for device in parsed}) > 1:
+        raise InputError(f"the devices {list(devices)} must all be of one type")
+    return [torch.device(d.type, None if d.type in ("cpu", "meta") else d.index or 0) for d in parsed]
+
+
+def spread(
+    model: nn.Module,
+    plan: Plan,
+    devices: Sequence[torch.device | str],
+    read: Callable[[str], StoredRows] | None = None,
+) -> DeviceReplicas:
+    """Leaves `model` as it is. `read(key)` gives a table's rows in place of the model's own weights.
+
+    On the CPU a shard is a view of those rows wherever it can be, so a mapped file stays mapped.
+    """
+    check_plan(model, plan)
+    targets, specs, tables = parse_devices(devices), table_specs(model), named_tables(model)
+    on_meta = targets[0].type == "meta"
+    if len(targets) != plan.topology.world_size or targets[0].type not in ("meta", plan.topology.device_type):
+        raise PlanError(
+            f"the plan is for {plan.topology.world_size} {plan.topology.device_type} devices, not for {list(devices)}"
+        )
+    empty = [name for name, tensor in dense_tensors(model).items() if tensor.is_meta]
+    empty += [key for key, table in tables.items() if read is None and table.weight.is_meta]
+    if empty and not on_meta:
+        raise UsageError(f"the weights of {empty} were never loaded: they are still on the meta device")
+
+    def rows_of(spec: TableSpec) -> StoredRows:
+        if on_meta:
+            columns, dtype = stored_as(spec.data_type, spec.width)
+            return StoredRows(torch.empty(spec.rows, columns, dtype=dtype, device="meta"))
+        return read(spec.key) if read else StoredRows(tables[spec.key].weight.detach())
+
+    sources = {spec.key: rows_of(spec) for spec in specs}
+    placed = [(spec, shard) for spec in specs for shard in plan.placements[spec.key].shards]
+    with ThreadPoolExecutor(len(targets)) as pool:
+        found = pool.map(lambda each: _matrix(*each, sources[each[0].key], targets[each[1].rank]), placed)
+        matrices = {shard: matrix for (_, shard), matrix in zip(placed, found, strict=True)}
+
+    twins: list[dict[Collection, Collection]] = [{} for _ in targets]
+    for path, collection in named_collections(model).items():
+        own = [dataclasses.replace(table.spec, collection=path) for table in collection.tables]
+        peers: list[DataPath] = []
+        for rank, device in enumerate(targets):
+            twin = twins[rank][collection] = collection.meta_twin([spec.data_type for spec in own])
+            for table, spec in zip(twin.tables, own, strict=True):
+                table.hand_over(spec, plan.placements[spec.key], device)
+            if not on_meta:
+                layout = Layout(own, [table.placement for table in twin.tables], rank, len(targets))
+                parts = [Part(shard, tables[shard.table].first) for _, _, shard in layout.held[rank]]
+                peers.append(
+                    twin.install(DataPath(layout, _stores(parts, device, matrices, sources), device))
+                )
+                peers[-1].peers = peers
+    replicas = [_replica(model, twins[rank], device) for rank, device in enumerate(targets)]
+    shards = {
+        spec.key: [(each, matrices[each]) for each in plan.placements[spec.key].shards] for spec in specs
+    }
+    return DeviceReplicas(replicas, targets, shards)
+
+
+def _matrix(spec: TableSpec, shard: Shard, source: StoredRows, device: torch.device) -> torch.Tensor | None:
+    if source.ids is not None or (shard.tier != "device" and device.type not in ("cpu", "meta")):
+        return None
+    rows = source.matrix[shard.rows.start : shard.rows.stop : shard.rows.step]
+    return take_columns(rows, spec.data_type, spec.width, shard.columns).to(device)
+
+
+def _stores(
+    parts: list[Part], device: torch.device, matrices: dict[Shard, Any], sources: dict[str, StoredRows]
+) -> list[Store]:
+    stores: list[Store] = []
+    for by_row, group in itertools.groupby(parts, lambda part: matrices[part.shard] is None):
+        alike = list(group)
+        if by_row:
+            stores.append(SparseStore(alike, device, [sources[part.shard.table] for part in alike]))
+        else:
+            stores.append(ResidentStore(alike, device, [matrices[part.shard] for part in alike].copy))
+    return stores
+
+
+def _replica(model: nn.Module, twins: dict[Collection, Collection], device: torch.device) -> nn.Module:
+    moved: dict[int, Any] = {}
+    for tensor in dense_tensors(model).values():
+        there = tensor.detach().to(device)
+        moved[id(tensor)] = (
+            nn.Parameter(there, requires_grad=False) if isinstance(tensor, nn.Parameter) else there
+        )
+    return copy_around(model, twins, moved).requires_grad_(False).eval()

@@ -1,0 +1,71 @@
+"""Copies of a model whose tables are quantised for inference."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from forerec.errors import InputError, UsageError
+from forerec.specs import DataType
+from forerec.storage import RowBlock
+from forerec.tables.collection import Collection
+from forerec.tables.model import communicator_of, named_collections, table_specs, unwrap
+from forerec.tables.table import Table
+
+PRECISIONS = {"fp32": DataType.FP32, "fp16": DataType.FP16, "int8": DataType.INT8, "int4": DataType.INT4}
+_BLOCK_BYTES = 16 << 20
+
+
+def quantize(model: nn.Module, precision: str | Mapping[str, str]) -> nn.Module:
+    """A copy of the model for inference, with tables in "fp16", "int8" or "int4", row by row.
+
+    A mapping gives the precision by table name or key; tables that it leaves out keep their type. The copy
+    is unsharded, frozen and in eval mode. A model on the meta device gives one on the meta device.
+    """
+    if communicator_of(model) is not None:
+        raise UsageError("quantize needs every row in one process: save the model, and load it in one")
+    types = iter(data_types(model, precision).values())
+    twins = {c: c.meta_twin([next(types) for _ in c.tables]) for c in named_collections(model).values()}
+    for collection, twin in twins.items():
+        if collection.device.type != "meta":
+            for table in twin.tables:
+                table.weight = nn.Parameter(table.new_weights(collection.device), requires_grad=False)
+            for source, table in zip(collection.tables, twin.tables, strict=True):
+                _copy_rows(source, table)
+    return copy_around(unwrap(model), twins, {}).requires_grad_(False).eval()
+
+
+def data_types(model: nn.Module, precision: str | Mapping[str, str]) -> dict[str, DataType]:
+    """The type that a `precision` argument means for each table, by key."""
+    specs = table_specs(model)
+    wanted = dict(precision) if isinstance(precision, Mapping) else {spec.key: precision for spec in specs}
+    if unknown := wanted.keys() - {name for spec in specs for name in (spec.name, spec.key)}:
+        raise InputError(f"the model has no tables {sorted(unknown)}: it has {[spec.key for spec in specs]}")
+    for name in wanted.values():
+        if not isinstance(name, str) or name not in PRECISIONS:
+            raise InputError(f"the precision must be one of {', '.join(PRECISIONS)}, not {name!r}")
+    return {s.key: PRECISIONS.get(wanted.get(s.key) or wanted.get(s.name, ""), s.data_type) for s in specs}
+
+
+def copy_around(model: nn.Module, twins: Mapping[Collection, Collection], memo: dict[int, Any]) -> nn.Module:
+    """A deep copy with these collections in place of the model's own. `memo` names other replacements."""
+    for collection, twin in twins.items():
+        pairs = zip(collection.modules(), twin.modules(), strict=True)
+        memo.update((id(old), new) for old, new in pairs)
+    return copy.deepcopy(model, memo)
+
+
+def _copy_rows(source: Table, target: Table) -> None:
+    """Rows that the source never wrote already hold their first values."""
+    spec = source.spec
+    if len(source.placement.column_groups) == 1:
+        for block in source.read_blocks(_BLOCK_BYTES):
+            target.write_block(RowBlock(block.rows, block.columns, block.weight, {}))
+        return
+    rows = torch.arange(spec.rows, device="cpu")  # A row's scale depends on all its columns.
+    whole = source.first_values(rows)
+    for block in source.read_blocks(_BLOCK_BYTES):
+        whole[block.rows, block.columns.start : block.columns.stop] = block.weight
+    target.write_block(RowBlock(rows, range(spec.width), whole, {}))
