@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks import dlrm, from_file, tables
+from benchmarks import beyond, dlrm, from_file, planner, tables
 from benchmarks.harness import Options
 from benchmarks.results import as_table, machine
 from benchmarks.sides import BenchmarkError
@@ -19,6 +19,9 @@ BENCHMARKS = {
     "dlrm": (dlrm.dlrm, dlrm.CASES),
     "ranks": (dlrm.ranks, dlrm.RANK_CASES),
     "file": (from_file.from_file, from_file.CASES),
+    "planner": (planner.planner, planner.CASES),
+    "beyond": (beyond.beyond, beyond.CASES),
+    "misses": (beyond.misses, beyond.MISS_CASES),
 }
 
 

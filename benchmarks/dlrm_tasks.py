@@ -26,7 +26,7 @@ class Layers:
     top: tuple[int, ...]  # Before the one output.
 
 
-def _fill_dense(parameters: Iterable[torch.Tensor]) -> None:
+def fill_dense(parameters: Iterable[torch.Tensor]) -> None:
     """First weights that depend only on the shape, since the libraries name and order layers differently."""
     for parameter in parameters:
         if not parameter.is_meta:
@@ -77,7 +77,7 @@ class ForerecDlrm(_Dlrm):
         super().__init__(workload, fr.KeyedJaggedTensor)
         tables = filled_tables(workload)
         self.model = models.DLRM(tables, dense_features=DENSE_FEATURES, bottom=layers.bottom, top=layers.top)
-        _fill_dense(fr.dense_parameters(self.model))
+        fill_dense(fr.dense_parameters(self.model))
         if self.ranks > 1:
             self.model = fr.shard(self.model, self._plan(exchange))
         self.optimizers = [
@@ -122,7 +122,7 @@ class TorchrecDlrm(_Dlrm):
         tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
         _apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": TABLE_RATE, "eps": EPS})
         model = DLRM(tables, DENSE_FEATURES, list(layers.bottom), [*layers.top, 1], dense_device=cpu)
-        _fill_dense(model.parameters())
+        fill_dense(model.parameters())
         dense = [parameter for parameter in model.parameters() if not parameter.is_meta]
         # Consecutive tables share a rank, so that neither ids nor outputs need permuting.
         owners = {

@@ -6,7 +6,16 @@ from torch import nn
 
 import forerec as fr
 from tests.ranks.reference import RowWiseAdagrad
-from tests.support.tables import OPTIMIZERS, features, loss_of, one_table, random_features, train, weights_of
+from tests.support.tables import (
+    OPTIMIZERS,
+    features,
+    loss_of,
+    one_table,
+    placed,
+    random_features,
+    train,
+    weights_of,
+)
 
 PLAIN = {
     "sgd": lambda weights: torch.optim.SGD(weights, 0.1),
@@ -77,6 +86,22 @@ def test_two_micro_batches_that_share_an_id_equal_the_joined_batch(rule):
     torch.testing.assert_close(
         (weights_of(apart), state_of(apart)), (weights_of(joined), state_of(joined)), rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("data_type", [fr.DataType.FP32, fr.DataType.BF16])
+def test_state_dicts_carry_unsharded_training_over_and_refuse_what_they_cannot(data_type):
+    first, second = (one_table(seed=seed, data_type=data_type) for seed in range(2))
+    optimizers, batch = (fr.optim.Adam(first, 0.1), fr.optim.Adam(second, 0.5)), random_features(0, {"x": 10})
+    train(first, optimizers[0], [batch])
+    second.load_state_dict(first.state_dict())
+    optimizers[1].load_state_dict(optimizers[0].state_dict())
+    for model, optimizer in zip((first, second), optimizers, strict=True):
+        train(model, optimizer, [batch])
+    assert torch.equal(weights_of(first), weights_of(second))
+    with pytest.raises(fr.InputError, match="exp_avg"):
+        fr.optim.Adagrad(second).load_state_dict(optimizers[0].state_dict())
+    with pytest.raises(fr.UsageError, match=r"forerec\.save"):
+        fr.optim.SGD(placed(one_table(), sharding="grid")).state_dict()
 
 
 def two_tables():

@@ -120,13 +120,16 @@ def test_an_early_lookup_is_redone_after_a_stock_optimizers_step():
 )
 def test_work_done_ahead_is_not_done_again(monkeypatch, schedule, on_loop):
     calls = []
-    for kind, name in ((call.Route, "send"), (call.Lookup, "answer")):
 
-        def spy(*arguments, original=getattr(kind, name)):
+    def spying(original):
+        def method(*arguments):
             calls.append(threading.current_thread() is threading.main_thread())
             original(*arguments)
 
-        monkeypatch.setattr(kind, name, spy)
+        return method
+
+    monkeypatch.setattr(call.Route, "send", spying(call.Route.send))
+    monkeypatch.setattr(call.Lookup, "answer", spying(call.Lookup.answer))
     model, optimizer = cached()
     train(model, optimizer, fr.prefetch(model, BATCHES, schedule=schedule))
     assert (len(calls), sum(calls)) == (20, 10 * on_loop)
@@ -281,9 +284,13 @@ def test_a_wait_is_charged_to_the_stage_that_caused_it():
     assert max(batches.stats.stages.items(), key=lambda entry: entry[1].stalled_seconds)[0] == "slow"
 
 
-def test_stages_show_in_the_profiler():
+@pytest.mark.parametrize("all_threads", [False, True])
+def test_stages_show_in_the_profiler(all_threads):
     model, optimizer = cached()
-    every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)
-    with torch.profiler.profile(experimental_config=every_thread) as profile:
+    config = torch.profiler._ExperimentalConfig(profile_all_threads=all_threads)
+    with torch.profiler.profile(experimental_config=config) as profile:
         train(model, optimizer, fr.prefetch(model, BATCHES))
-    assert {"forerec.load", "forerec.route", "forerec.prefetch"} <= {event.name for event in profile.events()}
+    names = collections.Counter(event.name for event in profile.events())
+    for stage in ("load", "route", "prefetch"):
+        assert names[f"forerec.{stage}, queued to done"] >= len(BATCHES)
+        assert (names[f"forerec.{stage}"] >= len(BATCHES)) == all_threads

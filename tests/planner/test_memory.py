@@ -43,7 +43,7 @@ def bytes_held(*roots):
     return total
 
 
-def estimated_and_held(group, rule, constraint):
+def estimated_and_held(group, rule, constraint, folder=None):
     world_size, rank = (1, 0) if group is None else (group.size(), group.rank())
     configs = [
         EmbeddingBagConfig(rows, width, f"t{width}", data_type, [f"t{width}"])
@@ -53,7 +53,7 @@ def estimated_and_held(group, rule, constraint):
     chosen = plan(
         tables, Topology(world_size), {config.name: constraint for config in configs}, optimizer=rule
     )
-    model = shard(tables, chosen, group)
+    model = shard(tables, chosen, group, folder)
     optimizer = OPTIMIZERS[rule](model, lr=0.1) if rule else None
     return chosen.estimates[rank].device_bytes, bytes_held(model, optimizer)
 
@@ -63,6 +63,12 @@ def test_estimated_memory_is_within_a_tenth_in_one_process(rule):
     for constraint in (Constraint(), Constraint("grid")):
         estimated, held = estimated_and_held(None, rule, constraint)
         assert estimated == pytest.approx(held, rel=0.1)
+
+
+@pytest.mark.parametrize("rule", ["sgd", "adam"])
+def test_a_caches_estimated_memory_is_within_a_tenth(tmp_path, rule):
+    estimated, held = estimated_and_held(None, rule, Constraint(tier="disk", cache_rows=9000), tmp_path)
+    assert estimated == pytest.approx(held, rel=0.1)
 
 
 @pytest.mark.parametrize(

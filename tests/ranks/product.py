@@ -1,10 +1,16 @@
 """A scenario on forerec's ranks, and its comparison with the reference."""
 
+import random
+import tempfile
+import time
+from unittest import mock
+
 import torch
 from torch import nn
 
 import forerec as fr
 from forerec.checkpoint import full_state_dict
+from forerec.pipeline.executor import Executor
 from forerec.specs import state_widths
 from forerec.tables import named_tables
 from forerec.tables.planning import plan
@@ -52,7 +58,13 @@ def build(group, scenario):
     torch.manual_seed(scenario.seed + 1000 * rank_of(group))  # Only rank 0's may count.
     model = Model(scenario)
     if group is not None:
-        model = shard_as(group, model, scenario.constraints(), wire_dtype=scenario.wire_dtype)
+        model = shard_as(
+            group,
+            model,
+            scenario.constraints(),
+            wire_dtype=scenario.wire_dtype,
+            storage_dir=tempfile.gettempdir(),
+        )
     return model, [OPTIMIZERS[scenario.rule](model), dense_optimizer(fr.dense_parameters(model))]
 
 
@@ -87,10 +99,25 @@ def snapshot(model, optimizers):
     }
 
 
+def random_delays(seed):
+    """Hold up tasks on every lane, the loop's own too."""
+    rng, run = random.Random(seed), Executor._run
+
+    def delayed(*arguments):
+        time.sleep(rng.choice([0, 0, 0, 0.001, 0.004]))
+        run(*arguments)
+
+    return mock.patch.object(Executor, "_run", delayed)
+
+
 def train(group, scenario):
     model, optimizers = build(group, scenario)
     start = full_state_dict(model)
-    history = fit(scenario, model, optimizers, local_batches(group, scenario))
+    batches = local_batches(group, scenario)
+    if scenario.schedule is not None:
+        batches = fr.prefetch(model, batches, scenario.depth, scenario.schedule)
+    with random_delays(scenario.seed + rank_of(group)):
+        history = fit(scenario, model, optimizers, batches)
     return {"start": start, **history, **snapshot(model, optimizers)}
 
 

@@ -17,6 +17,7 @@ from forerec.specs import EmbeddingBagConfig, EmbeddingConfig, PoolingType
 
 SHARDINGS = ("table", "row", "column", "grid", "replicated")
 EXCHANGES = ("rows", "pooled")
+TIERS = ("device", "host", "disk")
 POOLINGS = ("sum", "mean", "weighted", "sequence")
 RULES = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 # Table "a" has two features, and feature "z" two tables. "d" has fewer rows and columns than ranks.
@@ -43,6 +44,10 @@ class Scenario:
     local_sizes: tuple[int, ...] | None = None  # By default uneven, and at times zero.
     empty_rank: int | None = None  # This rank's bags are all empty.
     ranks: tuple[int, ...] | None = None  # The ranks that may hold shards.
+    tier: str = "device"  # Or "mixed".
+    cache_rows: int = 4
+    schedule: str | None = None  # With one, every lane is delayed at random.
+    depth: int = 2
 
     def random(self, *purpose):
         return np.random.default_rng([self.seed, *purpose])
@@ -50,7 +55,6 @@ class Scenario:
     def configs(self):
         rng = self.random(0)
         rows = {"a": rng.integers(20, 60), "b": rng.integers(9, 15), "c": rng.integers(15, 300), "d": 3}
-        # Each width of a shard compiles kernels of its own, and these split into few.
         widths = dict(zip("abc", rng.permutation([4, 6, 12]), strict=True), d=2)
         configs = []
         for name, features in FEATURES.items():
@@ -76,9 +80,9 @@ class Scenario:
             exchange = str(rng.choice(EXCHANGES)) if self.exchange == "mixed" else self.exchange
             if sharding == "replicated" or self.pooling == "sequence":
                 exchange = "rows"
-            constraints[name] = Constraint(
-                sharding=sharding, exchange=exchange, tier="device", ranks=self.ranks
-            )
+            tier = str(self.random(3, ord(name)).choice(TIERS)) if self.tier == "mixed" else self.tier
+            cache_rows = None if tier == "device" else self.cache_rows
+            constraints[name] = Constraint(sharding, tier, cache_rows, exchange, self.ranks)
         return constraints
 
     def batches(self):

@@ -6,9 +6,14 @@ import random
 import pytest
 
 from tests.ranks.product import check
-from tests.ranks.scenario import EXCHANGES, POOLINGS, RULES, SHARDINGS, Scenario
+from tests.ranks.scenario import EXCHANGES, POOLINGS, RULES, SHARDINGS, TIERS, Scenario
 
 CROSSED = {"sharding": (*SHARDINGS, "mixed"), "exchange": EXCHANGES, "pooling": POOLINGS, "rule": RULES}
+PIPELINED = {
+    "tier": (*TIERS, "mixed"),
+    "schedule": ("sync", "route", "prefetch", "early-lookup"),
+    "cache_rows": (2, 12, 500),
+}
 DRAWN = {
     "world_size": (1, 2, 2, 3, 3, 4, 4),
     "accumulation": (1, 2),
@@ -35,4 +40,17 @@ def scenarios():
 
 @pytest.mark.parametrize("scenario", list(scenarios()))
 def test_sharded_training_equals_plain_pytorch_in_weights_and_optimizer_state(ranks, scenario):
+    check(ranks, scenario)
+
+
+def pipelined_scenarios():
+    for seed, values in enumerate(itertools.product(*PIPELINED.values()), 1000):
+        axes, rng = dict(zip(PIPELINED, values, strict=True)), random.Random(seed)
+        drawn = {"depth": (0, 1, 2, 5), "pooling": POOLINGS, "rule": RULES, **DRAWN}
+        axes |= {name: rng.choice(choices) for name, choices in drawn.items()}
+        yield pytest.param(Scenario(seed=seed, steps=4, **axes), id="-".join(map(str, axes.values())))
+
+
+@pytest.mark.parametrize("scenario", list(pipelined_scenarios()))
+def test_no_tier_cache_size_depth_or_schedule_changes_the_result(ranks, scenario):
     check(ranks, scenario)

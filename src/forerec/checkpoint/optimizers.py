@@ -34,6 +34,10 @@ def cover_tables(optimizers: list[Optimizer]) -> bool:
     return any(isinstance(optimizer, TableOptimizer) for optimizer in optimizers)
 
 
+def _packed(optimizer: Optimizer) -> Record:
+    return optimizer.settings_dict() if isinstance(optimizer, TableOptimizer) else optimizer.state_dict()
+
+
 def _kind(optimizer: Optimizer) -> str:
     return ("forerec.optim." if isinstance(optimizer, TableOptimizer) else "") + type(optimizer).__name__
 
@@ -54,7 +58,7 @@ def _members(optimizer: Optimizer, packed: Record, model: nn.Module) -> list[dic
 
 def record(optimizer: Optimizer, model: nn.Module, tensors: dict[str, torch.Tensor]) -> Record:
     """Describe the optimizer in JSON. Its tensors are added to `tensors`."""
-    packed = optimizer.state_dict()
+    packed = _packed(optimizer)
     groups, state = [], {}
     for group, members in zip(packed["param_groups"], _members(optimizer, packed, model), strict=True):
         options = {key: value for key, value in group.items() if key not in _MEMBERS}
@@ -69,7 +73,7 @@ def record(optimizer: Optimizer, model: nn.Module, tensors: dict[str, torch.Tens
 def match(optimizer: Optimizer, model: nn.Module, records: list[Record]) -> Record:
     """The record of the same kind of optimizer over the same parameter groups, in whatever order."""
     kind = _kind(optimizer)
-    groups = sorted(sorted(members) for members in _members(optimizer, optimizer.state_dict(), model))
+    groups = sorted(sorted(members) for members in _members(optimizer, _packed(optimizer), model))
     for saved in records:
         if saved["kind"] == kind and sorted(group["parameters"] for group in saved["groups"]) == groups:
             for name, state in saved["state"].items():
@@ -104,7 +108,7 @@ def tensor_names(value: Any) -> list[str]:
 def restore(
     optimizer: Optimizer, model: nn.Module, saved: Record, tensors: Mapping[str, torch.Tensor]
 ) -> None:
-    packed = optimizer.state_dict()
+    packed = _packed(optimizer)
     options = {tuple(group["parameters"]): group["options"] for group in saved["groups"]}
     groups, state = [], {}
     for group, members in zip(packed["param_groups"], _members(optimizer, packed, model), strict=True):
@@ -112,7 +116,10 @@ def restore(
         groups.append(_decode(options[tuple(sorted(members))], tensors) | own)
         for name in members.keys() & saved["state"].keys():
             state[members[name]] = _decode(saved["state"][name]["values"], tensors)
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    load = (
+        optimizer.load_settings_dict if isinstance(optimizer, TableOptimizer) else optimizer.load_state_dict
+    )
+    load({"state": state, "param_groups": groups})
 
 
 def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:

@@ -31,7 +31,7 @@ class Contribution:
 
 @dataclass
 class Summed:
-    """Row u's gradient is `factor` times the sum, over its run, of scales[j] times the vector at sources[j]."""
+    """Row u's gradient is `factor` times the sum, over its run, of scales[j] * the vector at sources[j]."""
 
     groups: Groups
     sources: torch.Tensor

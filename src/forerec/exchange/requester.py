@@ -134,7 +134,7 @@ class Requester:
         )
 
     def gradient_message(self, gradients: Vectors) -> Message:
-        """For each piece its bags' gradients or, with the `rows` exchange, each unique row's summed gradient."""
+        """For each piece its bags' gradients or, with the `rows` exchange, its unique rows' sums."""
         layout, groups, pieces, kernels = self._layout, self._groups, self._layout.pieces, self._kernels
         by_rows = ~layout.pooled
         lookups = self._bag_jobs(gradients, by_rows)

@@ -29,7 +29,7 @@ def section_sizes(counts: Ints, pooled: Ints, weighted: bool) -> Ints:
 
 
 def lay_out(sizes: Ints, first: Ints, lead: Ints | int = 0, align: int = 64) -> tuple[Ints, Ints]:
-    """Where each part starts, and each rank's bytes. Rank r has `lead`, then parts first[r] to first[r + 1]."""
+    """Where each part starts, and each rank's bytes. Rank r has `lead`, then parts from first[r]."""
     starts = starts_of((sizes.ravel() + (align - 1)) & -align)
     leads = np.broadcast_to(lead, len(first) - 1)
     return starts[:-1] + leads.cumsum().repeat(np.diff(first)), np.diff(starts[first]) + leads

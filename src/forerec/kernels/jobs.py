@@ -41,7 +41,8 @@ BAGS = _record(
 # The unique rows `first` to `last` of a `Groups`, all of one shard. Row u sits in slot slots[u - first] of
 # `weights` and of the two state matrices. Its id in the table is row_start + rows[u] * row_step.
 UPDATE = _record(
-    "first last slots width format weights weight_stride state0 state1 row_start row_step column full_width noise",
+    "first last slots width format weights weight_stride state0 state1 "
+    "row_start row_step column full_width noise",
     "lr eps beta1 beta2",
 )
 

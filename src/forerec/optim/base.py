@@ -98,12 +98,44 @@ class TableOptimizer(torch.optim.Optimizer):
         for collection in self._collections:
             collection.drop_cleared_gradients()
 
-    def state_dict(self) -> dict[str, Any]:
+    def settings_dict(self) -> dict[str, Any]:
+        """A state dict without the rows' state, which checkpoints stream with the rows."""
         return {"state": {}, "param_groups": [{**g, "params": [n]} for n, g in enumerate(self.param_groups)]}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+    def load_settings_dict(self, packed: dict[str, Any]) -> None:
+        for group, saved in zip(self.param_groups, packed["param_groups"], strict=True):
             group.update(saved, params=group["params"], name=group["name"])
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, for unsharded tables. `forerec.save` stores any."""
+        if any(collection.sharded for collection in self._collections):
+            raise UsageError("a state dict cannot hold the state of sharded tables: use forerec.save")
+        states = [
+            {
+                "step": table.steps,
+                "seed": table.seed,
+                **collection.data_path().owner.stores[0].matrices(part)[1],
+            }
+            for collection in self._collections
+            for part, table in enumerate(collection.tables)
+        ]
+        return {**self.settings_dict(), "state": dict(enumerate(states))}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        own, given = self.state_dict()["state"], state_dict["state"]
+        if _shapes(given) != _shapes(own):
+            raise InputError(f"{self._title} has the state {_shapes(own)}, not {_shapes(given)}")
+        self.load_settings_dict(state_dict)
+        for number, table in enumerate(self._tables.values()):
+            table.steps, table.first.seed = int(given[number]["step"]), int(given[number]["seed"])
+            for name in own[number].keys() - {"step", "seed"}:
+                own[number][name].copy_(given[number][name])
+
+
+def _shapes(states: dict[int, dict[str, Any]]) -> dict[int, dict[str, list[int]]]:
+    return {
+        n: {name: list(getattr(v, "shape", ())) for name, v in state.items()} for n, state in states.items()
+    }
 
 
 def _noise(table: Table) -> int:

@@ -87,7 +87,8 @@ class LossScaler:
             0 < init_scale < math.inf and 0 < backoff_factor < 1 < growth_factor and growth_interval >= 1
         ):
             raise InputError(
-                "a LossScaler needs init_scale > 0, 0 < backoff_factor < 1 < growth_factor and growth_interval >= 1"
+                "a LossScaler needs init_scale > 0, 0 < backoff_factor < 1 < growth_factor "
+                "and growth_interval >= 1"
             )
         self._scale, self._good_steps = init_scale, 0
         self._growth, self._backoff, self._interval = growth_factor, backoff_factor, growth_interval

@@ -19,6 +19,7 @@ class Task:
     event: Any = None
     done: bool = False
     urgent: bool = False  # The loop or a collective depends on it, so it must not wait for cache room.
+    profiled: Any = None
     began: float = 0.0
     ended: float = 0.0
 
@@ -30,7 +31,7 @@ class Resource:
 
 
 class Executor:
-    """Tasks are submitted by one thread, in the schedule's order, and wait only for earlier ones: no deadlock."""
+    """One thread submits tasks, in the schedule's order. They wait only for earlier ones: no deadlock."""
 
     def __init__(self, lanes: Lanes, timeline: Timeline) -> None:
         self._lanes, self._timeline = lanes, timeline
@@ -54,6 +55,7 @@ class Executor:
             resource.readers[task.lane] = task
         for resource in writes:
             resource.writer, resource.readers = task, {}
+        self._timeline.queued(task)
         inline = task.lane == COMPUTE
         awaited = _hurry(task.needs) if inline or collective else []
         lane, start = (

@@ -13,7 +13,7 @@ _PATIENCE = 5.0  # Seconds that closing waits for a lane which is stuck in a loa
 
 class Lane(Protocol):
     def submit(self, waits: Sequence[Any], work: Callable[[], None]) -> Any:
-        """Run `work`, which does not raise, after this lane's earlier work and these events. Gives its event."""
+        """Run `work`, which does not raise, after earlier work and these events. Gives its event."""
 
 
 class Lanes(Protocol):

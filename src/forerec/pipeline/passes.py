@@ -19,7 +19,7 @@ from forerec.tables import Collection
 
 
 class Pass:
-    """The loop takes part as three tasks on its own lane: the hand-over of a batch, forward, and each update."""
+    """The loop takes part as tasks on its own lane: the hand-over of a batch, forward, and each update."""
 
     def __init__(
         self,
@@ -118,8 +118,8 @@ class Pass:
         for each in () if item.ended else item.prepared:
             if each.features_changed():
                 raise UsageError(
-                    f"batch {item.number} was changed in place while it waited for its turn: with look-ahead, a "
-                    "loader must make new tensors for every batch"
+                    f"batch {item.number} was changed in place while it waited for its turn: with "
+                    "look-ahead, a loader must make new tensors for every batch"
                 )
             if each.features is not None:
                 each.features._prepared[each.path] = each

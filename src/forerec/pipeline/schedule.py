@@ -86,8 +86,8 @@ class Schedule:
         )
         if self.staleness > 0 and not stale:
             raise InputError(
-                "stage 'lookup' would read the tables before stage 'loop' has written an earlier batch's update. "
-                "List it after the loop with ahead=1, or accept stale rows with stale=True."
+                "stage 'lookup' would read the tables before stage 'loop' has written an earlier batch's "
+                "update. List it after the loop with ahead=1, or accept stale rows with stale=True."
             )
 
     def __repr__(self) -> str:
@@ -117,8 +117,9 @@ class Schedule:
                 f"{resource!r} from the second, which waits for {only_from_reader[0]!r} from the first"
             )
         return InputError(
-            f"stage {reader.name!r} (ahead={reader.ahead}) would read {resource!r} before stage {writer.name!r} "
-            f"(ahead={writer.ahead}) writes it: run the writer further ahead, or equally far and listed first"
+            f"stage {reader.name!r} (ahead={reader.ahead}) would read {resource!r} before stage "
+            f"{writer.name!r} (ahead={writer.ahead}) writes it: run the writer further ahead, "
+            "or equally far and listed first"
         )
 
     def _check_order(self) -> None:

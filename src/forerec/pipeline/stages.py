@@ -42,7 +42,7 @@ class Item:
 
 
 class Stages:
-    """`book` runs on the loop's thread and takes the places of a stage's collectives. Its result runs on a lane."""
+    """`book` takes the places of a stage's collectives, on the loop's thread. Its result runs on a lane."""
 
     def __init__(
         self,

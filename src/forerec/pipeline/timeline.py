@@ -90,6 +90,13 @@ class Timeline:
                     self._file = None
                     file.write(b"]}")
 
+    def queued(self, task: "Task") -> None:
+        """By default torch's profiler sees only the thread that started it, so a range is opened there."""
+        if torch.autograd.profiler._is_profiler_enabled and task.lane != "compute":
+            task.profiled = torch.futures.Future()
+            with torch.profiler.record_function(f"forerec.{task.name}, queued to done") as opened:
+                opened._call_end_callbacks_on_future(task.profiled)
+
     @contextlib.contextmanager
     def span(self, task: "Task") -> Iterator[None]:
         profiled = torch.autograd.profiler._is_profiler_enabled
@@ -101,6 +108,8 @@ class Timeline:
             ):
                 yield
         finally:
+            if task.profiled is not None:
+                task.profiled.set_result(None)
             self.busy(task.name, task.lane, task.batch, task.began)
 
     def busy(self, name: str, lane: str, batch: int, began: float) -> None:

@@ -18,7 +18,7 @@ from forerec.storage.disk import DiskBacking
 from forerec.storage.formats import unpack
 from forerec.storage.store import Part, RowBlock, Store, Usage, Visitor, Window, addresses_of
 
-_SEGMENT_BYTES = (16 << 10, 4 << 20)  # The least and the most. Between them, an eighth of the cache.
+_SEGMENT_BYTES = (16 << 10, 4 << 20)  # The least and the most. Between them, 1/32 of the cache.
 _BATCH_BYTES = 16 << 20  # Of records that are staged at a time.
 
 
@@ -68,7 +68,7 @@ class CachedStore(Store):
         with self._disk_errors(loses_rows=False):
             self._folder.mkdir(parents=True, exist_ok=True)
             return DiskBacking(
-                keys, size, self._folder, int(np.clip(self.capacity * size // 8, *_SEGMENT_BYTES))
+                keys, size, self._folder, int(np.clip(self.capacity * size // 32, *_SEGMENT_BYTES))
             )
 
     @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """How rows are stored: as floats, or quantised row by row.
 
-A quantised row is a float32 scale and a float32 bias, then a code for each value: value = code * scale + bias.
+A quantised row is a float32 scale and bias, then a code for each value: value = code * scale + bias.
 Two 4-bit codes share a byte, the earlier one in its low half.
 """
 
@@ -54,7 +54,7 @@ def unpack(stored: torch.Tensor, data_type: DataType, width: int) -> torch.Tenso
 
 
 def take_columns(stored: torch.Tensor, data_type: DataType, width: int, columns: range) -> torch.Tensor:
-    """Some columns of whole stored rows: a view, unless codes must move next to their row's scale and bias."""
+    """Some columns of whole stored rows: a view, unless codes must move next to their scale and bias."""
     if len(columns) == width:
         return stored
     if not data_type.coded:

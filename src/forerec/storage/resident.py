@@ -64,9 +64,9 @@ class ResidentStore(Store):
             not matrix[0].is_contiguous()
         ):
             raise UsageError(
-                f"table {part.shard.table!r} needs {dtype} weights of shape {shape} on {self.device}, each row "
-                f"in one piece, but has {matrix.dtype} {list(matrix.shape)} on {matrix.device}. A table's "
-                "type is set by its config's data_type, not by Module.to()."
+                f"table {part.shard.table!r} needs {dtype} weights of shape {shape} on {self.device}, "
+                f"each row in one piece, but has {matrix.dtype} {list(matrix.shape)} on {matrix.device}. "
+                "A table's type is set by its config's data_type, not by Module.to()."
             )
 
     def visit(self, rows: torch.Tensor, bounds: Ints, visitor: Visitor, lease: Any, write: bool) -> None:

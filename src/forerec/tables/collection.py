@@ -97,9 +97,8 @@ class Collection(nn.Module):
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), **_unattached(), _modules=dict(self._modules), tables=[])
         for table, data_type in zip(self.tables, data_types, strict=True):
-            config, spec = (
-                dataclasses.replace(each, data_type=data_type) for each in (table.config, table.spec)
-            )
+            config = dataclasses.replace(table.config, data_type=data_type)
+            spec = dataclasses.replace(table.spec, data_type=data_type)
             twin.tables.append(
                 Table(twin, config, spec, torch.device("meta"), table.seed).requires_grad_(False)
             )

@@ -50,7 +50,10 @@ def parse_devices(devices: Sequence[torch.device | str]) -> list[torch.device]:
         raise InputError(f"{list(devices)} are not all devices: {error}") from None
     if len({device.type for device in parsed}) > 1:
         raise InputError(f"the devices {list(devices)} must all be of one type")
-    return [torch.device(d.type, None if d.type in ("cpu", "meta") else d.index or 0) for d in parsed]
+    return [
+        torch.device(d.type) if d.type in ("cpu", "meta") else torch.device(d.type, d.index or 0)
+        for d in parsed
+    ]
 
 
 def spread(
@@ -68,7 +71,8 @@ def spread(
     on_meta = targets[0].type == "meta"
     if len(targets) != plan.topology.world_size or targets[0].type not in ("meta", plan.topology.device_type):
         raise PlanError(
-            f"the plan is for {plan.topology.world_size} {plan.topology.device_type} devices, not for {list(devices)}"
+            f"the plan is for {plan.topology.world_size} {plan.topology.device_type} devices, "
+            f"not for {list(devices)}"
         )
     empty = [name for name, tensor in dense_tensors(model).items() if tensor.is_meta]
     empty += [key for key, table in tables.items() if read is None and table.weight.is_meta]
@@ -84,7 +88,9 @@ def spread(
     sources = {spec.key: rows_of(spec) for spec in specs}
     placed = [(spec, shard) for spec in specs for shard in plan.placements[spec.key].shards]
     with ThreadPoolExecutor(len(targets)) as pool:
-        found = pool.map(lambda each: _matrix(*each, sources[each[0].key], targets[each[1].rank]), placed)
+        found = pool.map(
+            lambda each: _matrix(each[0], each[1], sources[each[0].key], targets[each[1].rank]), placed
+        )
         matrices = {shard: matrix for (_, shard), matrix in zip(placed, found, strict=True)}
 
     twins: list[dict[Collection, Collection]] = [{} for _ in targets]

@@ -8,7 +8,7 @@ from forerec.tables.collection import Collection
 
 
 def materialise_dense(model: nn.Module, device: torch.device) -> None:
-    """Allocate meta parameters and buffers, then call `reset_parameters`, children first, as constructors do."""
+    """Allocate meta tensors, then call `reset_parameters`, children first, as constructors do."""
     made: dict[torch.Tensor, torch.Tensor] = {}  # Tied tensors stay tied.
     unset: dict[str, torch.Tensor] = {}
     _visit(model, "", device, made, unset, set())

@@ -1,7 +1,6 @@
 """The module that `shard` returns on several ranks: dense layers under DDP, around the sharded tables."""
 
 import contextlib
-import warnings
 from typing import Any
 
 import torch
@@ -21,15 +20,13 @@ class ShardedModel(nn.Module):
         self.module, self.comm = module, comm
         self._collections = [each for each in module.modules() if isinstance(each, Collection)]
         handles = {id(table.weight) for collection in self._collections for table in collection.tables}
-        named = list(module.named_parameters(remove_duplicate=False))
         replicated: nn.Module = module
-        if any(parameter.requires_grad and id(parameter) not in handles for _, parameter in named):
-            ignored = [name for name, parameter in named if id(parameter) in handles]
-            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ignored)
-            # The search is what lets models branch; the advice to turn it off is not for our users.
-            warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
+        if trained := [p for p in module.parameters() if p.requires_grad and id(p) not in handles]:
+            inner = _WithSpare(module, trained[0])
+            ignored = [name for name, p in inner.named_parameters(remove_duplicate=False) if id(p) in handles]
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(inner, ignored)
             replicated = DistributedDataParallel(
-                module, process_group=comm.group, find_unused_parameters=True, init_sync=False
+                inner, process_group=comm.group, find_unused_parameters=True, init_sync=False
             )
             replicated.register_comm_hook(comm.channel("dense"), gradient_hook)
         vars(self)["_replicated"] = replicated  # Not as a submodule: its parameters are `module`'s.
@@ -48,6 +45,17 @@ class ShardedModel(nn.Module):
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Within it, dense gradients accumulate on each rank without being averaged, as with DDP."""
         return getattr(self._replicated, "no_sync", contextlib.nullcontext)()
+
+
+class _WithSpare(nn.Module):
+    """DDP's search for unused parameters lets models branch. If it finds none, it prints advice to stop."""
+
+    def __init__(self, module: nn.Module, like: torch.Tensor) -> None:
+        super().__init__()
+        self.module, self.spare = module, nn.Parameter(like.new_zeros(1))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
 
 
 def _tied(result: Any, calls: list[torch.Tensor]) -> Any:

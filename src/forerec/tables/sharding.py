@@ -93,7 +93,8 @@ def _communicator(plan: Plan, group: dist.ProcessGroup | None) -> Communicator |
         return None
     if not dist.is_initialized():
         raise UsageError(
-            f"the plan is for {wanted} ranks: start them with torchrun, and call init_process_group, or give `devices` for inference"
+            f"the plan is for {wanted} ranks: start them with torchrun, and call init_process_group, "
+            "or give `devices` for inference"
         )
     if (found := dist.get_world_size(group)) != wanted:
         raise PlanError(f"the plan is for {wanted} ranks, but the process group has {found}")

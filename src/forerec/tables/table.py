@@ -175,8 +175,8 @@ class Table(nn.Module):
         given = state.get(f"{prefix}weight")
         if given is not None and self.spec.data_type.coded == given.is_floating_point():
             raise UsageError(
-                f"table {self.spec.name!r} is {self.spec.data_type.name}, but the state dict has {given.dtype} "
-                "weights for it: forerec.load_full_state_dict converts floats"
+                f"table {self.spec.name!r} is {self.spec.data_type.name}, but the state dict has "
+                f"{given.dtype} weights for it: forerec.load_full_state_dict converts floats"
             )
         super()._load_from_state_dict(state, prefix, *rest)
         self.loaded = self.loaded or given is not None

@@ -25,7 +25,7 @@ def _probe(
 
 
 def probe(table: Ints, keys: Ints, add: bool) -> tuple[Ints, int]:
-    """Each key's entry in the [size, 2] table, or the empty one where it would go; and how many were added."""
+    """Each key's entry in the [size, 2] table, or the empty one where it would go; and the number added."""
     entries = np.empty(len(keys) + 1, np.int64)
     _probe(1, table, len(table) - 1, keys, len(keys), add, entries)
     return entries[:-1], int(entries[-1])
