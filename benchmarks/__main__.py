@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks import beyond, dlrm, from_file, planner, tables
+from benchmarks import beyond, dlrm, from_file, planner, start, tables
 from benchmarks.harness import Options
 from benchmarks.results import as_table, machine
 from benchmarks.sides import BenchmarkError
@@ -20,6 +20,7 @@ BENCHMARKS = {
     "ranks": (dlrm.ranks, dlrm.RANK_CASES),
     "file": (from_file.from_file, from_file.CASES),
     "planner": (planner.planner, planner.CASES),
+    "start": (start.start, start.CASES),
     "beyond": (beyond.beyond, beyond.CASES),
     "misses": (beyond.misses, beyond.MISS_CASES),
 }
