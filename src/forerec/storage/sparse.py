@@ -1,5 +1,6 @@
 """Read-only shards that are gathered row by row: those with unwritten rows, or too large for their device."""
 
+import mmap
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,12 @@ class StoredRows:
 
     matrix: torch.Tensor  # As `formats.pack` gives it.
     ids: torch.Tensor | None = None  # int64 [len(matrix)], ascending. None if every row is there.
+    mapping: mmap.mmap | None = None  # Of the matrix's file.
+
+    def release(self) -> None:
+        """Stop counting the mapped pages as this process's memory. They come back when they are read."""
+        if self.mapping is not None:
+            self.mapping.madvise(mmap.MADV_DONTNEED)
 
 
 class SparseStore(Store):

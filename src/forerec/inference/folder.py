@@ -1,0 +1,152 @@
+"""The files of an export. Their names follow from the tables' order, so a manifest holds no path."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import mmap
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from forerec.checkpoint.manifest import Record, checksum
+from forerec.errors import ForerecError, InputError, StorageError
+
+MANIFEST, DENSE, ENCODER = "export.json", "dense.safetensors", "encoder"
+FORMAT, VERSION = "forerec-export", 1
+_MAPPED_FROM = 1 << 20  # Bytes. A map holds a file descriptor, and a model may have thousands of tables.
+# Without it, Linux refuses a private map of a file that is larger than memory.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def table_files(number: int) -> tuple[str, str]:
+    """Of a table's rows and, if only some are stored, of their ids."""
+    return f"table-{number}.rows", f"table-{number}.ids"
+
+
+def is_export(path: Path) -> bool:
+    return (path / MANIFEST).exists()
+
+
+def check_free(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path} already exists, and an export never overwrites: choose another path")
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """An empty folder, which becomes `path` if the block ends well and is removed if not."""
+    check_free(path)
+    draft = path.with_name(f".{path.name}.exporting")
+    try:
+        draft.mkdir(parents=True, exist_ok=True)
+        with _opened(draft) as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another process is exporting to {path}: choose another path") from None
+            check_free(path)  # The lock's last holder may have just committed this very folder.
+            for left in draft.iterdir():  # By an export that was killed.
+                shutil.rmtree(left) if left.is_dir() else left.unlink()
+            try:
+                yield draft
+                for each in (*draft.rglob("*"), draft):
+                    _sync(each)
+                check_free(path)
+                draft.rename(path)
+            except BaseException:
+                shutil.rmtree(draft, ignore_errors=True)
+                raise
+        _sync(path.parent)
+    except ForerecError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"cannot export to {path}: {error}. It needs free space and a writable folder"
+        ) from error
+
+
+def write_manifest(draft: Path, content: Record) -> None:
+    """Describes every file that is in the folder by now."""
+    files = {}
+    for file in sorted(each for each in draft.rglob("*") if each.is_file()):
+        with file.open("rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        files[file.relative_to(draft).as_posix()] = {"bytes": file.stat().st_size, "sha256": digest}
+    content = json.loads(json.dumps(content | {"files": files}))  # As a reader will see it.
+    manifest = {"format": FORMAT, "version": VERSION, "sha256": checksum(content), "content": content}
+    (draft / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+
+
+class ExportFolder:
+    """A committed export. A link to it is followed once, so repointing it cannot mix two exports."""
+
+    def __init__(self, path: str | os.PathLike[str], verify: bool = True) -> None:
+        self.path, self._verify = Path(os.path.realpath(path)), verify
+        try:
+            manifest = json.loads((self.path / MANIFEST).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(
+                f"{path} is not an export: it has no {MANIFEST}. Give a folder that `forerec export` wrote"
+            ) from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise self.damaged(MANIFEST, f"cannot be read ({error})") from None
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise self.damaged(MANIFEST, "is not the manifest of a forerec export")
+        if manifest.get("version") != VERSION:
+            raise StorageError(
+                f"{self.path / MANIFEST} has format version {manifest.get('version')!r}, and this forerec "
+                f"reads version {VERSION}: upgrade forerec"
+            )
+        self.content: Record = manifest.get("content", {})
+        self.checksum = checksum(self.content)
+        if self.checksum != manifest.get("sha256"):
+            raise self.damaged(MANIFEST, "is damaged: its checksum does not match")
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Record]:
+        """The content. A missing or mistyped entry, met within the block, is reported as damage."""
+        try:
+            yield self.content
+        except (KeyError, TypeError, AttributeError) as error:
+            raise self.damaged(MANIFEST, f"is malformed ({error!r})") from None
+
+    def read(self, name: str) -> mmap.mmap | bytearray:
+        """A file's bytes, mapped unless they are few. The checksum streams past, and maps nothing in."""
+        with self.reading() as content:
+            size, digest = content["files"][name]["bytes"], content["files"][name]["sha256"]
+        try:
+            with open(self.path / name, "rb") as stream:
+                if (found := os.fstat(stream.fileno()).st_size) != size:
+                    raise self.damaged(name, f"is damaged: it has {found:,} bytes, not {size}")
+                if self._verify and hashlib.file_digest(stream, "sha256").hexdigest() != digest:
+                    raise self.damaged(name, "is damaged: its checksum does not match")
+                if size >= _MAPPED_FROM:
+                    return mmap.mmap(stream.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
+                stream.seek(0)
+                return bytearray(stream.read())
+        except StorageError:
+            raise
+        except FileNotFoundError:
+            raise self.damaged(name, "is missing") from None
+        except OSError as error:
+            raise self.damaged(name, f"cannot be read ({error.strerror})") from error
+
+    def damaged(self, name: str, what: str) -> StorageError:
+        return StorageError(f"the export's file {self.path / name} {what}. Copy or export the model again")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)

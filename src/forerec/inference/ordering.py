@@ -1,0 +1,88 @@
+"""Whole rows in ascending order, in bounded memory, from blocks of any rows and columns in any order."""
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+
+from forerec.tables import RowBlock, Table
+
+BLOCK_BYTES = 16 << 20
+_BUCKETS = 32
+
+
+def whole_rows(blocks: Iterable[RowBlock], table: Table, scratch: Path) -> Iterator[RowBlock]:
+    """No two blocks hold the same value. Columns that a written row lacks get their first values."""
+    done, rest = 0, (block for block in blocks if len(block.rows))
+    for block in rest:
+        following = torch.arange(done, done + len(block.rows), device="cpu")
+        if len(block.columns) == table.spec.width and torch.equal(block.rows, following):
+            done += len(following)
+            yield block
+        else:
+            yield from _sorted(itertools.chain([block], rest), range(done, table.spec.rows), table, scratch)
+
+
+def block_rows(table: Table) -> int:
+    return max(1, BLOCK_BYTES // (8 + 4 * table.spec.width))
+
+
+def _sorted(blocks: Iterator[RowBlock], span: range, table: Table, scratch: Path) -> Iterator[RowBlock]:
+    """What does not fit in memory is dealt into files by ranges of ids, and each is sorted in turn."""
+    held, count, limit = [], 0, block_rows(table)
+    for block in blocks:
+        held.append(block)
+        count += len(block.rows)
+        if count > limit and len(span) > limit:
+            break
+    else:
+        if held:
+            yield _joined(held, table)
+        return
+    step = -(-len(span) // _BUCKETS)
+    with contextlib.ExitStack() as stack:
+        buckets = [_Bucket(stack.enter_context(tempfile.TemporaryFile(dir=scratch))) for _ in range(_BUCKETS)]
+        for block in itertools.chain((held.pop() for _ in range(len(held))), blocks):
+            numbers, order = ((block.rows - span.start) // step).sort(stable=True)
+            sizes = numbers.bincount(minlength=_BUCKETS).tolist()
+            for bucket, own in zip(buckets, order.split(sizes), strict=True):
+                bucket.add(block.rows[own], block.columns, block.weight[own])
+        for bucket in buckets:
+            yield from _sorted(bucket.blocks(), bucket.span, table, scratch)
+
+
+def _joined(blocks: list[RowBlock], table: Table) -> RowBlock:
+    rows = torch.cat([block.rows for block in blocks]).unique()
+    values = table.first_values(rows).float()
+    for block in blocks:
+        places = torch.searchsorted(rows, block.rows)
+        values[places, block.columns.start : block.columns.stop] = block.weight.float()
+    return RowBlock(rows, range(table.spec.width), values, {})
+
+
+class _Bucket:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._columns: list[range] = []
+        self.span = range(0)  # From its lowest id to its highest.
+
+    def add(self, rows: torch.Tensor, columns: range, values: torch.Tensor) -> None:
+        if len(rows):
+            np.save(self._file, rows.numpy())
+            np.save(self._file, values.float().numpy())
+            self._columns.append(columns)
+            ends = [int(rows.min()), int(rows.max()), *self.span[:1], *self.span[-1:]]
+            self.span = range(min(ends), max(ends) + 1)
+
+    def blocks(self) -> Iterator[RowBlock]:
+        """Once: the file then gives its space back."""
+        with self._file as file:
+            file.seek(0)
+            for columns in self._columns:
+                rows, values = (torch.from_numpy(np.load(file, allow_pickle=False)) for _ in range(2))
+                yield RowBlock(rows, columns, values, {})

@@ -1,0 +1,57 @@
+"""The plan that an export is loaded under."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from forerec.data import Encoder
+from forerec.errors import PlanError
+from forerec.planner import Access, Constraint, Plan, Topology
+from forerec.specs import Placement, Shard, TableSpec, whole_placement
+from forerec.tables import plan, table_specs
+
+
+def plan_for(
+    model: nn.Module,
+    encoder: Encoder | None,
+    topology: Topology,
+    constraints: Mapping[str, Constraint] | None,
+) -> Plan:
+    features = encoder.features if encoder else ()
+    statistics = {
+        feature.name: Access.from_counts(feature.counts, feature.mean_length) for feature in features
+    }
+    return plan(model, topology, constraints, optimizer=None, statistics=statistics)
+
+
+def default_plan(model: nn.Module, encoder: Encoder | None, devices: list[torch.device]) -> Plan:
+    """CPU workers all read the same mapped rows, so there a replica is free and a shard only adds copies."""
+    count = len(devices)
+    if devices[0].type == "cuda":
+        memory = min(torch.cuda.mem_get_info(device)[0] // devices.count(device) for device in devices)
+        return plan_for(
+            model, encoder, Topology(count, "cuda", ranks_per_host=count, device_memory=memory), None
+        )
+    placements = {spec.key: _everywhere(spec, count) for spec in table_specs(model)}
+    return Plan(Topology(count, ranks_per_host=count, disk=0), placements)
+
+
+def read_plan(path: str | os.PathLike[str]) -> Plan:
+    try:
+        return Plan.from_json(Path(path).read_bytes())
+    except OSError as error:
+        raise PlanError(
+            f"cannot read the plan {str(path)[:200]} ({error.strerror}): give a file that holds Plan.to_json()"
+        ) from None
+
+
+def _everywhere(spec: TableSpec, count: int) -> Placement:
+    if count == 1:
+        return whole_placement(spec)
+    shards = [
+        Shard(table=spec.key, rows=range(spec.rows), columns=range(spec.width), rank=r) for r in range(count)
+    ]
+    return Placement(table=spec.key, sharding="replicated", exchange="rows", shards=tuple(shards))

@@ -1,0 +1,71 @@
+"""Where an export's weights come from: a model in memory, or the pieces of its checkpoint."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from forerec.checkpoint import dense, manifest, rows
+from forerec.checkpoint.parts import check_alike, parts_of
+from forerec.errors import InputError, UsageError
+from forerec.inference import ordering
+from forerec.tables import RowBlock, Table, communicator_of, dense_state, named_collections, named_tables
+from forerec.tables.model import dense_tensors
+from forerec.tables.quantizing import copy_around
+
+
+class LiveModel:
+    def __init__(self, model: nn.Module) -> None:
+        if communicator_of(model) is not None:
+            raise UsageError(
+                "export needs every row in one process: forerec.save the model, then on one rank pass "
+                "that folder as `checkpoint`, with the model built anew on the meta device"
+            )
+        self.tables, _ = parts_of(model)
+        if empty := [key for key, table in self.tables.items() if not table.loaded]:
+            raise UsageError(f"the weights of the tables {empty} were never loaded: see load_full_state_dict")
+        self.dense = _dense_of(model)
+
+    def blocks(self, key: str) -> Iterator[RowBlock]:
+        return self.tables[key].read_blocks(ordering.BLOCK_BYTES)
+
+
+class SavedModel:
+    """Only the model's shapes and initialisers are read, so it may be on the meta device."""
+
+    def __init__(self, model: nn.Module, folder: Path) -> None:
+        content = manifest.read(folder)
+        self._folder, self._saved = folder, content["tables"]
+        state = {name: dense.describe(tensor) for name, tensor in dense_state(model).items()}
+        own = {key: rows.describe(table) for key, table in named_tables(model).items()}
+        check_alike(f"the checkpoint at {folder}", shapes(self._saved, content["dense"]), shapes(own, state))
+        twins = {
+            c: c.meta_twin([t.spec.data_type for t in c.tables]) for c in named_collections(model).values()
+        }
+        self.tables: dict[str, Table] = named_tables(copy_around(model, twins, {}))
+        for key, table in self.tables.items():
+            table.reset(self._saved[key]["seed"])
+            rows.check_first_values(key, table, self._saved[key])
+        kept = _dense_of(model)
+        saved = {name: dense.allocate(state[name]) for name in kept if name in state}
+        dense.read_tensors(folder, content["pieces"], saved, write=True)
+        self.dense = kept | saved
+        if empty := [name for name, tensor in self.dense.items() if tensor.is_meta]:
+            raise UsageError(f"a checkpoint lacks the buffers {empty}: build them on a real device, not meta")
+
+    def blocks(self, key: str) -> Iterator[RowBlock]:
+        return rows.read_table(self._folder, self.tables[key], self._saved[key], 0, False)
+
+
+def shapes(tables: dict[str, manifest.Record], tensors: dict[str, manifest.Record]) -> dict[str, str]:
+    """For `check_alike`. A table's precision is no part of its shape."""
+    described = {f"table {key!r}": f"{table['rows']:,} × {table['width']}" for key, table in tables.items()}
+    return described | {f"tensor {name!r}": f"{t['dtype']} {t['shape']}" for name, t in tensors.items()}
+
+
+def _dense_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    if other := sorted(dense_state(model).keys() - dict(named).keys()):
+        raise InputError(f"an export holds parameters and buffers, and the model's state {other} is neither")
+    return dense_tensors(model)
