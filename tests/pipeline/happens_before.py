@@ -75,9 +75,10 @@ class _Lane:
     def __init__(self, checker, name, real):
         self.checker, self.name, self.real = checker, name, real
 
-    def submit(self, waits, work):
+    def submit(self, waits, work, uses):
         clock, real = collections.Counter(), [event.real for event in waits]
-        return Event(self.real.submit(real, lambda: self.checker.run(self.name, waits, work, clock)), clock)
+        done = self.real.submit(real, lambda: self.checker.run(self.name, waits, work, clock), uses)
+        return Event(done, clock)
 
 
 class _Lanes(ThreadLanes):

@@ -20,6 +20,8 @@ from forerec.exchange.path import DataPath, Ticket
 from forerec.exchange.requester import Requester
 from forerec.exchange.selection import Selection, select
 from forerec.exchange.vectors import Vectors, new_outputs, output_shapes, vectors_of
+from forerec.kernels.jobs import Jobs
+from forerec.kernels.streams import Tensors
 from forerec.sparse import KeyedJaggedTensor
 
 
@@ -60,6 +62,18 @@ class Route:
             self.inbox = Inbox(layout, self.ticket.result(), self.path.device)
             self.request, self.ticket = self.inbox.request, None
 
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether backward needs this rank's rows as they were read, for the gradients of weights."""
+        return self.learns_weights if self.path.layout.direct else self.inbox.learns_weights
+
+    def tensors(self) -> Tensors:
+        """All that later phases read, once the ids are received."""
+        bags = self.selection.bags
+        yield from (bags.ids, bags.offsets, bags.weights, self.selection.origin, *self.request.tensors())
+        if not self.path.layout.direct:
+            yield from self.requester.tensors()
+
 
 class Lookup:
     """A route's rows as they are now, pooled; and the way back for their gradients."""
@@ -69,25 +83,32 @@ class Lookup:
         self.ticket = None if self._layout.direct else self._path.ticket(channel, f"rows of {route.name}")
         self._outputs: Vectors | None = None
         self._rows: Snapshot | None = None
+        self._combined: tuple[Jobs, list[torch.Tensor]] | None = None
+
+    def tensors(self) -> Tensors:
+        """All that forward and backward read."""
+        yield from self._outputs.tensors if self._outputs else ()
+        yield self._rows.data if self._rows else None
+        yield from self._combined[1] if self._combined else ()
 
     def answer(self) -> None:
         """Pool what this rank was asked for, and send it back."""
         if self.ticket is None:
             self._outputs = new_outputs(self._layout, self.route.selection, self._path.device)
-            self._pool(self._outputs, self.route.learns_weights)
+            self._pool(self._outputs)
         else:
             self.ticket.fill(self._replies)
 
     def _replies(self) -> Message:
         message, vectors = self.route.inbox.new_replies()
-        self._pool(vectors, self.route.inbox.learns_weights)
+        self._pool(vectors)
         return wire.narrowed(message, self._path.wire_dtype)
 
-    def _pool(self, vectors: Vectors, keep_rows: bool) -> None:
+    def _pool(self, vectors: Vectors) -> None:
         if self.route.fill_error is not None:
             raise self.route.fill_error
         with self._path.rows_lock:
-            self._rows = self._path.owner.pool(self.route.request, vectors, keep_rows)
+            self._rows = self._path.owner.pool(self.route.request, vectors, self.route.keeps_rows)
 
     def combine(self) -> None:
         if self.ticket is not None:

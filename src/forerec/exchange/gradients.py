@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from forerec.errors import UsageError
-from forerec.exchange.owner import Owner, Request
+from forerec.exchange.owner import Owner, Request, tensors_of
 from forerec.exchange.selection import MAX_IDS
 from forerec.exchange.vectors import Vectors
 from forerec.kernels.jobs import COPY, Groups, Ints, address, jobs_of, starts_of
+from forerec.kernels.streams import Tensors
 
 
 @dataclass(eq=False)
@@ -76,7 +77,14 @@ class Gradients:
             tables |= each.tables & each.received[2]
         return tables
 
+    def _tensors(self) -> Tensors:
+        for each in self._contributions:
+            yield from (*each.request.tensors(), *each.received[0].tensors)
+        if summed := self._summed:
+            yield from (*tensors_of(summed.groups), summed.sources, summed.scales)
+
     def summed(self) -> Summed:
+        self._owner.streams.hand_over(self._tensors())  # The step may be on another stream than backward.
         if self._summed is None:
             self._summed = self._sum()
         return self._summed

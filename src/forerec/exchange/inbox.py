@@ -8,7 +8,7 @@ from forerec.exchange import wire
 from forerec.exchange.layout import Layout
 from forerec.exchange.owner import Request
 from forerec.exchange.vectors import Vectors
-from forerec.kernels import kernels_for
+from forerec.kernels import kernels_for, streams_for
 from forerec.kernels.jobs import UNPACK, Ints, address, jobs_of, starts_of
 
 
@@ -25,7 +25,8 @@ class Inbox:
 
         header_size = wire.HEADER_ROW * (count + 1)
         words = starts_of(np.array(message.sizes))[:-1, None] // 8 + np.arange(header_size // 8)
-        headers = message.data.numpy().view(np.int64)[words].reshape(requesters, count + 1, 3)
+        headers = streams_for(device).download(message.data.view(torch.int64), words)
+        headers = headers.reshape(requesters, count + 1, 3)
         counts = headers[:, 1:]
         sections = wire.section_sizes(counts, own.pooled, layout.weighted)
         starts = wire.lay_out(sections, 4 * self._first, header_size, align=8)[0].reshape(-1, 4)

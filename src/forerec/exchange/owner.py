@@ -9,9 +9,14 @@ import numpy as np
 import torch
 
 from forerec.exchange.vectors import Vectors
-from forerec.kernels import kernels_for
+from forerec.kernels import kernels_for, streams_for
 from forerec.kernels.jobs import FORMATS, Bags, Groups, Ints, Jobs, address, bag_jobs, starts_of
+from forerec.kernels.streams import Tensors
 from forerec.storage import Store, Window
+
+
+def tensors_of(groups: Groups | None) -> Tensors:
+    return () if groups is None else (groups.rows, groups.starts, groups.place, groups.inverse)
 
 
 @dataclass(eq=False)
@@ -39,6 +44,9 @@ class Request:
             **fields,
         )
 
+    def tensors(self) -> Tensors:
+        return self.bags.ids, self.bags.offsets, self.bags.weights, *tensors_of(self.groups)
+
     def release(self) -> None:
         while self.leases:
             self.leases.popitem()[1].release()
@@ -56,7 +64,7 @@ class Owner:
     """This rank's shards of one collection, numbered store by store."""
 
     def __init__(self, stores: list[Store], device: torch.device) -> None:
-        self.stores, self.kernels = stores, kernels_for(device)
+        self.stores, self.kernels, self.streams = stores, kernels_for(device), streams_for(device)
         self.parts = [part for store in stores for part in store.parts]
         self.first_part = starts_of(np.array([len(store.parts) for store in stores], np.int64))
         self.caches = any(store.capacity is not None for store in stores)

@@ -14,7 +14,7 @@ from forerec.exchange.layout import Layout
 from forerec.exchange.owner import Owner
 from forerec.exchange.updates import Updater
 from forerec.exchange.wire import Loopback
-from forerec.kernels import kernels_for
+from forerec.kernels import kernels_for, streams_for
 from forerec.storage import Store
 
 
@@ -32,7 +32,7 @@ class Ticket:
     def __init__(self, comm: Communicator | None, channel: str, tag: str, device: torch.device) -> None:
         self._payload: Future[Message] = Future()
         transport: Any = Loopback() if comm is None else comm.channel(channel)
-        empty = kernels_for(device).empty
+        empty, self._streams = kernels_for(device).empty, streams_for(device)
         self._reply = transport.exchange(tag, self._payload, lambda size: empty((size,), torch.uint8))
 
     def fill(self, build: Callable[[], Message]) -> "Ticket":
@@ -52,7 +52,9 @@ class Ticket:
             self._payload.set_exception(error)
 
     def result(self) -> Message:
-        return self._reply.result()
+        message = self._reply.result()
+        self._streams.hand_over((message.data,))
+        return message
 
 
 class DataPath:

@@ -6,9 +6,11 @@ import torch
 from forerec.comm import Message
 from forerec.exchange import wire
 from forerec.exchange.layout import Layout
+from forerec.exchange.owner import tensors_of
 from forerec.exchange.vectors import Vectors
-from forerec.kernels import kernels_for
+from forerec.kernels import kernels_for, streams_for
 from forerec.kernels.jobs import COPY, SPLIT, Bags, Ints, Jobs, address, bag_jobs, jobs_of, starts_of
+from forerec.kernels.streams import Tensors
 
 
 class Requester:
@@ -16,19 +18,24 @@ class Requester:
 
     def __init__(self, layout: Layout, bags: Bags, device: torch.device) -> None:
         self._layout, self._bags, self._kernels = layout, bags, kernels_for(device)
+        self._streams = streams_for(device)
         self._groups = self._kernels.group(bags.ids, bags.first_id[layout.first_lookup], layout.limits, True)
         self._edges = self._find_edges()
         pieces = layout.pieces
         self._unique = np.diff(self._edges)[pieces.edge]
         self._bag_counts = np.where(pieces.pooled, bags.counts[pieces.lookup], self._unique)
 
+    def tensors(self) -> Tensors:
+        return *tensors_of(self._groups), self._moved
+
     def _find_edges(self) -> Ints:
         """Where each row group's unique rows start, and where the last one's end."""
         layout, groups = self._layout, self._groups
         edges = np.empty(layout.first_edge[-1] + 1, np.int64)
         edges[layout.first_edge] = groups.bounds
-        rows = groups.rows.numpy()
-        for table in np.flatnonzero(np.diff(layout.first_edge) > 1):
+        divided = np.flatnonzero(np.diff(layout.first_edge) > 1)
+        rows = self._streams.download(groups.rows) if len(divided) else edges[:0]
+        for table in divided:
             first, last = groups.bounds[table : table + 2]
             own = slice(*layout.first_edge[table : table + 2])
             edges[own] = first + rows[first:last].searchsorted(layout.bases[table])
@@ -70,10 +77,11 @@ class Requester:
             address(weights) + 4 * self._first_ids,
         ]
         data = kernels.empty((int(totals.sum()),), torch.uint8)
+        uploaded = self._streams.upload(headers)
         copies = jobs_of(
             COPY,
             len(starts) + layout.world_size,
-            source=np.append(np.stack(sources, 1), headers.ctypes.data + wire.HEADER_ROW * first_row[:-1]),
+            source=np.append(np.stack(sources, 1), address(uploaded) + wire.HEADER_ROW * first_row[:-1]),
             target=address(data) + np.append(starts, starts_of(totals)[:-1]),
             bytes=np.append(sections, header_sizes),
         )

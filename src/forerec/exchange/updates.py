@@ -94,7 +94,7 @@ class Updater:
         layout = self._layout
         counted = [layout.rank == 0 or layout.placements[t].sharding != "replicated" for t in self.table]
         chosen: Any = True if all(counted) else np.repeat(counted, np.diff(summed.groups.bounds))
-        return float(self._squares(summed).numpy().sum(dtype=np.float64, where=chosen))
+        return float(self._owner.streams.download(self._squares(summed)).sum(dtype=np.float64, where=chosen))
 
     def dense_gradients(self, summed: Summed, wanted: np.ndarray) -> list[torch.Tensor | None]:
         """A gradient of the table's own shape for each wanted table of an unsharded collection."""

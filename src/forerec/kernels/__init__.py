@@ -1,18 +1,60 @@
 """The kernel interface. `jobs` describes its records; each device type has one back end."""
 
-from types import ModuleType
+import functools
+import importlib.util
+from typing import Any
 
 import torch
 
 from forerec.errors import InputError
+from forerec.kernels.streams import CudaStreams, Streams
+
+_backends: dict[torch.device, Any] = {}
 
 
-def kernels_for(device: torch.device) -> ModuleType:
-    """The back end for a device. It is imported on first use, since Numba takes a while to load."""
-    if device.type != "cpu":
+def checked_device(device: torch.device | str) -> torch.device:
+    """A device as its tensors report it: "cuda" is the current CUDA device, and the CPU has no index."""
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f'{device!r} is not a device such as "cpu", "cuda" or "cuda:1"') from error
+    if device.type != "cuda":
+        return torch.device(device.type) if device.type in ("cpu", "meta") else device
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
         raise InputError(
-            f"forerec has no kernels for {device.type!r} tensors; move tables and ids to the CPU"
+            f"there is no device {device}: torch {torch.__version__} finds {count} CUDA devices. "
+            "Use the CPU, or check the driver, CUDA_VISIBLE_DEVICES and that torch is a CUDA build."
         )
-    from forerec.kernels import cpu
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
-    return cpu
+
+def kernels_for(device: torch.device) -> Any:
+    """The back end for a device. It is imported on first use, since Numba and Triton take a while to load."""
+    if device not in _backends:
+        if device != (checked := checked_device(device)):
+            return kernels_for(checked)
+        _backends[device] = _load(device)
+    return _backends[device]
+
+
+def _load(device: torch.device) -> Any:
+    if device.type == "cpu":
+        from forerec.kernels import cpu
+
+        return cpu
+    if device.type != "cuda":
+        raise InputError(f"forerec has no kernels for {device.type!r} tensors: use the CPU or a CUDA device")
+    if importlib.util.find_spec("triton") is None:
+        raise InputError(
+            "forerec's CUDA kernels need Triton, which comes with torch's CUDA builds for Linux: "
+            "install one of those, or the version of triton that your torch asks for"
+        )
+    from forerec.kernels.cuda import Backend
+
+    return Backend(device)
+
+
+@functools.cache
+def streams_for(device: torch.device) -> Streams:
+    return CudaStreams(device) if device.type == "cuda" else Streams(device)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from forerec.kernels import streams_for
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 _MOVABLE = (torch.Tensor, JaggedTensor, KeyedJaggedTensor, KeyedTensor)
@@ -29,11 +30,22 @@ def sparse_features(batch: Any) -> Iterator[KeyedJaggedTensor]:
         yield from sparse_features(child)
 
 
+def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        yield batch
+    elif isinstance(batch, KeyedTensor):
+        yield batch.values()
+    elif isinstance(batch, JaggedTensor | KeyedJaggedTensor):
+        yield from (part for part in batch._parts().values() if part is not None)
+    for child in _children(batch).values():
+        yield from tensors_in(child)
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     """The batch itself if it is all there, or else a copy of the same shape."""
     if isinstance(batch, _MOVABLE):
         found = batch.device if isinstance(batch, torch.Tensor) else batch.device()
-        return batch if found == device else batch.to(device, non_blocking=device.type != "cpu")
+        return batch if found == device else streams_for(device).bring(batch, found)
     old = _children(batch)
     new = {key: to_device(child, device) for key, child in old.items()}
     if all(new[key] is child for key, child in old.items()):

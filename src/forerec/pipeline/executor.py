@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from forerec.pipeline.lanes import Lanes
+from forerec.pipeline.lanes import Lanes, Uses
 from forerec.pipeline.schedule import COMPUTE
 from forerec.pipeline.timeline import Timeline
 
@@ -44,6 +44,7 @@ class Executor:
         writes: Iterable[Resource],
         work: Callable[[], None] | None = None,
         collective: bool = False,
+        uses: Uses = tuple,
     ) -> None:
         reads, writes = list(reads), list(writes)
         conflicts = [resource.writer for resource in reads + writes]
@@ -62,7 +63,7 @@ class Executor:
             self._lanes.current() if inline else self._lanes.background(task.lane),
             time.perf_counter(),
         )
-        task.event = lane.submit(self._events(task, waits), lambda: self._run(task, work))
+        task.event = lane.submit(self._events(task, waits), lambda: self._run(task, work), uses)
         if inline:
             self._timeline.stalled([*awaited, task] if work else awaited, start, task.ended)
 

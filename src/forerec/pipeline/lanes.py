@@ -6,14 +6,19 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from forerec.kernels.streams import Tensors
 from forerec.kernels.threads import run_serially
 
 _PATIENCE = 5.0  # Seconds that closing waits for a lane which is stuck in a loader or behind a peer.
+Uses = Callable[[], Tensors]
 
 
 class Lane(Protocol):
-    def submit(self, waits: Sequence[Any], work: Callable[[], None]) -> Any:
-        """Run `work`, which does not raise, after earlier work and these events. Gives its event."""
+    def submit(self, waits: Sequence[Any], work: Callable[[], None], uses: Uses) -> Any:
+        """Run `work`, which does not raise, after earlier work and these events. Gives its event.
+
+        After the waits, `uses()` gives the tensors that the work takes over from other lanes.
+        """
 
 
 class Lanes(Protocol):
@@ -27,7 +32,7 @@ class Lanes(Protocol):
 
 
 class _Caller:
-    def submit(self, waits: Sequence[threading.Event], work: Callable[[], None]) -> None:
+    def submit(self, waits: Sequence[threading.Event], work: Callable[[], None], uses: Uses) -> None:
         for event in waits:
             if event is not None:  # Work on the caller's thread is done before anything can wait for it.
                 event.wait()
@@ -40,18 +45,20 @@ class _Thread(threading.Thread):
         self.queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.start()
 
-    def submit(self, waits: Sequence[threading.Event], work: Callable[[], None]) -> threading.Event:
+    def submit(
+        self, waits: Sequence[threading.Event], work: Callable[[], None], uses: Uses
+    ) -> threading.Event:
         done = threading.Event()
-        self.queue.put((waits, work, done))
+        self.queue.put((waits, work, uses, done))
         return done
 
     def run(self) -> None:
         run_serially()
         while entry := self.queue.get():
             try:
-                _Caller().submit(*entry[:2])
+                _Caller().submit(*entry[:3])
             finally:
-                entry[2].set()
+                entry[3].set()
                 del entry
 
 

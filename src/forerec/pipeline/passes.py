@@ -1,5 +1,6 @@
 """One pass over the batches: submits the schedule's stages step by step, around the user's loop."""
 
+import functools
 import time
 import warnings
 from collections.abc import Generator, Iterator
@@ -11,7 +12,7 @@ from forerec.comm import Communicator
 from forerec.errors import UsageError
 from forerec.exchange import DataPath
 from forerec.pipeline.executor import Executor, Resource, Task
-from forerec.pipeline.lanes import Lanes
+from forerec.pipeline.lanes import Lanes, Uses
 from forerec.pipeline.schedule import COMPUTE, TABLES, Schedule, Stage
 from forerec.pipeline.stages import Item, Stages, Work
 from forerec.pipeline.timeline import Timeline
@@ -84,7 +85,8 @@ class Pass:
                 reads, writes = self._resources(item, stage.reads), self._resources(item, stage.writes)
                 # Every stage waits to hear that the batch exists, and the batch's end waits for every stage.
                 (writes if stage.name == "load" else reads).append(item.resources[""])
-                self._executor.submit(task, reads, writes, self._guarded(work, item, task), collective)
+                uses = functools.partial(item.tensors, stage.reads)
+                self._executor.submit(task, reads, writes, self._guarded(work, item, task), collective, uses)
 
     def _resources(self, item: Item, names: tuple[str, ...]) -> list[Resource]:
         return [self._tables if name == TABLES else item.resources[name] for name in names]
@@ -108,25 +110,26 @@ class Pass:
 
         return run
 
-    def _loop_task(self, name: str, reads: Any = (), writes: Any = ()) -> None:
-        self._executor.submit(Task(name, self._step, COMPUTE), reads, writes)
+    def _loop_task(self, name: str, reads: Any = (), writes: Any = (), uses: Uses = tuple) -> None:
+        self._executor.submit(Task(name, self._step, COMPUTE), reads, writes, uses=uses)
 
     def _hand_over(self, item: Item) -> bool:
-        self._loop_task("hand over", writes=[item.resources["batch"]])
+        self._loop_task("hand over", writes=[item.resources["batch"]], uses=lambda: item.tensors(("batch",)))
         if item.error is not None:
             raise item.error
+        if not item.ended and item.changed():
+            raise UsageError(
+                f"batch {item.number} was changed in place while it waited for its turn: with "
+                "look-ahead, a loader must make new tensors for every batch"
+            )
         for each in () if item.ended else item.prepared:
-            if each.features_changed():
-                raise UsageError(
-                    f"batch {item.number} was changed in place while it waited for its turn: with "
-                    "look-ahead, a loader must make new tensors for every batch"
-                )
             if each.features is not None:
                 each.features._prepared[each.path] = each
         return not item.ended
 
     def _forward(self, item: Item) -> None:
-        self._loop_task("forward", reads=self._resources(item, self._schedule.loop.reads))
+        reads = self._schedule.loop.reads
+        self._loop_task("forward", reads=self._resources(item, reads), uses=lambda: item.tensors(reads))
         if item.error is not None:
             raise item.error
 

@@ -15,6 +15,7 @@ from forerec.errors import InputError
 from forerec.pipeline.lanes import ThreadLanes
 from forerec.pipeline.passes import Pass
 from forerec.pipeline.schedule import Schedule, built_in
+from forerec.pipeline.stream_lanes import StreamLanes
 from forerec.pipeline.timeline import PipelineStats, StageStats, Timeline, total_usage
 from forerec.storage import Usage
 from forerec.tables import communicator_of, named_collections
@@ -58,7 +59,10 @@ class Prefetcher(Generic[Batch]):
     ) -> None:
         self._batches, self.schedule = batches, schedule
         self._collections, self._comm = list(named_collections(model).values()), communicator_of(model)
-        self._paths = [collection.data_path() for collection in self._collections]
+        if len(devices := {str(each.data_path().device) for each in self._collections}) > 1:
+            raise InputError(
+                f"prefetch needs all collections on one device, but they are on {sorted(devices)}"
+            )
         self._timeline = Timeline(trace, 0 if self._comm is None else self._comm.rank)
         self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
         self._stepwise: Iterator[Batch] | None = None
@@ -68,9 +72,10 @@ class Prefetcher(Generic[Batch]):
         if self._stepwise is not None:  # Go on where `next` has got to.
             started, self._stepwise = self._stepwise, None
             return started
-        device = self._paths[0].device if self._paths else torch.device("cpu")
+        device = self._collections[0].data_path().device if self._collections else torch.device("cpu")
+        lanes = StreamLanes(device) if device.type == "cuda" else ThreadLanes()
         setting = self.schedule, self._collections, self._comm, device
-        started = _traced(self._timeline, Pass(*setting, iter(self._batches), ThreadLanes(), self._timeline))
+        started = _traced(self._timeline, Pass(*setting, iter(self._batches), lanes, self._timeline))
         self._passes.add(started)
         _running.add(started)
         return started
@@ -91,9 +96,8 @@ class Prefetcher(Generic[Batch]):
             started.close()
 
     def _counters(self) -> dict[str, int]:
-        usage = total_usage(
-            [Usage(), *(store.usage() for path in self._paths for store in path.owner.stores)]
-        )
+        stores = [store for each in self._collections for store in each.data_path().owner.stores]
+        usage = total_usage([Usage(), *(store.usage() for store in stores)])
         sent = 0 if self._comm is None else sum(list(self._comm.bytes_sent.values()))
         return {**dataclasses.asdict(usage), "bytes_sent": sent}
 

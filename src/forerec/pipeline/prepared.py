@@ -5,6 +5,7 @@ from typing import Any
 
 from forerec.errors import CollectiveError, InputError
 from forerec.exchange import Lookup, Route, Ticket, look_up
+from forerec.kernels.streams import Tensors
 from forerec.pipeline.batches import sparse_features, stamp
 from forerec.sparse import KeyedJaggedTensor
 from forerec.tables import Collection
@@ -32,6 +33,11 @@ class Prepared:
     def tickets(self) -> list[Ticket]:
         """Those that the peers may still be waiting on."""
         return [phase.ticket for phase in (self._route, self._lookup) if phase and phase.ticket]
+
+    def tensors(self, resource: str) -> Tensors:
+        if resource == "route" and self._routed:
+            return self._route.tensors()
+        return self._lookup.tensors() if resource == "outputs" and self._lookup else ()
 
     def send(self, batch: Any) -> None:
         needed = set(self.path.layout.features)
@@ -63,6 +69,11 @@ class Prepared:
             self._error = error
             return
         self._routed = True
+        # What forward and the update would have to ask the device for is found out now.
+        if self.path.layout.sequence and self.features is not None:
+            self.features.sync()
+        if trains and self._route.keeps_rows:
+            self.path.owner.grouped(self._route.request, with_inverse=True)
         if announce:
             self.path.owner.announce(self._route.request)
         if trains and self.collection.optimizer is not None:

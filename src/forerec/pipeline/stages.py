@@ -10,7 +10,8 @@ import torch
 from forerec.comm import Communicator, Message
 from forerec.errors import InputError
 from forerec.exchange import Ticket
-from forerec.pipeline.batches import to_device
+from forerec.kernels.streams import Tensors
+from forerec.pipeline.batches import stamp, tensors_in, to_device
 from forerec.pipeline.executor import Resource, Task
 from forerec.pipeline.prepared import Prepared
 from forerec.pipeline.schedule import Schedule, Stage
@@ -30,6 +31,20 @@ class Item:
     tickets: list[Ticket] = field(default_factory=list)
     ended: bool = False  # There is no such batch.
     error: BaseException | None = None
+    copied: list[torch.Tensor] = field(default_factory=list)  # The batch as it was before its copy.
+    copied_stamp: Any = None
+
+    def tensors(self, names: tuple[str, ...]) -> Tensors:
+        """Those that these resources hold now. A cache looks after its own slots."""
+        for name in names:
+            yield from tensors_in(self.values.get(name))
+            for each in self.prepared:
+                yield from each.tensors(name)
+
+    def changed(self) -> bool:
+        if self.copied and stamp(*self.copied) != self.copied_stamp:
+            return True
+        return any(each.features_changed() for each in self.prepared)
 
     def abandon(self, error: Exception) -> None:
         """Tell the peers that this rank sends nothing more for this batch."""
@@ -70,7 +85,7 @@ class Stages:
                     )
                 return lambda: self._load(item), shared
             case "copy":
-                return lambda: item.values.update(batch=to_device(item.values["batch"], self._device)), False
+                return lambda: self._copy(item), False
             case "route":
                 staleness, trains = self._schedule.staleness, torch.is_grad_enabled()
                 item.prepared = [
@@ -106,6 +121,13 @@ class Stages:
                 )
             item.ended = bool(short)
         self._exhausted = item.ended
+
+    def _copy(self, item: Item) -> None:
+        batch = item.values["batch"]
+        item.values["batch"] = to_device(batch, self._device)
+        if item.values["batch"] is not batch:
+            item.copied = [tensor for tensor in tensors_in(batch) if not tensor.is_sparse]
+            item.copied_stamp = stamp(*item.copied)
 
     def _route(self, item: Item, trains: bool) -> None:
         for each in item.prepared:

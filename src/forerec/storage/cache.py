@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,8 @@ class Lease:
 
     cache: "Cache"
     slots: Ints | None
+    uploaded: Any = None  # The slots, as a tensor on the device.
+    ready: Any = None  # The mark after which that tensor and the rows are there.
 
     def release(self) -> None:
         with self.cache.using:

@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from forerec.errors import PlanError, StorageError
-from forerec.kernels import kernels_for
+from forerec.kernels import kernels_for, streams_for
 from forerec.kernels.cpu.slots import MAX_SLOTS
 from forerec.kernels.jobs import MOVE, Ints, jobs_of, starts_of
 from forerec.specs import Rule, state_widths
@@ -16,6 +17,7 @@ from forerec.storage.backing import Backing, HostBacking
 from forerec.storage.cache import Cache, Lease
 from forerec.storage.disk import DiskBacking
 from forerec.storage.formats import unpack
+from forerec.storage.ordering import SlotOrder
 from forerec.storage.store import Part, RowBlock, Store, Usage, Visitor, Window, addresses_of
 
 _SEGMENT_BYTES = (16 << 10, 4 << 20)  # The least and the most. Between them, 1/32 of the cache.
@@ -25,7 +27,7 @@ _BATCH_BYTES = 16 << 20  # Of records that are staged at a time.
 class CachedStore(Store):
     """Its shards' rows are alike, so they pool their `cache_rows`. A row's key is its place among them all.
 
-    A row's record is its weights, then its optimizer state.
+    A row's record is its weights, then its optimizer state. The index of the slots is on the host.
     """
 
     capacity: int
@@ -39,9 +41,10 @@ class CachedStore(Store):
                 f"{self._name} need more than a cache's {MAX_SLOTS:,} slots or 2**63 rows: add ranks"
             )
         self._first_key = starts_of(np.array([len(part.shard.rows) for part in parts]))
-        self._kernels = kernels_for(device)
+        self._kernels, self._streams = kernels_for(device), streams_for(device)
         columns, dtype = parts[0].stored_as
         self._weights = self._kernels.zeros((self.capacity, columns), dtype)
+        self._order = SlotOrder(self._streams)
         self._state: dict[str, torch.Tensor] = {}
         self._failure: StorageError | None = None
         self._bytes_read = self._bytes_written = 0
@@ -96,21 +99,33 @@ class CachedStore(Store):
     def matrices(self, part: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         return self._weights, self._state
 
-    def _window(self, first: int, slots: Ints) -> Window:
+    def _use(self, visitor: Visitor, first: int, slots: torch.Tensor, ready: Any) -> None:
         addresses = np.broadcast_to(addresses_of(self._weights, self._state), (len(self.parts), 4))
-        return Window(first, first + len(slots), torch.from_numpy(slots), addresses)
+        self._streams.wait(ready)
+        try:
+            visitor(Window(first, first + len(slots), slots, addresses))
+        finally:
+            self._order.used()
 
     def usage(self) -> Usage:
         cache, moved = self._cache, (self._bytes_read, self._bytes_written)
         return Usage(cache.hits, cache.misses, *moved, cache.index.pinned, self._backing.disk_bytes)
 
     def _keys(self, rows: torch.Tensor, bounds: Ints) -> Ints:
-        return rows.numpy()[bounds[0] : bounds[-1]] + self._first_key[:-1].repeat(np.diff(bounds))
+        own = self._streams.download(rows[bounds[0] : bounds[-1]])
+        return own + self._first_key[:-1].repeat(np.diff(bounds))
 
     def announce(self, rows: torch.Tensor, bounds: Ints) -> Callable[[Callable[[], bool]], Lease | None]:
         keys = self._keys(rows, bounds)
         batch = self._cache.announce(keys)
-        return lambda cancelled: self._cache.reserve(keys, batch, cancelled)
+        return lambda cancelled: self._made_ready(self._cache.reserve(keys, batch, cancelled))
+
+    def _made_ready(self, lease: Lease | None) -> Lease | None:
+        """With its own mark, so that using a lease does not wait for the fills of later batches."""
+        if lease is not None and (slots := lease.slots) is not None:
+            self._streams.wait(self._order.moved)
+            lease.uploaded, lease.ready = self._streams.upload(slots), self._streams.mark()
+        return lease
 
     def visit(
         self, rows: torch.Tensor, bounds: Ints, visitor: Visitor, lease: Lease | None, write: bool
@@ -121,20 +136,25 @@ class CachedStore(Store):
             if lease is not None and lease.slots is not None:
                 if write:
                     cache.adjust(lease.slots, unpin=False, dirty=True)
-                visitor(self._window(first, lease.slots))
+                self._streams.hand_over((lease.uploaded,))
+                self._use(visitor, first, lease.uploaded, lease.ready)
                 return
             keys = self._keys(rows, bounds)
             for start in range(0, max(len(keys), 1), self.capacity):
                 slots = cache.pin(keys[start : start + self.capacity], counted=not write)
                 try:
-                    visitor(self._window(first + start, slots))
+                    self._use(visitor, first + start, self._streams.upload(slots), self._order.moved)
                 finally:
                     cache.adjust(slots, unpin=True, dirty=write)
 
     def _swap(self, slots: Ints, leaving: Ints, dirty: np.ndarray, coming: Ints) -> None:
-        with self._disk_errors(loses_rows=bool(dirty.any())):
-            order = np.flatnonzero(dirty)[leaving[dirty].argsort()]  # So that a table's rows lie together.
-            self._write_back(leaving[order], slots[order])
+        with self._order.moving():
+            with self._disk_errors(loses_rows=bool(dirty.any())):
+                order = np.flatnonzero(dirty)[leaving[dirty].argsort()]  # So that a table's rows adjoin.
+                self._write_back(leaving[order], slots[order])
+            self._fill(slots, coming)
+
+    def _fill(self, slots: Ints, coming: Ints) -> None:
         for start in range(0, len(coming), self._batch_rows):
             keys, into = coming[start : start + self._batch_rows], slots[start : start + self._batch_rows]
             places = self._backing.places.get(keys)
@@ -143,25 +163,28 @@ class CachedStore(Store):
                 with self._disk_errors(loses_rows=False):
                     records = self._backing.read(places[written], keys[written])
                 self._bytes_read += records.size
-                self._move(records, into[written], inwards=True)
+                self._move(self._streams.upload(records), into[written], inwards=True)
             if not written.all():
-                self._move(self._first_records(keys[~written]), into[~written], inwards=True)
+                self._move(
+                    self._streams.upload(self._first_records(keys[~written])), into[~written], inwards=True
+                )
 
     def _write_back(self, keys: Ints, slots: Ints) -> None:
         for start in range(0, len(keys), self._batch_rows):
             now = slice(start, start + self._batch_rows)
-            records = self._kernels.empty((len(keys[now]), int(self._edges[-1])), torch.uint8).numpy()
+            records = self._kernels.empty((len(keys[now]), int(self._edges[-1])), torch.uint8)
             self._move(records, slots[now], inwards=False)
-            self._backing.write(keys[now], records)
-            self._bytes_written += records.size
+            self._backing.write(keys[now], self._streams.download(records))
+            self._bytes_written += records.nbytes
 
-    def _move(self, records: np.ndarray, slots: Ints, inwards: bool) -> None:
+    def _move(self, records: torch.Tensor, slots: Ints, inwards: bool) -> None:
         edges, (outer, inner) = self._edges, ("source", "target") if inwards else ("target", "source")
         jobs = jobs_of(MOVE, len(edges) - 1, count=len(slots), bytes=np.diff(edges))
-        jobs[outer], jobs[f"{outer}_stride"] = records.ctypes.data + edges[:-1], records.strides[0]
+        jobs[outer], jobs[f"{outer}_stride"] = records.data_ptr() + edges[:-1], records.stride(0)
         jobs[inner] = [matrix.data_ptr() for matrix in (self._weights, *self._state.values())]
         jobs[f"{inner}_stride"] = jobs["bytes"]
-        jobs[f"{inner}_index"] = slots.ctypes.data
+        index = self._streams.upload(slots)
+        jobs[f"{inner}_index"] = index.data_ptr()
         self._kernels.move_rows(jobs)
 
     def _first_records(self, keys: Ints) -> np.ndarray:
@@ -171,8 +194,8 @@ class CachedStore(Store):
         parts = zip(
             self.parts, rows.split(np.bincount(numbers, minlength=len(self.parts)).tolist()), strict=True
         )
-        stored = torch.cat([part.first_rows(own) for part, own in parts if len(own)])
-        return self._padded(stored.view(torch.uint8).numpy())
+        stored = [part.first_rows(own).view(torch.uint8).numpy() for part, own in parts if len(own)]
+        return self._padded(np.concatenate(stored))
 
     def _padded(self, weights: np.ndarray) -> np.ndarray:
         """Records with these weights, and their state at zero."""
@@ -181,7 +204,7 @@ class CachedStore(Store):
         return records
 
     def set_rule(self, rule: Rule) -> None:
-        with self._cache.using, self._cache.filling, self._disk_errors(loses_rows=True):
+        with self._cache.using, self._cache.filling, self._order.moving(), self._disk_errors(loses_rows=True):
             widths, old = state_widths(rule, self.parts[0].width), self._backing
             self.rule, self._state = (
                 rule,
@@ -201,7 +224,7 @@ class CachedStore(Store):
 
     def read_blocks(self, part: int, max_bytes: int) -> Iterator[RowBlock]:
         # With no dirty row left, fills that go on meanwhile write nothing: no record moves.
-        with self._cache.using, self._cache.filling, self._disk_errors(loses_rows=True):
+        with self._cache.using, self._cache.filling, self._order.moving(), self._disk_errors(loses_rows=True):
             self._write_back(*self._cache.take_dirty())
         shard, edges, (low, high) = (
             self.parts[part].shard,

@@ -29,7 +29,7 @@ class FirstValues:
         self.config, self.seed = config, seed
 
     def fill(self, out: torch.Tensor, rows: torch.Tensor, among: range, columns: range) -> None:
-        """Fill a contiguous float32 CPU matrix with columns of the table's rows `among[rows]`."""
+        """Fill a contiguous float32 matrix with columns of the table's rows `among[rows]`, on their device."""
         config = self.config
         if config.init_fn is not None:
             self._fill_by_blocks(out, among.start + rows * among.step, columns)
@@ -48,7 +48,7 @@ class FirstValues:
             low=config.get_weight_init_min(),
             high=config.get_weight_init_max(),
         )
-        kernels_for(_CPU).initialise(job)
+        kernels_for(out.device).initialise(job)
 
     def _fill_by_blocks(self, out: torch.Tensor, ids: torch.Tensor, columns: range) -> None:
         config = self.config
@@ -59,7 +59,11 @@ class FirstValues:
             first = block * INIT_BLOCK_ROWS
             shape = min(INIT_BLOCK_ROWS, config.num_embeddings - first), config.embedding_dim
             values = torch.full(shape, torch.nan, dtype=torch.float32, device=_CPU)
-            with torch.no_grad(), _Seeded(derive_seed(self.seed, block)):
+            with (
+                torch.no_grad(),
+                torch.autocast("cpu", enabled=False),
+                _Seeded(derive_seed(self.seed, block)),
+            ):
                 config.init_fn(values)  # type: ignore[misc]
             if values.isnan().any():
                 raise InputError(f"table {config.name!r}: init_fn must fill the tensor it is given, in place")

@@ -26,9 +26,9 @@ def allocate(part: Part, device: torch.device) -> torch.Tensor:
 
 @torch.no_grad()
 def _fill(part: Part, weights: torch.Tensor) -> None:
-    step = max(1, _FILL_VALUES // part.width)
+    step, device = max(1, _FILL_VALUES // part.width), "cpu" if part.starts_on_host else weights.device
     for start in range(0, len(weights), step):
-        rows = torch.arange(start, min(start + step, len(weights)), device="cpu")
+        rows = torch.arange(start, min(start + step, len(weights)), device=device)
         weights[start : start + step] = part.first_rows(rows)
 
 
@@ -77,6 +77,11 @@ class ResidentStore(Store):
         self.rule, self._checked = rule, []
         for part in range(len(self.parts)):
             self._clear_state(part)
+
+    def take_state(self, other: "ResidentStore") -> None:
+        """Copy the optimizer state of a store of the same parts on another device."""
+        self.rule, self._checked = other.rule, []
+        self._state = [{name: old.to(self.device) for name, old in state.items()} for state in other._state]
 
     def _clear_state(self, part: int) -> None:
         rows, zeros = len(self.parts[part].shard.rows), kernels_for(self.device).zeros

@@ -64,8 +64,13 @@ class Part:
     def stored_as(self) -> tuple[int, torch.dtype]:
         return stored_as(self.data_type, self.width)
 
+    @property
+    def starts_on_host(self) -> bool:
+        """Whether only the CPU gives its first values bit for bit: others draw and divide differently."""
+        return self.data_type.coded or self.first.config.init_fn is not None
+
     def first_rows(self, rows: torch.Tensor) -> torch.Tensor:
-        """The first values of these rows of the shard, as they are stored, on the CPU."""
+        """The first values of these rows of the shard, as they are stored, on the rows' device."""
         whole = self.first.config.embedding_dim
         columns = range(whole) if self.data_type.coded else self.shard.columns  # A scale is of the whole row.
         values = kernels_for(rows.device).empty((len(rows), len(columns)))

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from forerec.exchange import (
     output_names,
     route_now,
 )
+from forerec.kernels import checked_device, kernels_for
 from forerec.sparse import KeyedJaggedTensor
 from forerec.specs import DataType, EmbeddingConfig, PoolingType, Rule, TableSpec, whole_placement
 from forerec.storage import ResidentStore
@@ -39,7 +40,7 @@ class Collection(nn.Module):
     ) -> None:
         super().__init__()
         _check_names(configs)
-        where = torch.get_default_device() if device is None else torch.device(device)
+        where = checked_device(torch.get_default_device() if device is None else device)
         self._configs = list(configs)
         self.tables: list[Table] = []  # In declared order.
         for config, pooling in zip(configs, poolings, strict=True):
@@ -53,9 +54,7 @@ class Collection(nn.Module):
                 weighted=weighted,
                 padding=config.padding_idx,
             )
-            self.tables.append(
-                Table(self, config, spec, torch.device("cpu") if where.type == "cpu" else where)
-            )
+            self.tables.append(Table(self, config, spec, where))
         self._attribute = attribute
         self.add_module(attribute, nn.ModuleDict({table.spec.name: table for table in self.tables}))
         self._names_by_table = output_names([table.spec for table in self.tables])
@@ -69,6 +68,8 @@ class Collection(nn.Module):
     rule: Rule | None
     routed: list[Table]  # In the order of the data path's layout.
     calls: list[torch.Tensor] | None  # While a sharded model runs, an output of each call.
+    # Of read-only tables. Giving None leaves a batch to the data path.
+    shortcut: Callable[[KeyedJaggedTensor], torch.Tensor | None] | None
 
     def __getstate__(self) -> dict[str, Any]:
         if self.sharded:
@@ -87,6 +88,33 @@ class Collection(nn.Module):
     def optimizer(self) -> Any:
         """The table optimizer that this collection's gradients are deferred to, if there is one."""
         return self._optimizer and self._optimizer()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """`Module.to` and its kin. The optimizer's state moves with the tables."""
+        old = self._path
+        if (
+            old is None
+            or not recurse
+            or (target := fn(torch.empty(0, device=old.device)).device) == old.device
+        ):
+            return super()._apply(fn, recurse)
+        if self.sharded:
+            raise UsageError(
+                f"sharded tables cannot move from {old.device} to {target}: "
+                "save the model, and load it under a plan for that device"
+            )
+        self.drop_cleared_gradients()
+        if old.gradients or old.watchers:
+            raise UsageError("tables cannot move inside a prefetch loop, or before zero_grad() ends a step")
+        if self.optimizer is not None:
+            kernels_for(target)  # Refuses a device on which the optimizer could not go on.
+        super()._apply(fn, recurse)
+        optimizer, rule = self.optimizer, self.rule
+        vars(self).update(_unattached())
+        if optimizer is not None:
+            self.data_path().owner.stores[0].take_state(old.owner.stores[0])  # type: ignore[attr-defined]
+            self._optimizer, self.rule = weakref.ref(optimizer), rule
+        return self
 
     def reset_parameters(self) -> None:
         for table in self.tables:
@@ -158,6 +186,8 @@ class Collection(nn.Module):
     def _outputs(self, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
         if not isinstance(features, KeyedJaggedTensor):
             raise InputError(f"a collection takes a forerec.KeyedJaggedTensor, not {type(features)}")
+        if self.shortcut and (pooled := self.shortcut(features)) is not None:
+            return [pooled]
         if self._path is None and features.values().is_meta and self.device.type == "meta":
             return self._meta_outputs(features)
         path = self.data_path()
@@ -186,7 +216,7 @@ class Collection(nn.Module):
 
 
 def _unattached() -> dict[str, Any]:
-    return {"_path": None, "_optimizer": None, "rule": None, "routed": [], "calls": None}
+    return {"_path": None, "_optimizer": None, "rule": None, "routed": [], "calls": None, "shortcut": None}
 
 
 def _check_names(configs: Sequence[EmbeddingConfig]) -> None:

@@ -71,6 +71,6 @@ def mean_loss(losses: torch.Tensor, model: nn.Module, total: int | None = None) 
     """
     comm, count = communicator_of(model), losses.numel()
     if total is None:
-        counts = torch.tensor([count], device=losses.device)
+        counts = torch.tensor([count], device="cpu")
         total = count if comm is None else int(comm.channel("step").all_reduce("count", counts).result())
     return losses.sum() * ((1 if comm is None else comm.world_size) / max(total, 1))

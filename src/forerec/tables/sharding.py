@@ -14,6 +14,7 @@ from torch import nn
 from forerec.comm import Communicator, communicator
 from forerec.errors import InputError, PlanError, UsageError
 from forerec.exchange import DataPath, Layout
+from forerec.kernels import checked_device
 from forerec.planner import Plan
 from forerec.specs import whole_placement
 from forerec.storage import Part, RowBlock, build_stores
@@ -40,7 +41,9 @@ def shard(
     """Allocate this rank's shards, and return the module to call. All ranks call it together.
 
     Rank 0's weights and seeds count; whatever is on the meta device gets its first values. Gradients are
-    averaged over the ranks. `storage_dir` holds the disk tier's working files, which last as long as the
+    averaged over the ranks. A plan for CUDA puts the whole model on the current CUDA device.
+
+    `storage_dir` holds the disk tier's working files, which last as long as the
     model. With `wire_dtype=torch.bfloat16`, vectors and gradients are rounded on their way between ranks.
 
     With `devices`, one for each rank of the plan, this one process gets all shards, for inference, and the
@@ -50,12 +53,15 @@ def shard(
         raise InputError(f"shard takes a Plan, as forerec.plan gives, not {type(plan).__name__}")
     if devices is not None:
         return spread(model, plan, devices)
-    comm, device = _communicator(plan, group), torch.device(plan.topology.device_type)
+    comm, device = _communicator(plan, group), checked_device(plan.topology.device_type)
     collections, tables = named_collections(model), named_tables(model)
 
     def prepare() -> dict[str, Any]:
         _check(model, plan, storage_dir, wire_dtype)
-        materialise_dense(model, device)
+        materialise_dense(model, torch.device("cpu"))  # So that a seed gives the same start on any device.
+        for tensor in dense_tensors(model).values():
+            if tensor.device != device:
+                tensor.data = tensor.data.to(device)
         for key, table in tables.items():
             if table.weight.is_meta and table.weight._version:
                 raise UsageError(
@@ -145,6 +151,8 @@ def _place(
             table.hand_over(spec, placement, device)
         elif table.weight.is_meta:  # It stays a plain parameter.
             table.weight = nn.Parameter(table.new_weights(device), table.weight.requires_grad)
+        else:
+            table.to(device)
         table.spec, table.placement = spec, placement
     data_path = None
     if not whole:

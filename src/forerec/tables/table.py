@@ -79,7 +79,11 @@ class Table(nn.Module):
     def mark_gradient(self) -> None:
         """Set `weight.grad` to an empty stand-in, so that any module's `zero_grad()` can be noticed."""
         weight, mark = self.weight, self._mark
-        if mark is None or mark.shape != weight.shape or mark._version != self._mark_version:
+        if mark is None or (mark.shape, mark.device, mark._version) != (
+            weight.shape,
+            weight.device,
+            self._mark_version,
+        ):
             indices = torch.empty(1, 0, dtype=torch.int64, device=weight.device)
             values = weight.new_empty(0, weight.shape[1])
             self._mark = mark = torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)
@@ -155,7 +159,7 @@ class Table(nn.Module):
     def first_values(self, rows: torch.Tensor) -> torch.Tensor:
         """What these rows hold until they are written."""
         values = torch.empty(len(rows), self.spec.width, dtype=torch.float32, device="cpu")
-        self.first.fill(values, rows.long().contiguous(), range(self.spec.rows), range(self.spec.width))
+        self.first.fill(values, rows.cpu().long().contiguous(), range(self.spec.rows), range(self.spec.width))
         return values.to(DTYPES[self.spec.data_type])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

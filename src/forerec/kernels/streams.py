@@ -1,0 +1,72 @@
+"""What crosses between the host and a device, or between a device's streams."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+Tensors = Iterable[torch.Tensor | None]
+
+
+class Streams:
+    """The CPU's: work is done when its call returns, and host memory is the device's. Nothing is copied."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        """The array on the device, for work on the current stream. It never waits for the device."""
+        return torch.from_numpy(array)
+
+    def download(self, tensor: torch.Tensor, places: np.ndarray | None = None) -> np.ndarray:
+        """A tensor's values, or those at some places. It waits for the current stream."""
+        return tensor.numpy() if places is None else tensor.numpy()[places]
+
+    def bring(self, value: Any, source: torch.device) -> Any:
+        """A copy of a tensor, plain or jagged, from another device."""
+        return value.to(self.device)
+
+    def mark(self) -> Any:
+        """The end of the work that the current stream has been given so far."""
+
+    def wait(self, mark: Any) -> None:
+        """Hold the current stream's later work until a mark. The host goes on."""
+
+    def hand_over(self, tensors: Tensors) -> None:
+        """Let the current stream use tensors that another one made: their memory is not reused under it."""
+
+
+class CudaStreams(Streams):
+    """Copies go through torch's pool of pinned memory, which keeps a buffer until its copy has run."""
+
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        source = torch.from_numpy(array)
+        return self._pinned_like(source).copy_(source).to(self.device, non_blocking=True)
+
+    def download(self, tensor: torch.Tensor, places: np.ndarray | None = None) -> np.ndarray:
+        if places is not None:
+            tensor = tensor[self.upload(places)]
+        return self._pinned_like(tensor).copy_(tensor).numpy()
+
+    @staticmethod
+    def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+
+    def bring(self, value: Any, source: torch.device) -> Any:
+        return (value.pin_memory() if source.type == "cpu" else value).to(self.device, non_blocking=True)
+
+    def mark(self) -> Any:
+        stream = torch.cuda.current_stream(self.device)
+        return stream, stream.record_event()
+
+    def wait(self, mark: Any) -> None:
+        stream = torch.cuda.current_stream(self.device)
+        if mark is not None and mark[0] != stream:
+            stream.wait_event(mark[1])
+
+    def hand_over(self, tensors: Tensors) -> None:
+        stream = torch.cuda.current_stream(self.device)
+        for tensor in tensors:
+            if tensor is not None and tensor.device == self.device and not tensor.is_sparse:
+                tensor.record_stream(stream)
