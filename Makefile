@@ -8,11 +8,15 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements-lock.txt
 needs = $(if $(filter .venv,$(VENV)),.venv/.has-$(1))
 
-.PHONY: test lint demo bench
+# UCC comes from conda-forge. Once it is here, tests and benchmarks find it.
+UCC := $(CURDIR)/.ucc/lib/libucc.so.1
+WITH_UCC = $(if $(wildcard $(UCC)),FOREREC_UCC_LIBRARY=$${FOREREC_UCC_LIBRARY:-$(UCC)})
+
+.PHONY: test lint demo bench soak ucc test-gpu bench-gpu
 .NOTPARALLEL:
 
 test: lint $(call needs,peer)
-	$(BIN)/python -m pytest $(ARGS)
+	$(WITH_UCC) $(BIN)/python -m pytest $(ARGS)
 
 lint: $(call needs,dev)
 	$(BIN)/ruff check
@@ -21,18 +25,34 @@ lint: $(call needs,dev)
 	$(BIN)/lint-imports
 
 demo: $(call needs,demo)
-	rm -rf runs/demo runs/demo-data
+	rm -rf runs/demo runs/demo-data runs/demo-export
 	$(BIN)/python examples/movielens.py runs/demo-data
 	$(BIN)/python -m forerec train runs/demo-data/train.csv --label y --out runs/demo
 	$(BIN)/python -m forerec evaluate runs/demo runs/demo-data/test.csv
+	$(BIN)/python -m forerec export runs/demo --out runs/demo-export --precision int8
+	$(BIN)/python examples/request.py runs/demo-export runs/demo-data/test.csv
 
 bench: $(call needs,peer)
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(WITH_UCC) $(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(call needs,dev)
+	$(BIN)/python -m soak $(ARGS)
+
+ucc:
+	test -e $(UCC) || micromamba create --yes --quiet --prefix $(CURDIR)/.ucc --channel conda-forge ucc=1.8
+
+# These two install nothing: they run from the source tree, on the Python that has the machine's CUDA torch.
+test-gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This torch finds no GPU.")'
+	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests/gpu tests/kernels/test_contract.py tests/comm/test_nccl.py $(ARGS)
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 .venv/.has-forerec: pyproject.toml requirements-lock.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("forerec needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[serve]'
 	touch $@
 
 .venv/.has-demo: .venv/.has-forerec

@@ -1,5 +1,8 @@
 """Recommendation models whose embedding tables outgrow one device, or memory itself."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from forerec import optim
 from forerec.checkpoint import full_state_dict, load, load_full_state_dict, save
 from forerec.errors import CollectiveError, ForerecError, InputError, PlanError, StorageError, UsageError
@@ -20,6 +23,10 @@ from forerec.tables import (
     unwrap,
 )
 
+if TYPE_CHECKING:
+    from forerec import models
+    from forerec.inference import Predictor, export
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -39,6 +46,7 @@ __all__ = [
     "Plan",
     "PlanError",
     "PoolingType",
+    "Predictor",
     "Schedule",
     "Stage",
     "StorageError",
@@ -47,10 +55,12 @@ __all__ = [
     "clip_grad_norm_",
     "dense_parameters",
     "dot_interaction",
+    "export",
     "full_state_dict",
     "load",
     "load_full_state_dict",
     "mean_loss",
+    "models",
     "optim",
     "plan",
     "prefetch",
@@ -59,3 +69,12 @@ __all__ = [
     "shard",
     "unwrap",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These load on first use: inference needs pyarrow, which training a model of one's own does not."""
+    if name == "models":
+        return importlib.import_module("forerec.models")
+    if name in ("Predictor", "export"):
+        return getattr(importlib.import_module("forerec.inference"), name)
+    raise AttributeError(f"module 'forerec' has no attribute {name!r}")
