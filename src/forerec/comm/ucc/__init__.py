@@ -1,0 +1,28 @@
+"""The `torch.distributed` backend "forerec_ucc". Importing this registers it; UCC loads on first use."""
+
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from forerec.comm.ucc import library
+from forerec.errors import InputError
+
+NAME = "forerec_ucc"
+
+
+def status() -> tuple[bool, str]:
+    """Whether the backend can be used, with the library's version and path, or with how to get it."""
+    try:
+        found = library.load()
+    except InputError as error:
+        return False, str(error)
+    return True, f"UCC {found.version} ({found.path})"
+
+
+def _create(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.ProcessGroup:
+    from forerec.comm.ucc.group import Group
+
+    return Group(store, rank, world_size, timeout.total_seconds())
+
+
+dist.Backend.register_backend(NAME, _create, devices=["cpu"])

@@ -1,0 +1,106 @@
+"""Finding and loading the UCC library, and the functions of it that forerec calls."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+from pathlib import Path
+
+from forerec.errors import CollectiveError, InputError
+
+SETTING = "FOREREC_UCC_LIBRARY"
+VERSION = (1, 8)  # Of the headers that the layouts in `requests` and `context` follow.
+
+_FILE = "libucc.so.1"
+_REMEDY = (
+    f"Get it with `micromamba create -p ./.ucc -c conda-forge ucc={VERSION[0]}.{VERSION[1]}` and set "
+    f"{SETTING}=.ucc/lib/{_FILE}, or install it in the active conda environment."
+)
+# UCC and UCX take these only from the environment. The user's own values win.
+_DEFAULTS = {
+    "UCX_ERROR_SIGNALS": "",  # Leave the process's signal handlers alone.
+    "UCX_DEBUG_SIGNO": "0",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
+    "UCX_MM_ERROR_HANDLING": "y",  # Without these two, endpoints that survive a peer's death shun
+    "UCX_CMA_MEMORY_INVALIDATE": "y",  # shared memory and single-copy transfers.
+    "UCC_CL_BASIC_TLS": "ucp,self",
+    "UCC_TL_UCP_ALLREDUCE_KN_RADIX": "2",  # With more, each rank adds in its own order and gets its own bits.
+}
+_OUT = POINTER(c_void_p)
+_ARGUMENTS: dict[str, list[type]] = {
+    "ucc_lib_config_read": [c_char_p, c_char_p, _OUT],
+    "ucc_lib_config_release": [c_void_p],
+    "ucc_init_version": [c_uint, c_uint, c_char_p, c_void_p, _OUT],
+    "ucc_context_config_read": [c_void_p, c_char_p, _OUT],
+    "ucc_context_config_release": [c_void_p],
+    "ucc_context_create": [c_void_p, c_char_p, c_void_p, _OUT],
+    "ucc_context_progress": [ctypes.c_ssize_t],
+    "ucc_team_create_post": [_OUT, c_uint, c_char_p, _OUT],
+    "ucc_team_create_test": [c_void_p],
+    "ucc_team_destroy": [c_void_p],
+    "ucc_collective_init": [c_char_p, _OUT, c_void_p],
+    "ucc_collective_post": [c_void_p],
+    "ucc_collective_finalize": [c_void_p],
+    "ucc_status_string": [c_int],
+}
+
+
+class Library:
+    """`brief` keeps the GIL in a call, since winning it back from busy Python takes 5 ms. `long` frees it."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        try:
+            with defaults():
+                self.long, self.brief = ctypes.CDLL(path), ctypes.PyDLL(path)
+            numbers = c_uint(), c_uint(), c_uint()
+            self.brief.ucc_get_version(*map(byref, numbers))
+        except (OSError, AttributeError) as error:
+            raise InputError(f"the UCC library could not be loaded: {error}. {_REMEDY}") from error
+        self.version = ".".join(str(number.value) for number in numbers)
+        if (numbers[0].value, numbers[1].value) != VERSION:
+            raise InputError(
+                f"{path} is UCC {self.version}, and forerec knows the struct layouts of "
+                f"{VERSION[0]}.{VERSION[1]} only. {_REMEDY}"
+            )
+        for functions in (self.long, self.brief):
+            for name, arguments in _ARGUMENTS.items():
+                getattr(functions, name).argtypes = arguments
+        self.brief.ucc_status_string.restype = c_char_p
+
+    def check(self, status: int, what: str) -> None:
+        if status < 0:
+            raise CollectiveError(f"UCC could not {what}: {self.brief.ucc_status_string(status).decode()}")
+
+
+def locate() -> str:
+    """The explicit setting, else the active conda environment's file, else a name for the loader."""
+    if given := os.environ.get(SETTING):
+        if not Path(given).is_file():
+            raise InputError(f"{SETTING} is {given!r}, which is not a file. {_REMEDY}")
+        return os.path.abspath(given)
+    for prefix in filter(None, (os.environ.get("CONDA_PREFIX"), sys.prefix)):
+        if (path := Path(prefix, "lib", _FILE)).is_file():
+            return str(path)
+    return _FILE
+
+
+@functools.cache
+def load() -> Library:
+    if sys.platform != "linux":
+        raise InputError("UCC runs on Linux only: use the backend 'gloo'")
+    return Library(locate())
+
+
+@contextlib.contextmanager
+def defaults() -> Iterator[None]:
+    added = _DEFAULTS.keys() - os.environ.keys()
+    os.environ.update({name: _DEFAULTS[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
