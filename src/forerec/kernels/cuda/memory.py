@@ -1,0 +1,72 @@
+"""Jobs, addresses, searches and reductions, for use inside kernels. Every address is 64 bits wide."""
+
+from typing import Any
+
+import triton.language as tl
+
+from forerec.kernels.cuda.launch import inline
+
+BLOCK = tl.constexpr(512)  # Ids that a program takes at a time, in kernels that read no rows.
+
+
+@inline
+def find_job(table: Any, jobs: Any, stride: Any) -> Any:
+    """This program's job, and which of the job's tasks it does."""
+    task = tl.program_id(0).to(tl.int64)
+    job = table
+    while jobs > 1:
+        half = jobs // 2
+        job += tl.where(tl.load(job + half.to(tl.int64) * stride) <= task, half, 0).to(tl.int64) * stride
+        jobs -= half
+    return job, task - tl.load(job)
+
+
+@inline
+def real(field: Any) -> Any:
+    """A job's float64 field."""
+    return tl.load(field).to(tl.float64, bitcast=True)
+
+
+@inline
+def pointer(address: Any, kind: tl.constexpr) -> Any:
+    return address.to(tl.pointer_type(kind))
+
+
+@inline
+def array(field: Any, kind: tl.constexpr) -> Any:
+    """The array whose address is in a job's field."""
+    return pointer(tl.load(field), kind)
+
+
+@inline
+def optional(field: Any, kind: tl.constexpr, at: Any, live: Any, default: Any) -> Any:
+    """Live elements of the array whose address is in a job's field, or the default if there is none."""
+    address = tl.load(field)
+    given = live & (address != 0)
+    return tl.where(given, tl.load(pointer(address, kind) + at, given, 0), default)
+
+
+@inline
+def span(first: Any, size: tl.constexpr) -> Any:
+    return first + tl.arange(0, size).to(tl.int64)
+
+
+@inline
+def part_of(starts: Any, parts: Any, values: Any) -> Any:
+    """For each value, the last of `parts` ascending starts that is not above it."""
+    part = tl.full(values.shape, 0, tl.int64)
+    while parts > 1:
+        half = parts // 2
+        part += tl.where(tl.load(starts + part + half) <= values, half, 0)
+        parts -= half
+    return part
+
+
+@inline
+def total(values: Any, axis: tl.constexpr) -> Any:
+    return tl.reduce(values, axis, tl.standard._sum_combine)
+
+
+@inline
+def largest(values: Any) -> Any:
+    return tl.reduce(values, 0, tl.standard._elementwise_max)

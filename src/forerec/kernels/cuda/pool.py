@@ -1,0 +1,118 @@
+"""Sums of bags of rows, and the two things that their gradients need."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from forerec.kernels.cuda import sums
+from forerec.kernels.cuda.launch import Launcher, blocks, fields_of, inline, kernel, record
+from forerec.kernels.cuda.memory import BLOCK, array, find_job, optional, part_of, real, span, total
+from forerec.kernels.cuda.rows import FP32, are_aligned, classes, columns_of, load_rows, store_rows
+from forerec.kernels.cuda.sums import sum_bags, sum_pieces
+from forerec.kernels.jobs import Jobs, address
+
+_BAGS = record(f"{sums.FIELDS} mean target target_stride scale sources scales")
+_UNUSED = {"partials": 0, "slots": 0, "sources": 0, "scales": 0}
+_PARTIAL_VALUES = 1 << 22  # Of one launch's scratch space.
+
+# Whether all addresses that `spread` wrote to a tensor are aligned. The host cannot read them later.
+aligned_sources = WeakTensorKeyDictionary()
+
+
+@inline
+def _divisors(job: Any, bags: Any, live: Any) -> Any:
+    low = optional(job + _BAGS.mean, tl.int64, bags, live, 0)
+    return tl.maximum(optional(job + _BAGS.mean, tl.int64, bags + 1, live, 0) - low, 1).to(tl.float32)
+
+
+@inline
+def _targets(job: Any, bags: Any) -> Any:
+    return tl.load(job + _BAGS.target) + bags * tl.load(job + _BAGS.target_stride)
+
+
+@kernel
+def _pool(
+    table: Any, jobs: Any, stride: Any, form: tl.constexpr, height: tl.constexpr, breadth: tl.constexpr,
+    aligned: tl.constexpr,
+) -> None:  # fmt: skip
+    job, task = find_job(table, jobs, stride)
+    bags = span(task * height, height)
+    live = bags < tl.load(job + _BAGS.bags)
+    columns, inside = columns_of(tl.load(job + _BAGS.width), breadth, aligned)
+    vectors = sum_bags(job, bags, live, columns, inside, form, aligned)
+    if tl.load(job + _BAGS.mean) != 0:
+        vectors = tl.div_rn(vectors, _divisors(job, bags, live)[:, None])
+    store_rows(_targets(job, bags), live, columns, inside, vectors, aligned)
+
+
+def _aligned(jobs: Jobs, form: int) -> bool:
+    return (
+        not (jobs["width"] % 4).any()
+        and are_aligned(jobs, "source source_stride", form)
+        and are_aligned(jobs, "target target_stride")
+    )
+
+
+def pool(launcher: Launcher, jobs: Jobs) -> None:
+    for own, form, tile in classes(jobs, jobs["format"]):
+        slots = max(_PARTIAL_VALUES // (len(own) * tile["breadth"]), 64)
+        partials = launcher.empty((len(own), slots * tile["breadth"]))
+        starts = address(partials) + 4 * partials.shape[1] * np.arange(len(own))
+        fields = _UNUSED | fields_of(own) | {"partials": starts, "slots": slots}
+        constants = tile | {"form": form, "aligned": _aligned(own, form)}
+        sum_pieces(launcher, fields, **constants)
+        launcher.run(_pool, _BAGS, blocks(own["bags"], tile["height"]), fields, **constants)
+
+
+@kernel
+def _spread(table: Any, jobs: Any, stride: Any) -> None:
+    job, task = find_job(table, jobs, stride)
+    offsets, count = array(job + _BAGS.offsets, tl.int64), tl.load(job + _BAGS.bags)
+    first, end = tl.load(offsets) + task * BLOCK, tl.load(offsets + count)
+    while first < end:
+        at = span(first, BLOCK)
+        live, bags = at < end, part_of(offsets, count, at)
+        place = tl.load(array(job + _BAGS.index, tl.int32) + at, live, 0)
+        tl.store(array(job + _BAGS.sources, tl.int64) + place, _targets(job, bags), live)
+        if tl.load(job + _BAGS.scales) != 0:
+            scales = tl.div_rn(real(job + _BAGS.scale).to(tl.float32), _divisors(job, bags, live))
+            scales *= optional(job + _BAGS.weights, tl.float32, at, live, 1.0)
+            tl.store(array(job + _BAGS.scales, tl.float32) + place, scales, live)
+        first += tl.load(job + _BAGS.tasks) * BLOCK
+
+
+def spread(launcher: Launcher, jobs: Jobs, sources: torch.Tensor, scales: torch.Tensor | None) -> None:
+    aligned_sources[sources] = aligned_sources.get(sources, True) and are_aligned(
+        jobs, "target target_stride"
+    )
+    fields = _UNUSED | fields_of(jobs) | {"sources": address(sources), "scales": address(scales)}
+    launcher.run(_spread, _BAGS, launcher.shares(jobs["bags"], BLOCK.value), fields)
+
+
+@kernel
+def _dots(
+    table: Any, jobs: Any, stride: Any, height: tl.constexpr, breadth: tl.constexpr, aligned: tl.constexpr
+) -> None:
+    job, task = find_job(table, jobs, stride)
+    offsets, count = array(job + _BAGS.offsets, tl.int64), tl.load(job + _BAGS.bags)
+    columns, inside = columns_of(tl.load(job + _BAGS.width), breadth, aligned)
+    first, end = tl.load(offsets) + task * height, tl.load(offsets + count)
+    while first < end:
+        at = span(first, height)
+        live, bags = at < end, part_of(offsets, count, at)
+        index = tl.load(array(job + _BAGS.index, tl.int64) + at, live, 0)
+        rows = tl.load(job + _BAGS.source) + index * tl.load(job + _BAGS.source_stride)
+        products = load_rows(rows, live, columns, inside, FP32, aligned)
+        products *= load_rows(_targets(job, bags), live, columns, inside, FP32, aligned)
+        results = tl.div_rn(total(products, 1), _divisors(job, bags, live))
+        tl.store(array(job + _BAGS.weights, tl.float32) + at, results, live)
+        first += tl.load(job + _BAGS.tasks) * height
+
+
+def dots(launcher: Launcher, jobs: Jobs) -> None:
+    for own, form, tile in classes(jobs):
+        tasks = launcher.shares(own["bags"], tile["height"])
+        launcher.run(_dots, _BAGS, tasks, _UNUSED | fields_of(own), aligned=_aligned(own, form), **tile)

@@ -1,0 +1,105 @@
+"""Tiles of rows: how jobs fall into classes of one tile shape, and how kernels read and write a tile.
+
+In an `aligned` launch every width, and every row's address, is a multiple of four values.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+
+from forerec.kernels import jobs as records
+from forerec.kernels.cuda.launch import inline
+from forerec.kernels.cuda.memory import pointer, total
+from forerec.kernels.jobs import Ints, Jobs
+from forerec.specs import QUANTISED_HEADER
+
+FP32, BF16, FP16, INT8 = map(tl.constexpr, (records.FP32, records.BF16, records.FP16, records.INT8))
+_HEADER = tl.constexpr(QUANTISED_HEADER)
+_TILE = 2048  # Values: 16 for each thread.
+
+
+def classes(jobs: Jobs, formats: Ints | int = records.FP32) -> Iterator[tuple[Jobs, int, dict[str, Any]]]:
+    """The jobs that one launch can serve, their format, and their tile's `height` and `breadth`."""
+    keys = np.frexp(np.maximum(jobs["width"], 8) - 1)[1] * len(records.FORMATS) + formats
+    for key in sorted(set(keys.tolist())):
+        bits, form = divmod(key, len(records.FORMATS))
+        yield jobs[keys == key], form, {"height": min(max(_TILE >> bits, 1), 64), "breadth": 1 << bits}
+
+
+def are_aligned(jobs: Jobs, names: str, form: int = records.FP32) -> bool:
+    """Whether these fields, addresses or strides of rows in this format, allow an aligned launch."""
+    size = {records.FP32: 16, records.BF16: 8, records.FP16: 8}.get(form, 4)
+    return not any((jobs[name] % size).any() for name in names.split())
+
+
+@inline
+def columns_of(width: Any, breadth: tl.constexpr, aligned: tl.constexpr) -> Any:
+    """A tile's columns, and which of them a row has."""
+    columns = tl.arange(0, breadth)[None, :]
+    width = width.to(tl.int32)
+    if aligned:
+        width = width // 4 * 4  # Lets the compiler move four values under one mask.
+    return columns, columns < width
+
+
+@inline
+def cells(rows: Any, columns: Any, kind: tl.constexpr, aligned: tl.constexpr) -> Any:
+    """Pointers to the columns of the rows at these addresses."""
+    starts = pointer(rows, kind)
+    if aligned:
+        starts = tl.multiple_of(starts, kind.primitive_bitwidth // 2)
+    return starts[:, None] + columns
+
+
+@inline
+def _header(addresses: Any, live: Any, aligned: tl.constexpr) -> Any:
+    if aligned:
+        word = tl.load(pointer(addresses, tl.uint32), live, 0)
+    else:
+        byte = tl.arange(0, 4)[None, :]
+        parts = tl.load(cells(addresses, byte, tl.uint8, False), live[:, None], 0)
+        word = total(parts.to(tl.uint32) << (8 * byte).to(tl.uint32), 1)
+    return word.to(tl.float32, bitcast=True)[:, None]
+
+
+@inline
+def load_rows(
+    rows: Any, live: Any, columns: Any, inside: Any, form: tl.constexpr, aligned: tl.constexpr
+) -> Any:
+    """The float32 values of the rows at these addresses; zeros for those that are not live."""
+    mask = live[:, None] & inside
+    if form == FP32:
+        values = tl.load(cells(rows, columns, tl.float32, aligned), mask, 0.0)
+    elif form == FP16:
+        values = tl.load(cells(rows, columns, tl.float16, aligned), mask, 0.0).to(tl.float32)
+    elif form == BF16:
+        halves = tl.load(cells(rows, columns, tl.uint16, aligned), mask, 0)
+        values = (halves.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        if form == INT8:
+            codes = tl.load(cells(rows + _HEADER, columns, tl.uint8, aligned), mask, 0)
+        else:
+            pairs = tl.load(cells(rows + _HEADER, columns // 2, tl.uint8, False), mask, 0)
+            codes = pairs.to(tl.int32) >> (columns % 2 * 4) & 15
+        values = codes.to(tl.float32) * _header(rows, live, aligned) + _header(rows + 4, live, aligned)
+    return values
+
+
+@inline
+def store_rows(rows: Any, live: Any, columns: Any, inside: Any, values: Any, aligned: tl.constexpr) -> None:
+    tl.store(cells(rows, columns, values.dtype, aligned), values, live[:, None] & inside)
+
+
+@inline
+def noise(seed: Any, rows: Any, columns: Any) -> Any:
+    """32 random bits for these rows and columns of a table: the same bits as on the CPU."""
+    key = seed.to(tl.uint64) + rows.to(tl.uint64) * 0x9E3779B97F4A7C15
+    key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9
+    key = (key ^ key >> 27) * 0x94D049BB133111EB
+    key = (key ^ key >> 31)[:, None]
+    x = key.to(tl.uint32) + columns.to(tl.uint32) * 0x9E3779B9
+    x = (x ^ x >> 16) * 0x21F0AAAD ^ (key >> 32).to(tl.uint32)
+    x = (x ^ x >> 15) * 0x735A2D97
+    return x ^ x >> 15
