@@ -8,7 +8,12 @@ from typer import Argument, Context, Option
 from forerec.cli import options
 from forerec.cli.launch import run_job
 
-Model = Annotated[Path, Argument(help="A finished run.", show_default=False)]
+Model = Annotated[Path, Argument(help="A finished run, or an export.", show_default=False)]
+Devices = Annotated[
+    str | None,
+    Option(metavar="LIST", help="Devices of this one process, such as cuda:0,cuda:1 or cpu,cpu."),
+]
+PlanFile = Annotated[Path | None, Option(metavar="FILE", help="A saved plan for --devices, as JSON.")]
 
 
 def evaluate(
@@ -18,6 +23,8 @@ def evaluate(
     skip_bad_rows: options.SkipBadRows = False,
     ranks: options.Ranks = None,
     device: options.Device = "cpu",
+    devices: Devices = None,
+    plan: PlanFile = None,
     memory: options.Memory = None,
     as_json: options.Json = False,
 ) -> None:
@@ -26,7 +33,7 @@ def evaluate(
 
     run_job(
         context.obj,
-        lambda job: scoring.evaluate(job, model, data, skip_bad_rows),
+        lambda job: scoring.evaluate(job, model, data, skip_bad_rows, scoring.Devices(_names(devices), plan)),
         ranks=ranks,
         device=device,
         memory=memory,
@@ -42,6 +49,8 @@ def predict(
     overwrite: options.Overwrite = False,
     ranks: options.Ranks = None,
     device: options.Device = "cpu",
+    devices: Devices = None,
+    plan: PlanFile = None,
     memory: options.Memory = None,
     as_json: options.Json = False,
 ) -> None:
@@ -50,9 +59,13 @@ def predict(
 
     run_job(
         context.obj,
-        lambda job: scoring.predict(job, model, data, out, overwrite),
+        lambda job: scoring.predict(job, model, data, out, overwrite, scoring.Devices(_names(devices), plan)),
         ranks=ranks,
         device=device,
         memory=memory,
         as_json=as_json,
     )
+
+
+def _names(devices: str | None) -> tuple[str, ...]:
+    return () if devices is None else tuple(name.strip() for name in devices.split(","))

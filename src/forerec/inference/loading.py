@@ -4,7 +4,7 @@ import mmap
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import nn
 
@@ -78,15 +78,15 @@ def _facts(tables: dict[str, Record], tensors: dict[str, Record]) -> dict[str, s
 def _read_dense(folder: ExportFolder, tensors: dict[str, torch.Tensor]) -> dict[int, Any]:
     """What replaces each of these tensors in a copy of the model."""
     folder.read(DENSE)
-    try:
-        stored = safetensors.torch.load_file(folder.path / DENSE)
-    except safetensors.SafetensorError as error:
-        raise folder.damaged(DENSE, f"is not a safetensors file ({error})") from None
     replacements = {}
     for name, tensor in tensors.items():
-        if name not in stored or dense.describe(stored[name]) != dense.describe(tensor):
+        try:  # Opened for each tensor, so that only one is ever both mapped and copied.
+            with safetensors.safe_open(folder.path / DENSE, "pt") as file:
+                values = file.get_tensor(name).clone()  # Aligned, as matrix products want it.
+        except safetensors.SafetensorError as error:
+            raise folder.damaged(DENSE, f"does not hold {name!r} ({error})") from None
+        if dense.describe(values) != dense.describe(tensor):
             raise folder.damaged(DENSE, f"does not hold {name!r} as the manifest says")
-        values = stored.pop(name).clone()  # Aligned, as matrix products want it.
         replacements[id(tensor)] = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
     return replacements
 

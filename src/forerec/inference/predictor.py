@@ -15,6 +15,7 @@ from forerec.data import Batch, Encoder
 from forerec.errors import InputError, UsageError
 from forerec.inference import loading, plans
 from forerec.inference.folder import ExportFolder
+from forerec.kernels import checked_device
 from forerec.planner import Constraint, Plan, Topology
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor
 from forerec.tables import DeviceReplicas, named_collections, parse_devices, spread
@@ -54,7 +55,7 @@ class Predictor:
             model: For a custom model, its module, best built on the meta device. It is left as it is.
             verify: Whether to read every file once for its checksum. Sizes are checked in any case.
         """
-        targets = parse_devices(devices)
+        targets = [checked_device(device) for device in parse_devices(devices)]
         folder = ExportFolder(path, verify)
         encoder, skeleton = loading.read_encoder(folder), loading.skeleton(folder, model, with_dense=True)
         if plan is None:

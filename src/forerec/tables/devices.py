@@ -11,6 +11,7 @@ from torch import nn
 
 from forerec.errors import InputError, PlanError, UsageError
 from forerec.exchange import DataPath, Layout
+from forerec.exchange.direct import DirectLookup
 from forerec.planner import Plan
 from forerec.specs import Shard, TableSpec
 from forerec.storage import Part, ResidentStore, SparseStore, Store, StoredRows, stored_as, take_columns
@@ -18,6 +19,8 @@ from forerec.tables.collection import Collection
 from forerec.tables.model import dense_tensors, named_collections, named_tables, table_specs
 from forerec.tables.planning import check_plan
 from forerec.tables.quantizing import copy_around
+
+_COPIED_BYTES = 1 << 20  # At a time.
 
 
 class DeviceReplicas(nn.Module):
@@ -108,6 +111,8 @@ def spread(
                     twin.install(DataPath(layout, _stores(parts, device, matrices, sources), device))
                 )
                 peers[-1].peers = peers
+                if device.type == "cpu":
+                    twin.shortcut = _shortcut(layout, matrices)
     replicas = [_replica(model, twins[rank], device) for rank, device in enumerate(targets)]
     shards = {
         spec.key: [(each, matrices[each]) for each in plan.placements[spec.key].shards] for spec in specs
@@ -119,7 +124,30 @@ def _matrix(spec: TableSpec, shard: Shard, source: StoredRows, device: torch.dev
     if source.ids is not None or (shard.tier != "device" and device.type not in ("cpu", "meta")):
         return None
     rows = source.matrix[shard.rows.start : shard.rows.stop : shard.rows.step]
-    return take_columns(rows, spec.data_type, spec.width, shard.columns).to(device)
+    columns, dtype = stored_as(spec.data_type, len(shard.columns))
+    if device.type == "meta":
+        return torch.empty(len(rows), columns, dtype=dtype, device=device)
+    if rows.device == device and (len(shard.columns) == spec.width or not spec.data_type.coded):
+        return take_columns(rows, spec.data_type, spec.width, shard.columns)
+    matrix = torch.empty(len(rows), columns, dtype=dtype, device=device)
+    step = max(1, _COPIED_BYTES // (rows.stride(0) * dtype.itemsize))
+    for target, block in zip(matrix.split(step), rows.split(step), strict=True):
+        target.copy_(take_columns(block, spec.data_type, spec.width, shard.columns))
+        source.release()
+    return matrix
+
+
+def _shortcut(layout: Layout, matrices: dict[Shard, Any]) -> DirectLookup | None:
+    """For a worker that holds every table whole."""
+    whole = {
+        table: matrices[shard]
+        for table, _, shard in layout.held[layout.rank]
+        if (len(shard.rows), len(shard.columns)) == (layout.specs[table].rows, layout.specs[table].width)
+    }
+    held = [whole[table] for table in sorted(whole) if whole[table] is not None]
+    return (
+        DirectLookup(layout, held) if len(held) == len(layout.specs) and DirectLookup.serves(layout) else None
+    )
 
 
 def _stores(

@@ -1,7 +1,11 @@
-"""Metrics and scores of a model on batches, and of a finished run on files."""
+"""Metrics and scores of a model on batches, and of a run or an export on files."""
 
 import contextlib
+import tempfile
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +15,25 @@ from torch import Tensor, nn
 from forerec import checkpoint
 from forerec.data import Batch, BatchStream, Encoder, ScoreWriter
 from forerec.errors import InputError
+from forerec.inference import Predictor
+from forerec.inference.folder import check_free, is_export
 from forerec.metrics import BinaryMetrics
-from forerec.models.description import build_model
 from forerec.pipeline import prefetch
+from forerec.training.exporting import export_run, open_run
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
 
 BATCH_SIZE = 4096
+
+Scored = Iterator[tuple[Batch, Tensor]]  # Batches with their logits.
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Where a predictor puts a model. With neither given, a run is scored on the job's ranks."""
+
+    names: Sequence[str] = ()
+    plan: Path | None = None
 
 
 def labels_of(batch: Batch) -> Tensor:
@@ -28,61 +44,121 @@ def labels_of(batch: Batch) -> Tensor:
 
 def measure(job: Job, model: nn.Module, batches: Iterable[Batch]) -> BinaryMetrics:
     """Of the rows of all ranks."""
-    metrics = BinaryMetrics()
-    for batch, logits in _logits(job, model, batches):
-        metrics.update(logits, labels_of(batch))
-    return BinaryMetrics.from_state(job.sum(metrics.state()))
+    return _metrics(job, _by_model(model, batches))
 
 
-def evaluate(job: Job, run: Path, paths: Sequence[Path], skip_bad_rows: bool = False) -> dict[str, Any]:
-    with _open(job, run, paths, True, skip_bad_rows) as (model, stream):
-        return {**measure(job, model, stream).result(), "skipped": stream.skipped}
+def evaluate(
+    job: Job, model: Path, paths: Sequence[Path], skip_bad_rows: bool = False, devices: Devices | None = None
+) -> dict[str, Any]:
+    with _open(job, model, devices, paths, True, skip_bad_rows) as (scored, stream):
+        return {**_metrics(job, scored).result(), "skipped": stream.skipped}
 
 
-def predict(job: Job, run: Path, paths: Sequence[Path], out: Path, overwrite: bool = False) -> dict[str, Any]:
+def predict(
+    job: Job,
+    model: Path,
+    paths: Sequence[Path],
+    out: Path,
+    overwrite: bool = False,
+    devices: Devices | None = None,
+) -> dict[str, Any]:
     """Write one probability for each row, in order. Rank 0 alone writes."""
     with contextlib.ExitStack() as stack:
         writers = []
         job.on_first(lambda: writers.append(stack.enter_context(ScoreWriter(out, overwrite=overwrite))))
-        model, stream = stack.enter_context(_open(job, run, paths, False, False))
-        for _, logits in _logits(job, model, stream):
+        scored, stream = stack.enter_context(_open(job, model, devices, paths, False, False))
+        for _, logits in _watched(job, scored):
             scores = job.gather(logits.sigmoid().cpu())
             if scores.isnan().any():
-                raise InputError(f"the model in {run} gives scores that are not numbers; train it again")
+                raise InputError(f"the model in {model} gives scores that are not numbers; train it again")
             for writer in writers:
                 writer.write(scores)
         return {"rows": stream.rows, "out": str(out)}
 
 
-def _logits(job: Job, model: nn.Module, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Tensor]]:
+def export(
+    job: Job, run: Path, out: Path, precision: str, paths: Sequence[Path], skip_bad_rows: bool = False
+) -> dict[str, Any]:
+    """Export a run and, given rows, measure what that cost. Rows that cannot be read stop it beforehand."""
+    check_free(out)
+    before = evaluate(job, run, paths, skip_bad_rows) if paths else None
+    job.watcher.advance("exporting", 0)
+    result = export_run(run, out, precision)
+    if before is not None:
+        auc = evaluate(job, out, paths, skip_bad_rows)["auc"]
+        loss = None if auc is None else before["auc"] - auc
+        result |= {"auc_fp32": before["auc"], "auc": auc, "auc_loss": loss, "skipped": before["skipped"]}
+    return result
+
+
+def _metrics(job: Job, scored: Scored) -> BinaryMetrics:
+    metrics = BinaryMetrics()
+    for batch, logits in _watched(job, scored):
+        metrics.update(logits, labels_of(batch))
+    return BinaryMetrics.from_state(job.sum(metrics.state()))
+
+
+def _watched(job: Job, scored: Scored) -> Scored:
     rows = 0
-    for batch in prefetch(model, batches):
-        with torch.no_grad():
-            logits = model(batch.dense, batch.sparse)
+    for batch, logits in scored:
         rows += batch.total
         job.watcher.advance("scoring rows", rows)
         yield batch, logits
 
 
+def _by_model(model: nn.Module, batches: Iterable[Batch]) -> Scored:
+    for batch in prefetch(model, batches):
+        with torch.no_grad():
+            logits = model(batch.dense, batch.sparse)
+        yield batch, logits
+
+
+def _by_predictor(predictor: Predictor, batches: Iterable[Batch], pool: ThreadPoolExecutor) -> Scored:
+    """In order, with a batch on each device while the next is read."""
+
+    def score(batch: Batch) -> tuple[Batch, Tensor]:
+        return batch, predictor(batch.dense, batch.sparse).cpu()
+
+    running: deque[Future[tuple[Batch, Tensor]]] = deque()
+    for batch in batches:
+        running.append(pool.submit(score, batch))
+        if len(running) > len(predictor.devices):
+            yield running.popleft().result()
+    yield from (each.result() for each in running)
+
+
 @contextlib.contextmanager
 def _open(
-    job: Job, run: Path, paths: Sequence[Path], labels: bool, skip_bad_rows: bool
-) -> Iterator[tuple[nn.Module, BatchStream]]:
-    folder = RunFolder(run)
-    with folder.reading_config() as config:
-        module = build_model(config["description"])
-    if not folder.model.exists():
-        raise InputError(f"the run {run} has not finished; repeat its `forerec train` command with --resume")
-    encoder = Encoder.load(folder.encoder)
-    stream = BatchStream(
-        encoder,
-        paths,
-        BATCH_SIZE,
-        labels=labels,
-        rank=job.rank,
-        world_size=job.world_size,
-        skip_bad_rows=skip_bad_rows,
-    )
+    job: Job, path: Path, devices: Devices | None, paths: Sequence[Path], labels: bool, skip_bad_rows: bool
+) -> Iterator[tuple[Scored, BatchStream]]:
+    def stream_of(encoder: Encoder) -> BatchStream:
+        share = {"rank": job.rank, "world_size": job.world_size}
+        return BatchStream(encoder, paths, BATCH_SIZE, labels=labels, skip_bad_rows=skip_bad_rows, **share)
+
+    if is_export(path) or (devices or Devices()) != Devices():
+        with _predictor(job, path, devices or Devices()) as predictor:
+            stream = stream_of(predictor.encoder)
+            with ThreadPoolExecutor(len(predictor.devices)) as pool:
+                yield _by_predictor(predictor, stream, pool), stream
+        return
+    folder = RunFolder(path)
+    module, _, encoder = open_run(folder)
+    stream = stream_of(encoder)
     with job.place(module, encoder, folder.path, BATCH_SIZE, None) as (model, _):
         checkpoint.load(folder.model, model)
-        yield model.eval(), stream
+        yield _by_model(model.eval(), stream), stream
+
+
+@contextlib.contextmanager
+def _predictor(job: Job, path: Path, devices: Devices) -> Iterator[Predictor]:
+    """A run is first exported, without loss, to a temporary folder."""
+    if job.world_size > 1 and devices != Devices():
+        raise InputError("--devices and --plan are for one process: leave out either them or --ranks")
+    with contextlib.ExitStack() as stack:
+        if not is_export(path):
+            run, path = (
+                path,
+                Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forerec-")), "model"),
+            )
+            export_run(run, path, "fp32")
+        yield Predictor.load(path, devices.names or [job.device], devices.plan)

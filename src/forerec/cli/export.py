@@ -1,0 +1,35 @@
+"""`forerec export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from forerec.cli import options
+from forerec.cli.launch import run_job
+
+
+def export(
+    context: Context,
+    run: Annotated[Path, Argument(help="A finished run.", show_default=False)],
+    out: Annotated[Path, Option(metavar="DIR", help="A folder that does not exist yet.", show_default=False)],
+    precision: Annotated[str, Option(metavar="P", help="Of the tables: fp32, fp16, int8 or int4.")] = "int8",
+    data: Annotated[
+        list[Path] | None,
+        Option(metavar="PATH", help="Labelled rows on which to measure the loss in AUC. Repeatable."),
+    ] = None,
+    skip_bad_rows: options.SkipBadRows = False,
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a run's model, with quantised tables and its feature transforms, to one folder."""
+    from forerec.training import scoring
+
+    run_job(
+        context.obj,
+        lambda job: scoring.export(job, run, out, precision, data or [], skip_bad_rows),
+        ranks=1,
+        device="cpu",
+        memory=memory,
+        as_json=as_json,
+    )
