@@ -1,0 +1,81 @@
+"""`forerec serve`."""
+
+import importlib.util
+import logging
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from forerec.cli import options
+from forerec.cli.output import printable, show
+from forerec.errors import InputError
+from forerec.planner.sizes import parse_size
+from forerec.serving.settings import TOKEN_VARIABLE, Settings, read_token
+
+_LARGEST_BODY = 1 << 30  # Offsets into a request's text have 32 bits.
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def serve(
+    model: Annotated[Path, Argument(metavar="DIR", help="An export.", show_default=False)],
+    name: Annotated[str | None, Option(help="The model's name in URLs. Default: the folder's.")] = None,
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8000,
+    host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 admits other machines.")] = "127.0.0.1",
+    devices: Annotated[
+        str, Option(metavar="LIST", help="One worker each: cpu,cpu or cuda:0,cuda:1.")
+    ] = "cpu",
+    plan: Annotated[Path | None, Option(metavar="FILE", help="A plan for the devices, as JSON.")] = None,
+    threads: Annotated[
+        int | None,
+        Option(min=1, max=1024, metavar="N", help="For each worker. Default: share all cores but one."),
+    ] = None,
+    token_file: Annotated[
+        Path | None,
+        Option(metavar="FILE", help=f"Holds a bearer token to require, as ${TOKEN_VARIABLE} may."),
+    ] = None,
+    max_rows: Annotated[
+        int, Option(min=1, max=1 << 20, metavar="N", help="In a request, and a batch.")
+    ] = 8192,
+    max_body: Annotated[str, Option(metavar="SIZE", help="Of a request.")] = "8MiB",
+    max_queue: Annotated[int, Option(min=1, metavar="N", help="Requests that may wait. More get 503.")] = 256,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="For a client that stalls or idles.")] = 75,
+    copy: Annotated[
+        bool, Option(help="Map a private copy of the export, which no writer can damage.")
+    ] = True,
+    as_json: options.Json = False,
+) -> None:
+    """Answer requests in the Open Inference Protocol. SIGHUP loads DIR again; SIGTERM drains and stops."""
+    if missing := [each for each in ("aiohttp", "prometheus_client") if not importlib.util.find_spec(each)]:
+        raise InputError(
+            f"the server needs {' and '.join(missing)}. Install with: pip install 'forerec[serve]'"
+        )
+    from forerec.serving.server import run
+
+    if not 0 < (body := parse_size(max_body, "--max-body")) <= _LARGEST_BODY:
+        raise InputError(f"--max-body must be from 1 byte to 1GiB, not {max_body}.")
+    settings = Settings(
+        path=model,
+        name=Path(os.path.abspath(model)).name if name is None else name,
+        devices=[device.strip() for device in devices.split(",")],
+        plan=plan,
+        host=host,
+        port=port,
+        threads=threads,
+        copy=copy,
+        max_rows=max_rows,
+        max_body=body,
+        max_queue=max_queue,
+        timeout=timeout,
+        token=read_token(token_file),
+    )
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Printable("%(asctime)s %(message)s"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("forerec.serving").setLevel(logging.INFO)
+    run(settings, lambda url: show({"url": url, "name": settings.name}, as_json))

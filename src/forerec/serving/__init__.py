@@ -1,0 +1,1 @@
+"""An export behind the Open Inference Protocol. `server` needs the extra `forerec[serve]`."""

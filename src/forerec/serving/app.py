@@ -1,0 +1,174 @@
+"""The HTTP endpoints. The event loop only moves bytes: workers read, score and write the requests."""
+
+import asyncio
+import hmac
+import logging
+import time
+from collections.abc import Sequence
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+from prometheus_client.exposition import choose_encoder
+
+import forerec
+from forerec.errors import InputError
+from forerec.serving.batcher import Batcher, Unavailable
+from forerec.serving.metrics import Metrics
+from forerec.serving.model import Model
+from forerec.serving.protocol import JSON_LENGTH, VERSION, Message, Outcome, TooLarge, describe_model
+from forerec.serving.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_HELD_BODIES = 32  # All bodies in memory together take at most this many times the largest allowed.
+_OPEN = ("live", "ready")  # Probes carry no token.
+_STATUS = ((TooLarge, 413), (InputError, 400), (Unavailable, 503))
+
+
+def _error(status: int, text: str, headers: dict[str, str] | None = None) -> web.Response:
+    return web.json_response({"error": text}, status=status, headers=headers)
+
+
+def _failure(error: Exception) -> web.Response:
+    for kind, status in _STATUS:
+        if isinstance(error, kind):
+            return _error(status, str(error), {"Retry-After": "1"} if status == 503 else None)
+    log.error("a request failed", exc_info=error)
+    return _error(500, "the server failed to answer. Its log has the cause.")
+
+
+class Service:
+    """`model` is None until the first is warm. Assigning another swaps it in from the next batch on."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.metrics = settings, Metrics()
+        self.model: Model | None = None
+        self.draining = False
+        self.in_flight = self._held = 0
+        self.batcher = Batcher(self._answer, len(settings.devices), settings.max_queue)
+        self.metrics.queued.set_function(self.batcher.__len__)
+        self.metrics.held.set_function(lambda: self._held)
+
+    def application(self) -> web.Application:
+        @web.middleware
+        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+            endpoint = "other" if request.match_info.http_exception else request.match_info.handler.__name__
+            self.in_flight += 1
+            try:
+                response = await self._respond(request, handler, endpoint)
+            finally:
+                self.in_flight -= 1
+            if self.draining or request.content.exception():
+                response.force_close()
+            self.metrics.requests.labels(endpoint, response.status).inc()
+            return response
+
+        app = web.Application(middlewares=[guard])
+        for model in ("/v2/models/{name:[^/]+}", "/v2/models/{name:[^/]+}/versions/{version}"):
+            app.router.add_post(f"{model}/infer", self.infer)
+            app.router.add_get(f"{model}/ready", self.model_ready)
+            app.router.add_get(model, self.model_metadata)
+        app.router.add_get("/v2/health/live", self.live)
+        app.router.add_get("/v2/health/ready", self.ready)
+        app.router.add_get("/v2", self.server_metadata)
+        app.router.add_get("/metrics", self.scrape)
+        return app
+
+    async def _respond(self, request: web.Request, handler: Handler, endpoint: str) -> web.StreamResponse:
+        if endpoint not in _OPEN and not self._authorised(request):
+            return _error(
+                401, "send the token as 'Authorization: Bearer TOKEN'.", {"WWW-Authenticate": "Bearer"}
+            )
+        name, version = self.settings.name, request.match_info.get("version", VERSION)
+        if request.match_info.get("name", name) != name or version != VERSION:
+            return _error(404, f"no such model or version. This server has {name!r}, version {VERSION}.")
+        try:
+            return await handler(request)
+        except web.HTTPMethodNotAllowed as error:
+            return _error(
+                405, f"this path takes {error.headers['Allow']}.", {"Allow": error.headers["Allow"]}
+            )
+        except web.HTTPNotFound:
+            return _error(404, f"no such path. Requests go to /v2/models/{name}/infer.")
+        except web.HTTPRequestTimeout:
+            response = _error(408, f"the body did not arrive within {self.settings.timeout:g} seconds.")
+            response.force_close()
+            return response
+        except Exception as error:
+            return _failure(error)
+
+    def _authorised(self, request: web.Request) -> bool:
+        if self.settings.token is None:
+            return True
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        matches = hmac.compare_digest(given.strip().encode(errors="surrogateescape"), self.settings.token)
+        return matches and scheme.lower() == "bearer"
+
+    def _loaded(self) -> Model:
+        if self.model is None:
+            raise Unavailable("the model is still loading. Wait for /v2/health/ready.")
+        return self.model
+
+    def _answer(self, messages: Sequence[Message]) -> list[Outcome]:
+        return self._loaded().answer(messages, self.metrics.batch_rows.observe)
+
+    async def live(self, request: web.Request) -> web.Response:
+        return web.Response()
+
+    async def ready(self, request: web.Request) -> web.Response:
+        """The protocol spells "no" as a 4xx status."""
+        return web.Response(status=400 if self.model is None or self.draining else 200)
+
+    async def model_ready(self, request: web.Request) -> web.Response:
+        return await self.ready(request)
+
+    async def server_metadata(self, request: web.Request) -> web.Response:
+        extensions = ["binary_tensor_data"]
+        return web.json_response(
+            {"name": "forerec", "version": forerec.__version__, "extensions": extensions}
+        )
+
+    async def model_metadata(self, request: web.Request) -> web.Response:
+        return web.json_response(describe_model(self.settings.name, self._loaded().signature))
+
+    async def scrape(self, request: web.Request) -> web.Response:
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return web.Response(body=encode(self.metrics.registry), headers={"Content-Type": content_type})
+
+    async def infer(self, request: web.Request) -> web.Response:
+        start, body = time.perf_counter(), bytearray()
+        self._loaded()
+        self.batcher.check_room()
+        try:
+            await self._receive(request, body)
+            answer = await self.batcher.submit(Message(body, request.headers.get(JSON_LENGTH)))
+        finally:
+            self._held -= len(body)
+        if isinstance(answer, Exception):
+            return _failure(answer)
+        self.metrics.seconds.observe(time.perf_counter() - start)
+        if answer.json_length is None:
+            return web.Response(body=answer.body, content_type="application/json")
+        headers = {JSON_LENGTH: answer.json_length, "Content-Type": "application/octet-stream"}
+        return web.Response(body=answer.body, headers=headers)
+
+    async def _receive(self, request: web.Request, body: bytearray) -> None:
+        """Only bytes that have arrived count as held, so a stalled client takes nobody's place."""
+        self._check_size(request.content_length or 0)
+        try:
+            async with asyncio.timeout(self.settings.timeout):
+                while chunk := await request.content.readany():
+                    self._check_size(len(body) + len(chunk))
+                    if self._held + len(chunk) > _HELD_BODIES * self.settings.max_body:
+                        raise Unavailable("the server is overloaded: it holds too many bytes. Try again.")
+                    body += chunk
+                    self._held += len(chunk)
+        except TimeoutError:
+            raise web.HTTPRequestTimeout from None
+        except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+            raise InputError("the body is cut short, or does not match its encoding headers.") from None
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self.settings.max_body):
+            raise TooLarge(f"the body is larger than the limit of {limit:,} bytes. Split the request.")

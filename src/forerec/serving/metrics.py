@@ -1,0 +1,36 @@
+"""What /metrics reports. No label's value comes from a request, so the series are few and fixed."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter(
+            "forerec_requests",
+            "Answers, by endpoint and HTTP status.",
+            ["endpoint", "code"],
+            registry=registry,
+        )
+        self.seconds = Histogram(
+            "forerec_request_seconds",
+            "From the headers of a scored request to its answer.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.batch_rows = Histogram(
+            "forerec_batch_rows",
+            "Rows scored in one call of the model.",
+            buckets=[4**power for power in range(8)],
+            registry=registry,
+        )
+        self.queued = Gauge("forerec_queued_requests", "Requests that wait for a worker.", registry=registry)
+        self.held = Gauge("forerec_held_bytes", "Bodies of requests not yet answered.", registry=registry)
+        self.loaded = Gauge(
+            "forerec_model_loaded_timestamp_seconds", "When the model began to serve.", registry=registry
+        )
+        reloads = Counter("forerec_reloads", "Reloads, by outcome.", ["outcome"], registry=registry)
+        self.swapped, self.refused = reloads.labels("swapped"), reloads.labels("refused")

@@ -1,0 +1,140 @@
+"""A server's life: listen, load, swap on SIGHUP, drain on SIGTERM."""
+
+import asyncio
+import contextlib
+import gc
+import ipaddress
+import logging
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+import torch
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from forerec.errors import ForerecError, InputError
+from forerec.serving.app import Service
+from forerec.serving.model import Model
+from forerec.serving.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 1024
+_DRAIN_SECONDS = 25  # Kubernetes kills a process after 30.
+_QUIET_SECONDS = 0.2  # For a request that was sent before the signal to reach its handler.
+_STOPS = (signal.SIGTERM, signal.SIGINT)
+
+
+def run(settings: Settings, announce: Callable[[str], None]) -> None:
+    """Serve until told to stop. `announce` gets the URL once the model is warm."""
+    with _listen(settings) as listener:
+        host, port = listener.getsockname()[:2]
+        if settings.token is None and not ipaddress.ip_address(host).is_loopback:
+            log.warning("anyone who can reach %s may use this server. --token-file restricts it.", host)
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        # One core is left for the event loop, which a spinning kernel thread would hold up.
+        torch.set_num_threads(
+            settings.threads or max(1, (torch.get_num_threads() - 1) // len(settings.devices))
+        )
+        gc.freeze()  # A full collection would stall requests while it walked the imports' objects.
+        asyncio.run(_serve(settings, listener, lambda: announce(url)))
+
+
+def _listen(settings: Settings) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"cannot listen on {settings.host!r}, port {settings.port}: {error}. "
+            "Choose another --host or --port; port 0 takes any free one."
+        ) from error
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Connections inherit it. It ends those that stop reading.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * max(settings.timeout, 1)))
+    return listener
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A client's malformed HTTP gets a 400, and must not fill the log with tracebacks."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+async def _serve(settings: Settings, listener: socket.socket, announce: Callable[[], None]) -> None:
+    loop, stop, reload = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGHUP, reload.set)
+    for number in _STOPS:
+        loop.add_signal_handler(number, stop.set)
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    service = Service(settings)
+    runner = web.AppRunner(
+        service.application(),
+        access_log=None,
+        handler_cancellation=True,
+        keepalive_timeout=settings.timeout,
+        shutdown_timeout=1,
+    )
+    await runner.setup()
+    site = web.SockSite(runner, listener, backlog=_BACKLOG)
+    await site.start()
+    loader = asyncio.create_task(_keep_loaded(service, reload, announce))
+    loader.add_done_callback(lambda _: stop.set())
+    await stop.wait()
+    for number in _STOPS:  # A second signal ends the process at once.
+        loop.remove_signal_handler(number)
+        signal.signal(number, signal.SIG_DFL)
+    loader.cancel()
+    await site.stop()
+    await _drain(service)
+    await runner.cleanup()
+    service.batcher.close()
+    with contextlib.suppress(asyncio.CancelledError):
+        await loader
+
+
+async def _keep_loaded(service: Service, reload: asyncio.Event, announce: Callable[[], None]) -> None:
+    """Ends only if the first model fails. Signals that come during a load make one more load."""
+    await _load(service)
+    announce()
+    while await reload.wait():
+        reload.clear()
+        try:
+            await _load(service)
+        except Exception as error:
+            expected = isinstance(error, ForerecError | OSError)
+            log.error(
+                "the old model goes on serving, since the new one failed: %s", error, exc_info=not expected
+            )
+            service.metrics.refused.inc()
+        else:
+            log.info("now serving the new export in %s", service.settings.path)
+            service.metrics.swapped.inc()
+        await asyncio.sleep(_QUIET_SECONDS)
+        gc.collect()  # A model may be held by cycles, and its mapped files with it.
+
+
+async def _load(service: Service) -> None:
+    model = await asyncio.to_thread(Model.load, service.settings)
+    if service.model and (
+        added := model.signature.datatypes.items() - service.model.signature.datatypes.items()
+    ):
+        log.warning(
+            "requests now also need %s", ", ".join(f"{name!r} as {kind}" for name, kind in sorted(added))
+        )
+    service.model = model
+    service.metrics.loaded.set_to_current_time()
+
+
+async def _drain(service: Service) -> None:
+    """aiohttp's own shutdown stops reading at once, which would fail a request whose body is on its way."""
+    service.draining = True
+    deadline = time.monotonic() + _DRAIN_SECONDS
+    await asyncio.sleep(_QUIET_SECONDS)
+    while service.in_flight and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+    if service.in_flight:
+        log.warning(
+            "stopping with %d requests unanswered after %d seconds", service.in_flight, _DRAIN_SECONDS
+        )

@@ -1,0 +1,53 @@
+"""What a server serves, where, to whom, and within which limits."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from forerec.errors import InputError
+
+TOKEN_VARIABLE = "FOREREC_TOKEN"
+_LARGEST_TOKEN = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    path: Path
+    name: str
+    devices: Sequence[str]
+    plan: Path | None
+    host: str
+    port: int
+    threads: int | None  # Of each device's worker. None shares out the cores.
+    copy: bool  # Whether to map a private copy of the export.
+    max_rows: int
+    max_body: int  # Bytes, once decompressed.
+    max_queue: int  # Requests that wait for a worker.
+    timeout: float  # Seconds that a client may stall or idle.
+    token: bytes | None = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.name.strip(".") or "/" in self.name or not self.name.isprintable():
+            raise InputError(f"the model's name {self.name!r} cannot be part of a URL. Give another --name.")
+        if not 0 < self.timeout <= 86_400:
+            raise InputError(f"--timeout must be above 0 and at most 86,400 seconds, not {self.timeout}.")
+
+
+def read_token(file: Path | None) -> bytes | None:
+    """From the file or else the environment: never from an argument, which any user could list."""
+    if file is not None:
+        with file.open("rb") as opened:
+            token = opened.read(2 * _LARGEST_TOKEN)
+    elif TOKEN_VARIABLE in os.environ:
+        token = os.fsencode(os.environ[TOKEN_VARIABLE])
+    else:
+        return None
+    token = token.strip()
+    if len(token) > _LARGEST_TOKEN or not re.fullmatch(rb"[!-~]+", token):
+        raise InputError(
+            f"{file or TOKEN_VARIABLE} must hold the token alone: 1 to {_LARGEST_TOKEN:,} ASCII characters "
+            "with no spaces."
+        )
+    return token

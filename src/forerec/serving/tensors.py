@@ -1,0 +1,138 @@
+"""Tensors in the protocol's binary form, and their way into Arrow columns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numba import njit
+
+from forerec.data.arrays import to_arrow, view
+from forerec.data.cells import read_cells
+from forerec.data.chunk import Expected
+from forerec.data.parsing import TEXT
+from forerec.errors import InputError
+
+Packed = bytes | memoryview
+
+_LARGEST = float(np.finfo(np.float32).max)
+_JSON_TYPES = {"FP32": {float, int, type(None)}, "BYTES": {str, int, type(None)}}
+
+
+def pack(name: str, datatype: str, data: list) -> bytes:
+    """A JSON tensor in binary form. Null is a missing value."""
+    if not set(map(type, data)) <= _JSON_TYPES[datatype]:
+        row = next(row for row, value in enumerate(data) if type(value) not in _JSON_TYPES[datatype])
+        wanted = "a number" if datatype == "FP32" else "a string, an integer"
+        raise InputError(f"input {name!r}, row {row}: a {datatype} value must be {wanted} or null.")
+    try:
+        if datatype == "FP32":
+            numbers = np.array(data, np.float64)
+            # As in a file, a number past the range counts as the largest, and infinity as missing.
+            return (
+                numbers.clip(-_LARGEST, _LARGEST, numbers, where=np.isfinite(numbers)).astype("<f4").tobytes()
+            )
+        cells = [b"" if value is None else str(value).encode() for value in data]
+    except (OverflowError, UnicodeError) as error:
+        raise InputError(f"input {name!r} holds a value that is not {datatype}: {error}.") from error
+    return b"".join([len(cell).to_bytes(4, "little") + cell for cell in cells])
+
+
+@njit(cache=True, nogil=True)
+def _unpack(packed: np.ndarray, sizes: np.ndarray, rows: int, offsets: np.ndarray, data: np.ndarray) -> int:
+    """Strip the lengths from consecutive BYTES tensors. Returns the first that is malformed, or -1.
+
+    `data` is as long as `packed`, whose length is the sum of `sizes`.
+    """
+    at = filled = 0
+    for tensor in range(len(sizes)):
+        end = at + sizes[tensor]
+        for row in range(rows):
+            if end - at < 4:
+                return tensor
+            length = 0
+            for place in range(4):
+                length |= np.int64(packed[at + place]) << (8 * place)
+            at += 4
+            if length > end - at:
+                return tensor
+            for place in range(length):
+                data[np.uint64(filled + place)] = packed[np.uint64(at + place)]
+            at += length
+            filled += length
+            offsets[tensor * rows + row + 1] = filled
+        if at != end:
+            return tensor
+    return -1
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """A request's values, in two arrays however many columns it has."""
+
+    count: int
+    numbers: np.ndarray  # float32 [FP32 inputs, count]
+    cells: pa.Array  # [BYTES inputs × count], input after input.
+    # Whether the rows mean the same beside any others. The encoder tells how a date or a list is spelt
+    # from its whole column, and one request must never settle that for another.
+    joinable: bool
+
+
+class Signature:
+    """A model's inputs as tensors. Times are BYTES, since FP32 would round them to two minutes."""
+
+    def __init__(self, inputs: Mapping[str, Expected]) -> None:
+        self._roles = inputs
+        self.datatypes = {name: "FP32" if role == "dense" else "BYTES" for name, role in inputs.items()}
+        self._dense = [name for name, role in inputs.items() if role == "dense"]
+        self._text = [name for name, role in inputs.items() if role != "dense"]
+        self._spelt = [(at, name) for at, name in enumerate(self._text) if inputs[name] != "sparse"]
+
+    def read(self, tensors: Mapping[str, Packed], count: int) -> Rows:
+        """From each input's binary form."""
+        for name in self._dense:
+            if len(tensors[name]) != 4 * count:
+                raise InputError(
+                    f"input {name!r} has {len(tensors[name]):,} bytes, where {count:,} FP32 values "
+                    f"take {4 * count:,}."
+                )
+        numbers = view(b"".join([tensors[name] for name in self._dense]), "<f4")
+        texts = [tensors[name] for name in self._text]
+        packed, sizes = view(b"".join(texts), np.uint8), np.array([len(text) for text in texts], np.int64)
+        offsets, data = np.zeros(len(texts) * count + 1, np.int32), np.empty(len(packed), np.uint8)
+        if (malformed := _unpack(packed, sizes, count, offsets, data)) >= 0:
+            raise InputError(
+                f"the {sizes[malformed]:,} bytes of input {self._text[malformed]!r} are not {count:,} BYTES "
+                "values, each a 4-byte little-endian length and then that many bytes."
+            )
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+        cells = pa.Array.from_buffers(pa.string(), len(offsets) - 1, buffers)
+        try:
+            cells.validate(full=True)
+            joinable = not any(
+                read_cells(cells.slice(at * count, count)).kinds.max(initial=0) >= TEXT
+                if self._roles[name] == "time"
+                else ord("[") in data[offsets[at * count] : offsets[(at + 1) * count]]
+                for at, name in self._spelt
+            )
+        except pa.ArrowInvalid:  # Not UTF-8.
+            cells, joinable = cells.view(pa.binary()), False
+        return Rows(count, numbers.reshape(len(self._dense), count), cells, joinable)
+
+    def columns(self, parts: Sequence[Rows]) -> dict[str, pa.Array]:
+        """The rows of one request, or of several joinable ones in order."""
+        count, cells = sum(part.count for part in parts), parts[0].cells
+        numbers = to_arrow(np.concatenate([part.numbers for part in parts], axis=1).ravel())
+        if len(parts) > 1 and self._text:
+            cells = pa.concat_arrays(
+                [
+                    part.cells.slice(at * part.count, part.count)
+                    for at in range(len(self._text))
+                    for part in parts
+                ]
+            )
+        return {
+            name: values.slice(at * count, count)
+            for names, values in ((self._dense, numbers), (self._text, cells))
+            for at, name in enumerate(names)
+        }

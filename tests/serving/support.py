@@ -1,0 +1,128 @@
+"""A real server process on loopback, and the requests that tests send it."""
+
+import contextlib
+import http.client
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import tritonclient.http as triton
+from prometheus_client.parser import text_string_to_metric_families
+
+INFER = "/v2/models/ranker/infer"
+JSON_LENGTH = "Inference-Header-Content-Length"
+
+
+def inputs(frame, binary=True):
+    """The client's tensors for rows that were read as text. `binary` may name the binary columns."""
+    tensors = []
+    for name in frame.columns:
+        values = frame[name].to_numpy(object)
+        if name == "price":
+            values = np.array([float(value or "nan") for value in values], np.float32)
+        tensor = triton.InferInput(name, [len(values)], "FP32" if name == "price" else "BYTES")
+        tensors.append(tensor.set_data_from_numpy(values, binary if type(binary) is bool else name in binary))
+    return tensors
+
+
+def encoded(frame, binary=True):
+    """The body that the client would send, and its headers. It asks for the scores as JSON."""
+    outputs = [triton.InferRequestedOutput("score", binary_data=False)]
+    body, length = triton.InferenceServerClient.generate_request_body(inputs(frame, binary), outputs)
+    return body, {} if length is None else {JSON_LENGTH: str(length)}
+
+
+def answer_of(connection):
+    """The status, and the scores or the error."""
+    response = connection.getresponse()
+    answer = json.load(response)
+    return response.status, answer["outputs"][0]["data"] if response.status == 200 else answer["error"]
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+class Server:
+    def __init__(self, export, folder, *flags, token=None):
+        self.log, self.temporary = folder / "log", folder / "temporary"
+        self.temporary.mkdir()
+        self.headers = {"Authorization": f"Bearer {token}"} if token else {}
+        environment = {name: value for name, value in os.environ.items() if name != "FOREREC_TOKEN"}
+        environment |= {"TMPDIR": str(self.temporary)} | ({"FOREREC_TOKEN": token} if token else {})
+        command = ["serve", str(export), "--name", "ranker", "--port", "0", "--json", *flags]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "forerec", *command],
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment,
+            )
+
+    @contextlib.contextmanager
+    def running(self):
+        with self.process, contextlib.ExitStack() as self._opened:
+            try:
+                ready = self.process.stdout.readline()
+                assert ready, self.log.read_text()
+                self.address = json.loads(ready)["url"].removeprefix("http://")
+                yield self
+            finally:
+                self.process.kill()
+        assert "Traceback" not in self.log.read_text()
+
+    @contextlib.contextmanager
+    def paused(self):
+        """What is sent meanwhile reaches the server all at once."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def connect(self):
+        connection = http.client.HTTPConnection(self.address, timeout=120)
+        self._opened.callback(connection.close)
+        connection.connect()
+        return connection
+
+    def call(self, path, body=None, headers=None):
+        with contextlib.closing(self.connect()) as connection:
+            connection.request("GET" if body is None else "POST", path, body, self.headers | (headers or {}))
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def infer(self, body, headers):
+        with contextlib.closing(self.connect()) as connection:
+            connection.request("POST", INFER, body, self.headers | headers)
+            return answer_of(connection)
+
+    def begin(self, body, headers):
+        """A connection that has sent all but the last byte of a request."""
+        connection = self.connect()
+        connection.request("POST", INFER, body[:-1], self.headers | headers | {"Content-Length": len(body)})
+        return connection
+
+    def together(self, requests):
+        """The answers to requests that all arrive in the same instant."""
+        connections = [self.connect() for _ in requests]
+        self.call("/v2/health/live")  # Connections are accepted in order.
+        with self.paused():
+            for connection, (body, headers) in zip(connections, requests, strict=True):
+                connection.request("POST", INFER, body, self.headers | headers)
+        return [answer_of(connection) for connection in connections]
+
+    def samples(self):
+        families = text_string_to_metric_families(self.call("/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        return sum(s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
