@@ -27,10 +27,10 @@ CASES = {"criteo": 500_000}  # Rows.
 MOST_ROUNDS = 3  # A round is a whole command.
 TARGETS = (0.6, 0.85)
 
-# One epoch and no validation, so that both sides do the same steps and nothing else.
+# The light DLRM with its 26 tables. One epoch and no validation, so that both sides do the same steps.
 CONFIG = """
-data = { valid_fraction = 0 }
-model = { name = "dlrm", dim = 64 }
+data = { valid_fraction = 0, buckets = 0, max_vocabulary = 0, hash_rows = 200_000 }
+model = { name = "dlrm", dim = 64, linear = false, activation = "relu" }
 train = { epochs = 1, batch_size = 2048, evaluate_every = 1_000_000, solve_linear = false }
 """
 
@@ -54,7 +54,6 @@ class InMemory(Task):
         learner = Learner(model, self.recipe, self.seed)
         odds = (self.rows.positives + 0.5) / (self.rows.rows - self.rows.positives + 0.5)
         learner.restart(float(np.log(odds)), tables=False)
-        learner.use_deep_part(True)
         schedulers = [
             torch.optim.lr_scheduler.LinearLR(optimizer, 1, LAST_RATE, len(self.batches))
             for optimizer in learner.optimizers

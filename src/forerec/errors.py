@@ -1,5 +1,11 @@
 """The errors that forerec raises on purpose."""
 
+import contextlib
+from collections.abc import Iterator
+
+# What code raises when a stored record lacks an entry, or holds one of the wrong type or size.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+
 
 class ForerecError(Exception):
     """A failure whose message names its cause. The command line prints it without a traceback."""
@@ -23,3 +29,14 @@ class CollectiveError(ForerecError, RuntimeError):
 
 class UsageError(ForerecError, RuntimeError):
     """Calls came in an order, or a combination, that cannot give the right result."""
+
+
+@contextlib.contextmanager
+def writing(what: object, remedy: str = "Check the path and the free space") -> Iterator[None]:
+    """Report a failure of the system within the block as a `StorageError` that names `what`."""
+    try:
+        yield
+    except ForerecError:
+        raise
+    except OSError as error:
+        raise StorageError(f"cannot write {what}: {error}. {remedy}.") from error

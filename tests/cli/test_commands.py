@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from forerec.cli import main
 from forerec.models import DLRM
@@ -55,7 +56,7 @@ def test_tables_beyond_the_memory_budget_give_the_same_scores(forerec):
 
     np.testing.assert_allclose(read_scores("cached.csv"), read_scores("resident.csv"), atol=1e-6)
     assert "disk" in Path("cached/report.html").read_text()
-    assert not list(Path("cached").glob("storage*"))
+    assert not list(Path("cached").rglob("storage*"))
     assert any(
         event["name"] == "loop" for event in json.loads(Path("cached.json").read_text())["traceEvents"]
     )
@@ -64,7 +65,7 @@ def test_tables_beyond_the_memory_budget_give_the_same_scores(forerec):
 def test_a_config_gives_the_plain_dlrm_in_one_pass(forerec):
     Path("plain.toml").write_text(
         "[data]\nbuckets = 0\nvalid_fraction = 0\nmax_vocabulary = 0\nhash_rows = 100\n"
-        "[model]\nlinear = false\ndim = 8\n[train]\nepochs = 1\nbatch_size = 100\n"
+        "[model]\nlinear = false\nactivation = 'relu'\ndim = 8\n[train]\nepochs = 1\nbatch_size = 100\n"
     )
     forerec("synth --rows 500 --criteo --out day.tsv")
     assert forerec("train day.tsv --out run --model dlrm --dim 64 --config plain.toml")["steps"] == 5
@@ -86,6 +87,7 @@ def test_a_config_gives_the_plain_dlrm_in_one_pass(forerec):
         ("log.csv --memory lots", "--memory must be"),
         ("log.csv --trace absent/trace.json", "--trace"),
         ("log.csv --device tpu", "--device tpu"),
+        ("log.csv --backend nccl", "choose from gloo, forerec_ucc"),
         ("log.csv --config absent.toml", "cannot read the config"),
         ("log.csv --config log.csv", "not valid TOML"),
         ("log.csv --model dlrm --ignore item,tags,price", "only one"),
@@ -113,6 +115,11 @@ def test_bad_input_is_named_and_leaves_no_run(forerec, arguments, message):
 def test_a_bad_config_is_named(forerec, text, message):
     Path("bad.toml").write_text(text)
     assert message in forerec("train log.csv --out run --config bad.toml", code=2)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_asking_for_a_gpu_where_there_is_none_is_named(forerec):
+    assert "finds no GPU" in forerec("train log.csv --out run --device cuda", code=2)
 
 
 def test_nothing_is_overwritten(forerec):
@@ -158,8 +165,6 @@ assert "torch._dynamo" not in sys.modules
 
 
 def test_doctor_describes_this_machine(forerec):
-    import torch
-
     facts = forerec("doctor")
     assert (facts["torch"], facts["threads"]) == (torch.__version__, torch.get_num_threads())
     assert "gloo" in facts["transports"]

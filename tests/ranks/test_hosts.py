@@ -14,8 +14,10 @@ import safetensors
 import safetensors.torch
 
 from forerec.checkpoint import load
+from forerec.cli import main
 from tests.ranks import product, reference
 from tests.ranks.launched import SCENARIO
+from tests.support.logs import read_scores, write_log
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for examples, and known only inside the namespaces.
 CABLE = "cable0"
@@ -51,7 +53,7 @@ def hosts():
         yield names
 
 
-def test_torchrun_trains_across_two_hosts_as_plain_pytorch_does(hosts, tmp_path):
+def torchrun(hosts, *arguments):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": CABLE, "OMP_NUM_THREADS": "1"}
     with contextlib.ExitStack() as cleanup:
         launchers = []
@@ -59,7 +61,7 @@ def test_torchrun_trains_across_two_hosts_as_plain_pytorch_does(hosts, tmp_path)
             command = [
                 *("ip", "netns", "exec", name, sys.executable, "-m", "torch.distributed.run"),
                 *("--nnodes=2", "--nproc-per-node=1", f"--node-rank={node}", f"--master-addr={ADDRESSES[0]}"),
-                *("-m", "tests.ranks.launched", str(tmp_path)),
+                *map(str, arguments),
             ]
             launcher = cleanup.enter_context(
                 subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment)
@@ -68,6 +70,21 @@ def test_torchrun_trains_across_two_hosts_as_plain_pytorch_does(hosts, tmp_path)
             launchers.append(launcher)
         assert [launcher.wait(240) for launcher in launchers] == [0, 0]
 
+
+def test_the_command_trains_across_two_hosts_as_in_one_process(hosts, tmp_path):
+    log = write_log(tmp_path / "log.csv", 1000)
+    config = tmp_path / "config.toml"
+    config.write_text("train = { epochs = 1, solve_linear = false }")
+    train = ["train", str(log), "--config", str(config), "--out"]
+    torchrun(hosts, "-m", "forerec", "--", *train, tmp_path / "two")
+    assert main([*train, str(tmp_path / "one")]) == 0
+    for run in ("one", "two"):
+        assert main(["predict", str(tmp_path / run), str(log), "--out", str(tmp_path / f"{run}.csv")]) == 0
+    assert read_scores(tmp_path / "two.csv") == pytest.approx(read_scores(tmp_path / "one.csv"), abs=1e-5)
+
+
+def test_torchrun_trains_across_two_hosts_as_plain_pytorch_does(hosts, tmp_path):
+    torchrun(hosts, "-m", "tests.ranks.launched", tmp_path)
     starts = [tmp_path / f"start-{rank}" for rank in range(2)]
     assert len({safetensors.safe_open(file, "pt").metadata()["namespace"] for file in starts}) == 2
     model, optimizers = product.build(None, dataclasses.replace(SCENARIO, meta=False))

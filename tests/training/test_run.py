@@ -12,7 +12,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from forerec.errors import InputError
 from forerec.training.job import Job, Silence
 from forerec.training.run import train
-from forerec.training.scoring import evaluate, predict
+from forerec.training.scoring import BATCH_SIZE, evaluate, predict
 from forerec.training.settings import Settings
 from forerec.training.stopping import Stopped
 from tests.support.logs import read_scores, write_log
@@ -150,6 +150,35 @@ def test_scores_and_metrics_do_not_depend_on_the_ranks(ranks, tmp_path, referenc
 def test_a_streamed_recipe_does_not_depend_on_the_ranks(ranks, tmp_path, log):
     scores = ranks.run(2, run_scores, tmp_path / "two", log, STREAMED)[0]
     np.testing.assert_allclose(scores, run_scores(None, tmp_path / "one", log, STREAMED), atol=1e-3)
+
+
+def test_dlrm_does_not_drift_apart_on_two_ranks(ranks, tmp_path, log):
+    sections = {"model": {"name": "dlrm"}, "train": {"epochs": 6, "penalties": [1], "refit": False}}
+    scores = ranks.run(2, run_scores, tmp_path / "two", log, sections)[0]
+    assert json.loads((tmp_path / "two/run/metrics.json").read_text())["best"]["step"] > 0
+    np.testing.assert_allclose(scores, run_scores(None, tmp_path / "one", log, sections), atol=2e-5)
+
+
+def train_and_count(group, *arguments):
+    return run_scores(group, *arguments), measure(group, arguments[0] / "run", arguments[1])["rows"]
+
+
+def test_no_row_is_lost_where_ranks_get_unequal_or_empty_shares(ranks, tmp_path):
+    """The last batch has one row for three ranks, in training and in scoring."""
+    log = write_log(tmp_path / "log.csv", BATCH_SIZE + 1)
+    sections = STREAMED | {"data": {"valid_fraction": 0}, "train": {"epochs": 1, "batch_size": 1024}}
+    scores, rows = ranks.run(3, train_and_count, tmp_path / "three", log, sections)[0]
+    assert len(scores) == rows == BATCH_SIZE + 1
+    np.testing.assert_allclose(scores, run_scores(None, tmp_path / "one", log, sections), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["deepfm", "dlrm"])
+def test_bf16_steps_end_near_float32_ones(tmp_path, log, name):
+    def scores(bf16):
+        recipe = {"epochs": 1, "solve_linear": False, "bf16": bf16}
+        return run_scores(None, tmp_path / str(bf16), log, {"model": {"name": name}, "train": recipe})
+
+    assert 0 < np.abs(scores(True) - scores(False)).max() < 0.03
 
 
 def resume_scores(group, *arguments):

@@ -7,6 +7,7 @@ import torch
 
 from forerec.checkpoint.manifest import Record
 from forerec.checkpoint.pieces import PieceWriter, bad_piece, read_piece
+from forerec.errors import StorageError
 
 
 def describe(tensor: torch.Tensor) -> Record:
@@ -52,15 +53,23 @@ def read_tensors(
 ) -> None:
     """Check the pieces that hold the targets, and if `write` is set, fill the targets in place."""
     whole = {name: tensor.detach().contiguous() for name, tensor in targets.items()}
+    filled = dict.fromkeys(targets, 0)
     for piece in pieces:
         offsets = {name: offset for name, offset in piece["offsets"].items() if name in targets}
         stored = read_piece(folder, piece) if offsets else {}
         for name, offset in offsets.items():
             values = stored.get(name)
-            if values is None or len(place := _flat(whole[name])[offset:][: len(values)]) != len(values):
+            if (
+                values is None
+                or offset != filled[name]
+                or len(place := _flat(whole[name])[offset:][: len(values)]) != len(values)
+            ):
                 raise bad_piece(folder, piece, f"does not hold {name!r} as the manifest says")
+            filled[name] += len(values)
             if write:
                 place.copy_(values)
     for name, tensor in targets.items():
+        if filled[name] != len(_flat(whole[name])):
+            raise StorageError(f"the checkpoint at {folder} is damaged: its pieces lack a part of {name!r}")
         if write and not tensor.is_contiguous():
             tensor.detach().copy_(whole[name])

@@ -1,7 +1,8 @@
 """Reading a checkpoint into a model under any plan."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from forerec.checkpoint.manifest import Record
 from forerec.checkpoint.optimizers import Optimizers
 from forerec.checkpoint.parts import check_alike, parts_of
 from forerec.checkpoint.team import Team
-from forerec.errors import InputError, StorageError, UsageError
+from forerec.errors import MALFORMED, ForerecError, InputError, StorageError, UsageError
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers = ()) -> dict[str, Any]:
@@ -25,12 +26,24 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers 
     """
     team = Team(model)
     reader = _Reader(Path(path), model, team.rank)
-    if len(set(team.together("check", lambda: reader.check(optimizers)))) > 1:
+    check = _blaming_manifest(Path(path), "Restore it from a copy")(reader.check)
+    if len(set(team.together("check", lambda: check(optimizers)))) > 1:
         raise InputError(
             f"the ranks do not load the same thing from {path}: give all one checkpoint and optimizers"
         )
     team.together("load", reader.load)
-    return reader.content["extra"]
+    return reader.extra
+
+
+@contextlib.contextmanager
+def _blaming_manifest(folder: Path, remedy: str) -> Iterator[None]:
+    """A checksum shows that a manifest is as it was written, not that forerec wrote it."""
+    try:
+        yield
+    except ForerecError:
+        raise
+    except (*MALFORMED, RuntimeError) as error:
+        raise StorageError(f"{folder / manifest.NAME} is malformed ({error!r}). {remedy}") from error
 
 
 class _Reader:
@@ -40,6 +53,7 @@ class _Reader:
     def check(self, optimizers: Optimizers) -> str:
         """Read everything once, changing nothing. Returns what all ranks must agree on."""
         self.content = content = manifest.read(self.folder)
+        self.extra = {**content["extra"]}
         self.tables, self.dense = parts_of(self.model)
         own_tables = {key: rows.describe(table) for key, table in self.tables.items()}
         own_dense = {name: dense.describe(tensor) for name, tensor in self.dense.items()}
@@ -54,6 +68,10 @@ class _Reader:
         dense.read_tensors(self.folder, content["pieces"], self.dense, write=False)
         for key, table in self.tables.items():
             saved = content["tables"][key]
+            if not all(
+                type(saved[count]) is int and saved[count].bit_length() < 64 for count in ("seed", "steps")
+            ):
+                raise ValueError(f"the seed or step count of table {key!r}")
             if self.with_state and saved["rule"] != table.rule:
                 raise UsageError(
                     f"table {key!r} was saved with the optimizer {saved['rule']} and now has {table.rule}: "
@@ -75,8 +93,9 @@ class _Reader:
             dense.read_tensors(self.folder, self.content["pieces"], self.dense, write=True)
         except OSError as error:
             raise StorageError(f"{error}. The model is partly loaded: load again before using it") from error
-        for optimizer, saved in self.optimizers:
-            optimizer_records.restore(optimizer, self.model, saved, self.tensors)
+        with _blaming_manifest(self.folder, "The weights are loaded, but not the optimizers"):
+            for optimizer, saved in self.optimizers:
+                optimizer_records.restore(optimizer, self.model, saved, self.tensors)
 
 
 def _shapes(tables: Mapping[str, Record], tensors: Mapping[str, Record]) -> dict[str, str]:

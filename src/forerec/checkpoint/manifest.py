@@ -40,7 +40,7 @@ def read_envelope(folder: Path) -> Record:
         raise StorageError(
             f"there is no committed checkpoint at {folder}: give a folder that save() has finished writing"
         ) from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise StorageError(f"{file} is damaged or unreadable: {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise StorageError(f"{file} is not the manifest of a forerec checkpoint")

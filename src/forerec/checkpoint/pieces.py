@@ -49,8 +49,8 @@ class PieceWriter:
 def read_piece(folder: Path, piece: Record) -> dict[str, torch.Tensor]:
     file = folder / piece["file"]
     try:
-        size = file.stat().st_size
-        data = file.read_bytes() if size == piece["bytes"] else None
+        size = file.stat().st_size  # Of a device or a pipe it is 0, and reading one might never end.
+        data = file.read_bytes() if 0 < size == piece["bytes"] else None
     except FileNotFoundError:
         raise bad_piece(folder, piece, "is missing") from None
     except OSError as error:

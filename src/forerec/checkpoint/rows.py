@@ -77,7 +77,7 @@ def read_table(folder: Path, table: Table, saved: Record, rank: int, with_state:
         if not any(_meet(shard.rows, span) and _meet(shard.columns, columns) for shard in shards):
             continue
         tensors = read_piece(folder, piece)
-        if "rows" not in tensors and len(span) == count:
+        if "rows" not in tensors and len(span) == count == len(tensors["weight"]):
             tensors["rows"] = torch.arange(span.start, span.stop, span.step, device="cpu")
         widths = state_widths(saved["rule"], len(columns))
         expected = {

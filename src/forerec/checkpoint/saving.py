@@ -1,9 +1,8 @@
 """Writing a checkpoint."""
 
-import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,10 @@ from forerec.checkpoint.optimizers import Optimizers
 from forerec.checkpoint.parts import parts_of
 from forerec.checkpoint.pieces import PIECE_BYTES, PieceWriter
 from forerec.checkpoint.team import Team
-from forerec.errors import ForerecError, InputError, StorageError
+from forerec.errors import InputError, writing
 from forerec.tables import named_tables
+
+_REMEDY = "It needs free space, and a writable folder that all ranks share"
 
 
 def save(
@@ -37,12 +38,13 @@ def save(
     `piece_bytes`.
     """
     folder, team = Path(path).absolute(), Team(model)
+    what = f"a checkpoint to {folder}"
     draft = Draft(folder) if team.rank == 0 else None
 
     def begin() -> Record | None:
         if draft is None:
             return None
-        with _as_storage_error(folder):
+        with writing(what, _REMEDY):
             draft.begin()
         return {"in_place": draft.home == folder, "pieces": draft.pieces.name}
 
@@ -50,7 +52,7 @@ def save(
         if not isinstance(piece_bytes, int) or piece_bytes < 1:
             raise InputError(f"piece_bytes must be a positive integer, not {piece_bytes!r}")
         home = folder if place["in_place"] else unfinished(folder)
-        with _as_storage_error(folder):
+        with writing(what, _REMEDY):
             writer = PieceWriter(home / place["pieces"], team.rank, piece_bytes)
             return _write_share(writer, model, optimizers, extra, team.rank, content)
 
@@ -63,7 +65,7 @@ def save(
             key: rows.record(table, shares[0]["with_state"], [p for s in shares for p in s["tables"][key]])
             for key, table in named_tables(model).items()
         }
-        with _as_storage_error(folder):
+        with writing(what, _REMEDY):
             draft.commit(content)
         draft.end()
 
@@ -117,16 +119,3 @@ def _as_json(extra: Mapping[str, Any] | None) -> Record:
     except (TypeError, ValueError) as error:
         raise InputError(f"`extra` must be a dict of what JSON can hold: {error}") from error
     return json.loads(text)
-
-
-@contextlib.contextmanager
-def _as_storage_error(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except ForerecError:
-        raise
-    except OSError as error:
-        raise StorageError(
-            f"cannot save a checkpoint to {folder}: {error}. It needs free space, and a writable folder "
-            "that all ranks share"
-        ) from error

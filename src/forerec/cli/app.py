@@ -8,8 +8,10 @@ import typer
 
 from forerec.cli import launch
 from forerec.cli.doctor import doctor
+from forerec.cli.export import export
 from forerec.cli.plan import plan
 from forerec.cli.score import evaluate, predict
+from forerec.cli.serve import serve
 from forerec.cli.synth import synth
 from forerec.cli.train import train
 from forerec.errors import ForerecError, InputError
@@ -20,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, evaluate, predict, plan, synth, doctor):
+for command in (train, evaluate, predict, export, serve, plan, synth, doctor):
     app.command()(command)
 
 

@@ -1,6 +1,7 @@
 """`forerec doctor`."""
 
 import importlib.metadata
+import importlib.util
 import platform
 from typing import Any
 
@@ -13,7 +14,9 @@ _VECTOR_BITS = {"avx512f": 512, "avx": 256, "sse2": 128, "neon": 128}
 
 def usable_devices() -> list[str]:
     """The device types that forerec has kernels for, and this machine has."""
-    return ["cpu"]
+    import torch
+
+    return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
 def doctor(as_json: options.Json = False) -> None:
@@ -22,6 +25,7 @@ def doctor(as_json: options.Json = False) -> None:
     import torch.distributed as dist
     from llvmlite import binding
 
+    from forerec.comm import ucc
     from forerec.planner import Topology, format_size
 
     features = binding.get_host_cpu_features()
@@ -29,8 +33,15 @@ def doctor(as_json: options.Json = False) -> None:
         name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)
     ]
     missing = [] if "gloo" in transports else ["Gloo: --ranks needs a build of torch that has it"]
-    if torch.cuda.is_available() and "cuda" not in usable_devices():
-        missing.append("CUDA kernels: torch sees a GPU, but forerec runs on the CPU")
+    has_ucc, about_ucc = ucc.status()
+    if has_ucc:
+        transports.append(ucc.NAME)
+    else:
+        missing.append(f"UCC: {about_ucc}")
+    if "cuda" in usable_devices() and not importlib.util.find_spec("triton"):
+        missing.append("Triton: --device cuda needs it")
+    if not all(map(importlib.util.find_spec, ("aiohttp", "prometheus_client"))):
+        missing.append("the server: pip install 'forerec[serve]'")
     facts: dict[str, Any] = {
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in PACKAGES},
@@ -40,6 +51,7 @@ def doctor(as_json: options.Json = False) -> None:
         "memory": format_size(Topology().host_memory),
         "devices": usable_devices(),
         "transports": transports,
+        "ucc": about_ucc if has_ucc else "none",
         "missing": missing,
     }
     show(facts, as_json)

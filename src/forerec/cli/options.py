@@ -15,6 +15,10 @@ Ranks = Annotated[
 Device = Annotated[
     str, Option(metavar="TYPE", help="The device type. `forerec doctor` lists the usable ones.")
 ]
+Backend = Annotated[
+    str | None,
+    Option(metavar="NAME", help="How ranks talk: gloo, forerec_ucc or nccl. Default: the best one here."),
+]
 Memory = Annotated[
     str | None,
     Option(

@@ -61,17 +61,16 @@ def plan(
 def _from_run(path: Path) -> "Described":
     from forerec.data import Encoder
     from forerec.models.description import build_model
-    from forerec.planner import Access
     from forerec.planner.described import Described
     from forerec.tables import table_specs
     from forerec.training.folder import RunFolder
+    from forerec.training.job import access_statistics
 
     folder = RunFolder(path)
     with folder.reading_config() as config:
         specs = table_specs(build_model(config["description"]))
         batch_size = config["settings"]["train"]["batch_size"]
-    features = Encoder.load(folder.encoder).features
-    statistics = {each.name: Access.from_counts(each.counts, each.mean_length) for each in features}
+    statistics = access_statistics(Encoder.load(folder.encoder))
     return Described(
         specs, statistics, topology={"disk": shutil.disk_usage(path).total}, batch_size=batch_size
     )

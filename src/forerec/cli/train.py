@@ -43,6 +43,7 @@ def train(
     config: Annotated[Path | None, Option(metavar="FILE.toml", help="Settings. Flags override them.")] = None,
     ranks: options.Ranks = None,
     device: options.Device = "cpu",
+    backend: options.Backend = None,
     memory: options.Memory = None,
     checkpoint_every: Annotated[
         int | None, Option(min=1, metavar="STEPS", help="Default: only on SIGTERM or Ctrl-C.")
@@ -95,7 +96,7 @@ def train(
             return places | {key: value for key, value in metrics.items() if key != "history"}
         return places | {f"valid {key}": value for key, value in (metrics["valid"] or {}).items()}
 
-    run_job(context.obj, work, ranks=ranks, device=device, memory=memory, as_json=as_json)
+    run_job(context.obj, work, ranks=ranks, device=device, memory=memory, as_json=as_json, backend=backend)
 
 
 def _split(lists: list[str] | None) -> list[str] | None:

@@ -1,11 +1,9 @@
 """The fitted transforms of a log, which give training and prediction the same features."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self, cast, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -15,14 +13,16 @@ from forerec.data.batch import Batch, Block
 from forerec.data.cells import Bags, Values, read_cells
 from forerec.data.chunk import BadRows, Expected
 from forerec.data.labels import Labels
-from forerec.data.manifest import read_manifest, write_manifest, writing
+from forerec.data.manifest import digest, read_manifest, write_manifest
 from forerec.data.options import DataOptions
 from forerec.data.reader import Parser
 from forerec.data.request import read_request
 from forerec.data.scaling import Scaling
-from forerec.data.schema import Column, Feature
+from forerec.data.schema import Column, Feature, Role
 from forerec.data.spellings import Spellings
 from forerec.data.transforms import Transform, single_keys, to_seconds
+from forerec.errors import writing
+from forerec.specs import MAX_ROWS
 
 VERSION = 1
 
@@ -96,30 +96,44 @@ class Encoder:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "encoder.safetensors").write_bytes(data)
-            write_manifest(folder / "encoder.json", VERSION, {"sha256": _digest(content, data), **content})
+            write_manifest(folder / "encoder.json", VERSION, {"sha256": digest(content, data), **content})
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         with read_manifest(Path(folder, "encoder.json"), VERSION) as content:
             data = Path(folder, "encoder.safetensors").read_bytes()
             del content["version"]
-            if content.pop("sha256") != _digest(content, data):
+            if content.pop("sha256") != digest(content, data):
                 raise ValueError("it or encoder.safetensors fails the checksum")
             arrays = safetensors.numpy.load(data)
             features = [Feature(**f, counts=arrays[f"{f['name']}.counts"]) for f in content["features"]]
             transforms = [Transform(f.kind, arrays[f"{f.name}.data"], f.rows) for f in features]
             if [f.rows for f in features] != [transform.rows for transform in transforms]:
                 raise ValueError("a feature's rows do not match its vocabulary")
-            return cls(
+            encoder = cls(
                 DataOptions(**content["options"]),
                 [Column(**column) for column in content["columns"]],
                 {name: Scaling(**scaling) for name, scaling in content["scalings"]},
                 list(zip(features, transforms, strict=True)),
                 content["spellings"],
             )
+            encoder._check_parts_fit()
+            return encoder
 
-
-def _digest(content: dict[str, Any], data: bytes) -> str:
-    digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode())
-    digest.update(data)
-    return digest.hexdigest()
+    def _check_parts_fit(self) -> None:
+        roles = self.inputs
+        texts = [*(c.name for c in self.columns), *self.keys, *self._spellings, *self._spellings.values()]
+        if not (
+            roles
+            and all(isinstance(text, str) for text in texts)
+            and all(role in get_args(Role) for role in roles.values())
+            and all(roles[name] in ("dense", "time") for name in self._scalings)
+            and all(
+                (roles[f.column] in ("sparse", "list")) == transform.takes_keys
+                and (roles[f.column] == "list") is f.is_list
+                and type(f.rows) is int
+                and f.rows <= MAX_ROWS
+                for f, transform in zip(self.features, self._transforms, strict=True)
+            )
+        ):
+            raise ValueError("its columns and features do not fit together")

@@ -1,5 +1,6 @@
 """The versioned JSON files that describe what this package stores."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +9,22 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from forerec.errors import StorageError
+from forerec.errors import MALFORMED, StorageError
 
-_DAMAGE = (OSError, ValueError, LookupError, TypeError, RecursionError, SafetensorError)
+_DAMAGE = (OSError, SafetensorError, *MALFORMED)
+
+
+def digest(content: dict[str, Any], data: bytes = b"") -> str:
+    """The checksum of a record and the bytes that go with it."""
+    checksum = hashlib.sha256(json.dumps(content, sort_keys=True).encode())
+    checksum.update(data)
+    return checksum.hexdigest()
+
+
+def check_digest(content: dict[str, Any]) -> None:
+    """Take out the record's `sha256`, if it has one, and compare it with the rest."""
+    if "sha256" in content and content.pop("sha256") != digest(content):
+        raise ValueError("it fails its checksum")
 
 
 def write_manifest(path: Path, version: int, content: dict[str, Any]) -> None:
@@ -34,13 +48,3 @@ def read_manifest(path: Path, version: int) -> Iterator[dict[str, Any]]:
         raise StorageError(
             f"{path} is missing or damaged ({error!r}). Restore it, or train again."
         ) from error
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except StorageError:
-        raise
-    except OSError as error:
-        raise StorageError(f"cannot write {path}: {error}. Check the path and the free space.") from error

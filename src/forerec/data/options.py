@@ -1,6 +1,6 @@
 """The settings of data preparation."""
 
-import math
+import sys
 from dataclasses import dataclass
 
 from forerec.errors import InputError
@@ -43,6 +43,13 @@ class DataOptions:
                 raise InputError(f"{name} must be an integer from {low:,} to {high:,}, not {value!r}")
         if not isinstance(self.valid_fraction, int | float) or not 0 <= self.valid_fraction < 1:
             raise InputError(f"valid_fraction must be at least 0 and below 1, not {self.valid_fraction!r}")
+        for name in ("label", "date_format"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise InputError(f"{name} must be text, not {value!r}")
+        if not isinstance(self.skip_bad_rows, bool):
+            raise InputError(f"skip_bad_rows must be true or false, not {self.skip_bad_rows!r}")
         threshold = self.positive_from
-        if threshold is not None and not (isinstance(threshold, int | float) and math.isfinite(threshold)):
+        if threshold is not None and not (
+            isinstance(threshold, int | float) and abs(threshold) <= sys.float_info.max
+        ):
             raise InputError(f"positive_from must be a finite number, not {threshold!r}")

@@ -16,7 +16,7 @@ from forerec.data.files import File, Paths, fingerprint, list_files
 from forerec.data.fitting import Fitter
 from forerec.data.hashing import SCATTER, draw
 from forerec.data.labels import Labels
-from forerec.data.manifest import read_manifest, write_manifest, writing
+from forerec.data.manifest import check_digest, digest, read_manifest, write_manifest
 from forerec.data.options import DataOptions
 from forerec.data.reader import Parser, Reader
 from forerec.data.rows import EncodedRows, RowWriter, rows_per_piece
@@ -24,7 +24,7 @@ from forerec.data.schema import Role
 from forerec.data.spellings import Spellings
 from forerec.data.spool import Spool
 from forerec.data.survey import Survey
-from forerec.errors import InputError
+from forerec.errors import InputError, writing
 
 VERSION = 1
 _EXPECTED: dict[Role | None, Expected] = {"dense": "time", "sparse": "list", None: "any"}
@@ -46,6 +46,8 @@ class Prepared:
     @classmethod
     def _open(cls, folder: Path, encoder: Encoder) -> Self:
         with read_manifest(folder / "prepared.json", VERSION) as content:
+            del content["version"]
+            check_digest(content)
             train, valid = (
                 EncodedRows(folder / part, encoder, **content[part]) for part in ("train", "valid")
             )
@@ -72,9 +74,9 @@ def prepare(
         shutil.rmtree(partial, ignore_errors=True)  # A killed process may have left it.
         partial.mkdir(parents=True)
         try:
-            digest = fingerprint(paths, valid)
+            source = fingerprint(paths, valid)
             encoder = _fill(
-                partial, files, valid_files, options or DataOptions(), digest, progress or _silent
+                partial, files, valid_files, options or DataOptions(), source, progress or _silent
             )
             partial.replace(folder)
         finally:
@@ -91,7 +93,7 @@ def _fill(
     files: list[File],
     valid_files: list[File],
     options: DataOptions,
-    digest: str,
+    source: str,
     progress: Progress,
 ) -> Encoder:
     names, declared = declare_columns(files[0], options)
@@ -127,10 +129,11 @@ def _fill(
     valid.flush()
     encoder.save(folder)
     parts = {
-        name: {"sizes": rows.sizes, "positives": rows.positives}
+        name: {"sizes": rows.sizes, "positives": rows.positives, "checksums": rows.checksums}
         for name, rows in (("train", train), ("valid", valid))
     }
-    write_manifest(folder / "prepared.json", VERSION, {"fingerprint": digest, "skipped": bad.count, **parts})
+    content = {"fingerprint": source, "skipped": bad.count, **parts}
+    write_manifest(folder / "prepared.json", VERSION, {"sha256": digest(content), **content})
     return encoder
 
 

@@ -4,7 +4,8 @@ Each training row goes to a random piece. An epoch takes the pieces in a random 
 mixes even a sorted log evenly. A piece is a file of fixed-size records and, per list feature, a file of ids.
 """
 
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,7 @@ class RowWriter:
         self._pending: list[tuple[np.ndarray, np.ndarray, list[np.ndarray]]] = []
         self._bytes = 0
         self.sizes: list[int] = []  # Of each piece, once flushed.
+        self.checksums: dict[str, int] = {}  # The CRC-32 of each file.
         self.rows = self.positives = 0
 
     def write(self, block: Block, rows: np.ndarray, pieces: np.ndarray) -> None:
@@ -87,16 +89,26 @@ class RowWriter:
                 self._append(f"{piece}.list{index}", values[offsets[start] : offsets[stop]])
 
     def _append(self, name: str, values: np.ndarray) -> None:
+        data = values.view(np.uint8).data
+        self.checksums[name] = zlib.crc32(data, self.checksums.get(name, 0))
         with (self._folder / name).open("ab") as file:
-            file.write(values.view(np.uint8).data)
+            file.write(data)
 
 
 class EncodedRows:
     """Labelled rows whose global batches depend on the seed, epoch and batch size alone."""
 
-    def __init__(self, folder: Path, encoder: Encoder, sizes: Sequence[int], positives: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        encoder: Encoder,
+        sizes: Sequence[int],
+        positives: int,
+        checksums: Mapping[str, int] | None = None,
+    ) -> None:
         self._folder, self._keys, self._type = folder, encoder.keys, _record_type(encoder)
         self._sizes = [int(size) for size in sizes]
+        self._checksums = dict(checksums or {})
         self.rows, self.positives = sum(self._sizes), int(positives)
 
     def __len__(self) -> int:
@@ -125,12 +137,12 @@ class EncodedRows:
     def _blocks(self, seed: list[int] | None, skip: int) -> Iterator[Block]:
         for piece in _order(len(self._sizes), seed, 0):
             if skip < self._sizes[piece]:
-                yield self._load(piece, _order(self._sizes[piece], seed, piece + 1)[skip:])
+                yield self._load(piece, seed, skip)
             skip = max(0, skip - self._sizes[piece])
 
-    def _load(self, piece: int, order: np.ndarray) -> Block:
+    def _load(self, piece: int, seed: list[int] | None, skip: int) -> Block:
         records = self._read(f"{piece}.rows", self._type, self._sizes[piece])
-        bags = []
+        order, bags = _order(len(records), seed, piece + 1)[skip:], []
         for index, lengths in enumerate(records["lengths"].T):
             offsets = offsets_from(lengths)
             values = self._read(f"{piece}.list{index}", self._type["ids"].base, offsets[-1])
@@ -140,11 +152,11 @@ class EncodedRows:
 
     def _read(self, name: str, dtype: np.dtype, count: int) -> np.ndarray:
         path = self._folder / name
-        if not path.is_file() or path.stat().st_size != count * dtype.itemsize:
-            raise StorageError(
-                f"{path} is missing or has the wrong size. Delete {self._folder.parent} and run again."
-            )
-        return np.fromfile(path, dtype)
+        if path.is_file() and path.stat().st_size == count * dtype.itemsize:
+            data = np.fromfile(path, np.uint8)
+            if name not in self._checksums or zlib.crc32(data.data) == self._checksums[name]:
+                return data.view(dtype)
+        raise StorageError(f"{path} is missing or damaged. Restore it from a copy, or start again.")
 
 
 def _order(size: int, seed: list[int] | None, stream: int) -> np.ndarray:

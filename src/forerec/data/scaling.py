@@ -40,6 +40,11 @@ class Scaling:
     mean: float
     deviation: float
 
+    def __post_init__(self) -> None:
+        finite = all(isinstance(value, float) and math.isfinite(value) for value in vars(self).values())
+        if not (finite and self.spread > 0 and self.deviation > 0):
+            raise ValueError(f"{self} cannot scale a column")
+
     @classmethod
     def fit(cls, numbers: np.ndarray) -> "Scaling":
         values = _present(numbers).astype(np.float64)

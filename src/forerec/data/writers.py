@@ -12,8 +12,7 @@ import pyarrow.parquet
 import torch
 
 from forerec.data.arrays import to_arrow
-from forerec.data.manifest import writing
-from forerec.errors import InputError
+from forerec.errors import InputError, writing
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t", "": ","}

@@ -9,7 +9,7 @@ from forerec.errors import InputError
 from forerec.models.base import ClickModel
 from forerec.models.dcn import DCNv2
 from forerec.models.deepfm import DeepFM
-from forerec.models.dlrm import DLRM
+from forerec.models.dlrm import ACTIVATIONS, DLRM
 from forerec.planner import checks
 from forerec.specs import MAX_WIDTH, EmbeddingBagConfig, PoolingType
 from forerec.tables import EmbeddingBagCollection
@@ -17,7 +17,7 @@ from forerec.tables import EmbeddingBagCollection
 # Each model's class, and its layer arguments with their defaults. None is the class's own default.
 MODELS: dict[str, tuple[type[ClickModel], dict[str, Any]]] = {
     "deepfm": (DeepFM, {"top": [64, 32]}),
-    "dlrm": (DLRM, {"bottom": None, "top": [256, 128]}),
+    "dlrm": (DLRM, {"bottom": None, "top": [256, 128], "activation": "silu"}),
     "dcn": (DCNv2, {"top": [64, 32], "cross_layers": 2, "cross_rank": 32}),
 }
 MAX_LAYER = 65_536
@@ -35,18 +35,21 @@ class Architecture:
     top: Sequence[int] | None = None
     cross_layers: int | None = None
     cross_rank: int | None = None
+    activation: str | None = None
 
     def __post_init__(self) -> None:
         defaults = MODELS[checks.choice("the model", self.name, MODELS)][1]
         checks.integer("dim", self.dim, 1, MAX_WIDTH)
         if not isinstance(self.linear, bool):
             raise InputError(f"linear must be true or false, not {self.linear!r}")
-        for key in ("bottom", "top", "cross_layers", "cross_rank"):
+        for key in ("bottom", "top", "cross_layers", "cross_rank", "activation"):
             value = getattr(self, key)
             if value is None:
                 object.__setattr__(self, key, defaults.get(key))
             elif key not in defaults:
                 raise InputError(f"the model {self.name} has no setting {key}; it has {', '.join(defaults)}")
+            elif key == "activation":
+                checks.choice(key, value, ACTIVATIONS)
             elif key.startswith("cross"):
                 checks.integer(key, value, 1, MAX_LAYERS if key == "cross_layers" else MAX_LAYER)
             elif isinstance(value, list | tuple) and len(value) <= MAX_LAYERS:

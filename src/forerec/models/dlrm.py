@@ -6,14 +6,18 @@ from torch import Tensor, nn
 
 from forerec.errors import InputError
 from forerec.models.base import ClickModel
+from forerec.planner import checks
 from forerec.tables import EmbeddingBagCollection, dot_interaction
+
+ACTIVATIONS = ("relu", "silu")
 
 
 class DLRM(ClickModel):
     """The dot products of all pairs of features, through the `top` layers and a last one to the logit.
 
     The `bottom` layers turn the dense features into one more vector, so they end at the tables' width. By
-    default they are (128, that width). Without dense features there are none.
+    default they are (128, that width). Without dense features there are none. The paper's
+    `activation` is "relu"; "silu" keeps runs on different plans from drifting apart.
     """
 
     def __init__(
@@ -23,10 +27,11 @@ class DLRM(ClickModel):
         bottom: Sequence[int] | None = None,
         top: Sequence[int] = (256, 128),
         *,
+        activation: str = "relu",
         linear: bool = False,
     ) -> None:
         super().__init__(tables, dense_features, linear)
-        width = self.common_width()
+        width, relu = self.common_width(), checks.choice("activation", activation, ACTIVATIONS) == "relu"
         bottom = (128, width) if bottom is None else bottom
         if dense_features and list(bottom[-1:]) != [width]:
             raise InputError(
@@ -36,8 +41,8 @@ class DLRM(ClickModel):
         if vectors < 2:
             raise InputError("DLRM scores pairs of features and there is only one; use DeepFM or DCNv2")
         inputs = vectors * (vectors - 1) // 2 + (width if dense_features else 0)
-        self.bottom = self.layers(dense_features, bottom if dense_features else (), relu=True)
-        self.top = self.layers(inputs, top, relu=True)
+        self.bottom = self.layers(dense_features, bottom if dense_features else (), relu=relu)
+        self.top = self.layers(inputs, top, relu=relu)
         self.output = nn.Linear([inputs, *top][-1], 1, device=self.first_device)
 
     def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:

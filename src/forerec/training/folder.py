@@ -3,15 +3,16 @@
 import contextlib
 import fcntl
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from forerec.errors import InputError, StorageError
+from forerec.data.manifest import check_digest, digest
+from forerec.errors import MALFORMED, ForerecError, InputError, StorageError, writing
 
 FORMAT, VERSION = "forerec-run", 1
-STORAGE_PREFIX = "storage-"
 
 
 class RunFolder:
@@ -67,24 +68,21 @@ class RunFolder:
             file.unlink(missing_ok=True)
         _remove(self.encoder, self.work)
 
-    def clear_storage(self) -> None:
-        """Remove the disk tier's files that a killed command left."""
-        _remove(*self.path.glob(f"{STORAGE_PREFIX}*"))
-
     def clear_work(self) -> None:
         _remove(self.work)
 
     def write(self, file: Path, record: dict[str, Any]) -> None:
-        partial = file.with_suffix(".partial")
-        partial.write_text(json.dumps({"format": FORMAT, "version": VERSION} | record, indent=2) + "\n")
-        partial.replace(file)
+        with replacing(file) as stream:
+            head = {"format": FORMAT, "version": VERSION, "sha256": digest(record)}
+            print(json.dumps(head | record, indent=2), file=stream)
 
     def read(self, file: Path) -> dict[str, Any]:
         try:
             record = json.loads(file.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(
-                f"{self.path} is not a run: it has no {file.name}. Give a folder that `forerec train` wrote"
+                f"{self.path} is not a run: it has no {file.name}. Give a folder that `forerec train` wrote, "
+                "or where an export will do, one that has an export.json"
             ) from None
         except (ValueError, RecursionError) as error:
             raise StorageError(f"{file} is damaged: {error}") from None
@@ -95,16 +93,40 @@ class RunFolder:
             raise InputError(
                 f"{file} has version {version} and this forerec reads up to {VERSION}; upgrade it"
             )
+        try:
+            check_digest(record)
+        except ValueError as error:
+            raise StorageError(f"{file} is damaged or was edited: {error}. Restore it from a copy") from None
         return record
 
     @contextlib.contextmanager
-    def reading_config(self) -> Iterator[dict[str, Any]]:
-        """The config. A missing or mistyped entry, met within the block, is reported as damage."""
-        config = self.read(self.config)
+    def reading(self, file: Path) -> Iterator[dict[str, Any]]:
+        """The file's record. A missing or mistyped entry, met within the block, is reported as damage."""
+        record = self.read(file)
         try:
-            yield config
-        except (KeyError, TypeError, AttributeError) as error:
-            raise StorageError(f"{self.config} is damaged: {error!r}") from None
+            yield record
+        except ForerecError:
+            raise
+        except MALFORMED as error:
+            raise StorageError(f"{file} is damaged: {error!r}") from None
+
+    def reading_config(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        return self.reading(self.config)
+
+
+@contextlib.contextmanager
+def replacing(file: Path) -> Iterator[TextIO]:
+    """A stream whose text takes the file's place, whole, when the block ends."""
+    partial = Path(f"{file}.partial")
+    with writing(file):
+        try:
+            with open(partial, "w", encoding="utf-8", errors="backslashreplace") as stream:
+                yield stream  # The text may hold file names, which can be any bytes.
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(file)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def _remove(*folders: Path) -> None:

@@ -17,7 +17,6 @@ from forerec.data import Encoder
 from forerec.planner import Access, Plan, Topology
 from forerec.specs import Rule
 from forerec.tables import plan, shard
-from forerec.training.folder import STORAGE_PREFIX
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 5.0
@@ -37,6 +36,11 @@ class Silence(Watcher):
     """A watcher that shows nothing."""
 
 
+def access_statistics(encoder: Encoder) -> dict[str, Access]:
+    """What the planner needs to know of each feature."""
+    return {f.name: Access.from_counts(f.counts, f.mean_length, total=f.total) for f in encoder.features}
+
+
 @dataclass
 class Job:
     """With a `group` of several ranks, all of them call each method, in the same order."""
@@ -54,16 +58,18 @@ class Job:
         )
 
     def sum(self, tensor: Tensor) -> Tensor:
-        return tensor if self._channel is None else self._channel.all_reduce("run sum", tensor).result()
+        if self._channel is None:
+            return tensor
+        return self._channel.all_reduce("run sum", tensor.to(self.device)).result().to(tensor.device)
 
     def gather(self, values: Tensor) -> Tensor:
         """On rank 0, the float32 vectors of all ranks in rank order; elsewhere an empty one."""
         if self._channel is None:
             return values
-        data = values.contiguous().view(torch.uint8)
+        data = values.to(self.device).contiguous().view(torch.uint8)
         message = Message(data, [len(data)] + [0] * (self.world_size - 1))
         received = self._channel.exchange("run gather", message).result().data
-        return received.clone().view(torch.float32)
+        return received.to(values.device, copy=True).view(torch.float32)
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give every rank its result, which JSON must hold, or its error.
@@ -108,14 +114,13 @@ class Job:
                 host_memory=self.memory,
                 disk=shutil.disk_usage(folder).total,
             )
-            statistics = {f.name: Access.from_counts(f.counts, f.mean_length) for f in encoder.features}
             return plan(
-                model, topology, optimizer=rule, batch_size=batch_size, statistics=statistics
+                model, topology, optimizer=rule, batch_size=batch_size, statistics=access_statistics(encoder)
             ).to_json()
 
         chosen = Plan.from_json(self.on_first(make_plan))
         with contextlib.ExitStack() as stack:
             storage = None
             if any(s.tier == "disk" for placement in chosen.placements.values() for s in placement.shards):
-                storage = stack.enter_context(tempfile.TemporaryDirectory(prefix=STORAGE_PREFIX, dir=folder))
+                storage = stack.enter_context(tempfile.TemporaryDirectory(prefix="storage-", dir=folder))
             yield shard(model, chosen, self.group, storage), chosen

@@ -66,8 +66,11 @@ class Learner:
             for group in optimizer.param_groups:
                 group["lr"] = lr * rate * (linear_rate if group["name"].startswith("linear.") else 1)
         pooled: list[Tensor] = []
-        with self.module.tables.register_forward_hook(lambda _, __, out: pooled.append(out.values())):
-            logits = self.model(batch.dense, batch.sparse)
+        with (
+            self.module.tables.register_forward_hook(lambda _, __, out: pooled.append(out.values())),
+            torch.autocast(batch.dense.device.type, torch.bfloat16, enabled=self.recipe.bf16),
+        ):
+            logits = self.model(batch.dense, batch.sparse).float()
         losses = binary_cross_entropy_with_logits(logits, labels_of(batch), reduction="none")
         penalised = losses if shares is None else losses + penalty * shares(batch.sparse, pooled[0])
         mean_loss(penalised, self.model, batch.total).backward()

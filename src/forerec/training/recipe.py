@@ -31,13 +31,14 @@ class Recipe:
     solve_linear: bool = False  # Solve the linear term first, then train the deep part on top of it.
     penalties: Sequence[float] = (0.0,)  # L2 penalties on table rows: one trial for each.
     refit: bool = False  # Repeat the best trial with the held-out rows included.
+    bf16: bool = False  # Run the dense layers' training steps under autocast. Weights stay float32.
 
     def __post_init__(self) -> None:
         for key in ("epochs", "batch_size", "evaluate_every", "patience"):
             checks.integer(key, getattr(self, key), 1, 2**31 - 1)
         for key in ("table_lr", "table_eps", "dense_lr"):
             checks.number(key, getattr(self, key), 0, 1e6)
-        for key in ("solve_linear", "refit"):
+        for key in ("solve_linear", "refit", "bf16"):
             if not isinstance(getattr(self, key), bool):
                 raise InputError(f"{key} must be true or false, not {getattr(self, key)!r}")
         if not isinstance(self.penalties, list | tuple) or not self.penalties:

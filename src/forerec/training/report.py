@@ -7,8 +7,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from forerec.errors import StorageError
 from forerec.metrics import BinaryMetrics
+from forerec.training.folder import replacing
 from forerec.training.report_chart import Line, line_chart
 from forerec.training.report_style import STYLE
 
@@ -53,13 +53,8 @@ def write_report(
         f"<body><header><h1>Training report</h1><p>{_summary(history)}</p></header>\n"
         f"<main>{''.join(sections)}</main></body></html>\n"
     )
-    partial = Path(f"{path}.partial")
-    try:
-        partial.write_text(page, encoding="utf-8", errors="backslashreplace")  # File names can be any bytes.
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise StorageError(f"cannot write the report {path}: {error.strerror}") from error
+    with replacing(Path(path)) as stream:
+        stream.write(page)
 
 
 def _summary(history: Rows) -> str:

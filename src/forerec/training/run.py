@@ -50,16 +50,20 @@ def train(
             else:
                 folder.clear()
                 _create(job, folder, paths, valid, settings)
-            if not finished:
-                folder.clear_storage()
             return finished
 
         if job.on_first(begin):
             job.watcher.say(f"the run {out} has already finished")
         else:
             _fit(job, folder, checkpoint_every, trace)
+        job.sum(torch.zeros(1))  # Waits until every rank has let go of its files in the work folder.
         job.on_first(folder.clear_work)
-        return job.on_first(lambda: folder.read(folder.metrics))
+        return job.on_first(lambda: _metrics(folder))
+
+
+def _metrics(folder: RunFolder) -> dict[str, Any]:
+    with folder.reading(folder.metrics) as metrics:
+        return metrics | {"valid": metrics["valid"] and {**metrics["valid"]}}
 
 
 def _check_unchanged(
@@ -115,7 +119,7 @@ def _fit(job: Job, folder: RunFolder, checkpoint_every: int | None, trace: Path 
         torch.manual_seed(config["settings"]["data"]["seed"])  # The tables draw their seeds from it.
         module = build_model(config["description"])
     prepared = Prepared.open(folder.rows)
-    with job.place(module, prepared.encoder, folder.path, recipe.batch_size, "rowwise_adagrad") as (
+    with job.place(module, prepared.encoder, folder.work, recipe.batch_size, "rowwise_adagrad") as (
         model,
         plan,
     ):

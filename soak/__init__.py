@@ -1,0 +1,1 @@
+"""The fault campaign. `python -m soak --help` lists its parts."""

@@ -1,0 +1,124 @@
+"""The small run that the faults are aimed at: two trials and a refit, with a checkpoint every few steps."""
+
+import contextlib
+import functools
+import io
+import json
+import os
+import shutil
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import forerec as fr
+from forerec.cli import main
+from forerec.models.description import build_model
+from forerec.training.folder import RunFolder
+from soak.processes import Command, require
+
+CONFIG = """
+data = { max_vocabulary = 0, hash_rows = %d, buckets = 0 }
+model = { dim = 4, top = [8] }
+train = { epochs = 2, batch_size = 256, table_lr = 0.3, penalties = [5, 1] }
+"""
+FILES = {"config.json", "metrics.json", "report.html", "encoder", "model", "forerec.lock"}
+
+
+@dataclass(frozen=True)
+class Setup:
+    ranks: int
+    disk: bool
+
+    def __str__(self) -> str:
+        return f"{self.ranks} rank{'s' * (self.ranks > 1)}, {'disk tier' if self.disk else 'resident'}"
+
+
+SETUPS = [Setup(1, False), Setup(2, True), Setup(1, True), Setup(2, False)]
+
+
+class Workload:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.log = folder, folder / "log.csv"
+        self.configs = {False: folder / "small.toml", True: folder / "large.toml"}
+        for large, config in self.configs.items():
+            config.write_text(CONFIG % (10**5 if large else 1000))
+        _write_log(self.log)
+        self._references: dict[Setup, tuple[dict[str, torch.Tensor], float]] = {}
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+        for setup in (Setup(1, False), Setup(1, True)):  # Loads the code and kernels that forks inherit.
+            self.finished = folder / f"warm {setup}"
+            code, said = in_process(*self.train(self.finished, setup, every=15))
+            require(code == 0, said)
+
+    def train(self, run: Path, setup: Setup = SETUPS[0], every: int = 3) -> list[object]:
+        flags = ["--ranks", setup.ranks, "--checkpoint-every", every, *["--memory", "1MB"] * setup.disk]
+        return ["train", self.log, "--out", run, "--config", self.configs[setup.disk], "--resume", *flags]
+
+    @functools.cached_property
+    def exported(self) -> Path:
+        code, said = in_process("export", self.finished, "--out", self.folder / "export")
+        require(code == 0, said)
+        return self.folder / "export"
+
+    def stopped(self, setup: Setup) -> Path:
+        """An unfinished run, with a checkpoint and a best model. Change only a copy of it."""
+        run = RunFolder(self.folder / f"stopped {setup}")
+        while not run.checkpoint.exists():
+            shutil.rmtree(run.path, ignore_errors=True)
+            command = Command(*self.train(run.path, setup))
+            while not (run.checkpoint.exists() or command.ends_within(0.005)):
+                pass
+            os.kill(command.pid, signal.SIGTERM)
+            command.finish(0, 128 + signal.SIGTERM)
+        return run.path
+
+    def seconds(self, setup: Setup) -> float:
+        """Of an uninterrupted run."""
+        return self._reference(setup)[1]
+
+    def check(self, run: Path, setup: Setup = SETUPS[0]) -> None:
+        """The run must have the very weights of an uninterrupted one, and no other files."""
+        expected = self._reference(setup)[0]
+        differing = [key for key, tensor in _weights(run).items() if not torch.equal(tensor, expected[key])]
+        require(not differing, f"{differing} differ from an uninterrupted run's")
+        odd = {entry.name for entry in run.iterdir()} ^ FILES
+        require(not odd, f"the finished run lacks or has left {odd}")
+
+    def _reference(self, setup: Setup) -> tuple[dict[str, torch.Tensor], float]:
+        if setup not in self._references:
+            run, start = RunFolder(self.folder / f"reference {setup}"), time.monotonic()
+            Command(*self.train(run.path, setup)).finish(0)
+            seconds = time.monotonic() - start
+            require((">disk<" in run.report.read_text()) == setup.disk, f"the plan is not that of {setup}")
+            require(json.loads(run.metrics.read_text())["best"]["step"], "no trained step was kept")
+            self._references[setup] = _weights(run.path), seconds
+        return self._references[setup]
+
+
+def in_process(*arguments: object) -> tuple[int, str]:
+    """A command's exit code and output."""
+    with contextlib.redirect_stdout(io.StringIO()) as said, contextlib.redirect_stderr(said):
+        return main(list(map(str, arguments))), said.getvalue()
+
+
+def _weights(run: Path) -> dict[str, torch.Tensor]:
+    folder = RunFolder(run)
+    model = build_model(folder.read(folder.config)["description"], "cpu")
+    fr.load(folder.model, model)
+    return model.state_dict()
+
+
+def _write_log(path: Path, rows: int = 1700) -> None:
+    """Clicks need a user-by-item interaction, so the deep part's steps decide the weights that are kept."""
+    random = np.random.default_rng(0)
+    user, item = random.integers(6, size=(2, rows))
+    page, price = random.integers(900, size=rows), random.random(rows).round(3)
+    click = ((user + item) % 2 == 1) ^ (random.random(rows) < 0.1)
+    lines = [
+        f"u{u},i{i},p{p},{x},{c:d}\n" for u, i, p, x, c in zip(user, item, page, price, click, strict=True)
+    ]
+    path.write_text("user,item,page,price,click\n" + "".join(lines))
