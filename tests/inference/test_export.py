@@ -113,7 +113,7 @@ def test_a_full_disk_is_named(tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(exporting, "pack", full)
-    with pytest.raises(fr.StorageError, match=r"cannot export to .*No space left"):
+    with pytest.raises(fr.StorageError, match=r"cannot write the export .*No space left"):
         export(tmp_path / "model", seeded())
     assert not list(tmp_path.iterdir())
 

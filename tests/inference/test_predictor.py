@@ -149,5 +149,5 @@ def test_loading_maps_the_tables_and_copies_column_shards_once(tmp_path):
     printed = subprocess.run(command, cwd=SAMPLES.parents[1], capture_output=True, text=True, check=True)
     mapped, copied, dynamo = printed.stdout.split()
     assert float(mapped) < 0.1
-    assert 0.5 < float(copied) < 1.2
+    assert 0.5 < float(copied) < 1.5  # One copy, in which each half of a row has its own scale and bias.
     assert dynamo == "False"

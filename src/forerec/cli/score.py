@@ -23,6 +23,7 @@ def evaluate(
     skip_bad_rows: options.SkipBadRows = False,
     ranks: options.Ranks = None,
     device: options.Device = "cpu",
+    backend: options.Backend = None,
     devices: Devices = None,
     plan: PlanFile = None,
     memory: options.Memory = None,
@@ -36,6 +37,7 @@ def evaluate(
         lambda job: scoring.evaluate(job, model, data, skip_bad_rows, scoring.Devices(_names(devices), plan)),
         ranks=ranks,
         device=device,
+        backend=backend,
         memory=memory,
         as_json=as_json,
     )
@@ -49,6 +51,7 @@ def predict(
     overwrite: options.Overwrite = False,
     ranks: options.Ranks = None,
     device: options.Device = "cpu",
+    backend: options.Backend = None,
     devices: Devices = None,
     plan: PlanFile = None,
     memory: options.Memory = None,
@@ -62,6 +65,7 @@ def predict(
         lambda job: scoring.predict(job, model, data, out, overwrite, scoring.Devices(_names(devices), plan)),
         ranks=ranks,
         device=device,
+        backend=backend,
         memory=memory,
         as_json=as_json,
     )

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from forerec.checkpoint.manifest import Record, checksum
-from forerec.errors import ForerecError, InputError, StorageError
+from forerec.errors import InputError, StorageError, writing
 
 MANIFEST, DENSE, ENCODER = "export.json", "dense.safetensors", "encoder"
 FORMAT, VERSION = "forerec-export", 1
@@ -40,7 +40,7 @@ def drafting(path: Path) -> Iterator[Path]:
     """An empty folder, which becomes `path` if the block ends well and is removed if not."""
     check_free(path)
     draft = path.with_name(f".{path.name}.exporting")
-    try:
+    with writing(f"the export {path}"):
         draft.mkdir(parents=True, exist_ok=True)
         with _opened(draft) as lock:
             try:
@@ -49,7 +49,7 @@ def drafting(path: Path) -> Iterator[Path]:
                 raise InputError(f"another process is exporting to {path}: choose another path") from None
             check_free(path)  # The lock's last holder may have just committed this very folder.
             for left in draft.iterdir():  # By an export that was killed.
-                shutil.rmtree(left) if left.is_dir() else left.unlink()
+                (shutil.rmtree if left.is_dir() else os.unlink)(left)
             try:
                 yield draft
                 for each in (*draft.rglob("*"), draft):
@@ -60,12 +60,6 @@ def drafting(path: Path) -> Iterator[Path]:
                 shutil.rmtree(draft, ignore_errors=True)
                 raise
         _sync(path.parent)
-    except ForerecError:
-        raise
-    except OSError as error:
-        raise StorageError(
-            f"cannot export to {path}: {error}. It needs free space and a writable folder"
-        ) from error
 
 
 def write_manifest(draft: Path, content: Record) -> None:

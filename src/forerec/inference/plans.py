@@ -44,7 +44,7 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
         return Plan.from_json(Path(path).read_bytes())
     except OSError as error:
         raise PlanError(
-            f"cannot read the plan {str(path)[:200]} ({error.strerror}): give a file that holds Plan.to_json()"
+            f"cannot read the plan {str(path)[:200]} ({error.strerror}): give a file of Plan.to_json()"
         ) from None
 
 

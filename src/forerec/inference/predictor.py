@@ -82,7 +82,7 @@ class Predictor:
     def encoder(self) -> Encoder:
         if self._encoder is None:
             raise UsageError(
-                "a custom model's export has no feature transforms: call the predictor with the model's inputs"
+                "a custom model's export has no feature transforms: call the predictor with its own inputs"
             )
         return self._encoder
 
@@ -103,10 +103,17 @@ class Predictor:
 
     def score(self, batch: Batch) -> np.ndarray:
         """A float32 probability for each row of a batch that the encoder made."""
-        scores = self(batch.dense, batch.sparse).sigmoid().cpu().numpy()
+        scores = self.logits(batch).sigmoid().numpy()
         if np.isnan(scores).any():
             raise InputError("the model gives scores that are not numbers; train it again")
         return scores
+
+    def logits(self, batch: Batch) -> torch.Tensor:
+        """On the CPU."""
+        logits = self(batch.dense, batch.sparse)
+        if logits.is_meta:
+            raise InputError("on the meta device a model gives shapes, and no scores: use real devices")
+        return logits.cpu()
 
     def warm(self) -> None:
         """Compile or load the kernels now, so that the first request does not wait for them."""

@@ -53,6 +53,8 @@ def parse_devices(devices: Sequence[torch.device | str]) -> list[torch.device]:
         raise InputError(f"{list(devices)} are not all devices: {error}") from None
     if len({device.type for device in parsed}) > 1:
         raise InputError(f"the devices {list(devices)} must all be of one type")
+    if parsed[0].type not in ("cpu", "cuda", "meta"):
+        raise InputError(f"forerec has no kernels for {parsed[0].type!r} devices: use cpu or cuda")
     return [
         torch.device(d.type) if d.type in ("cpu", "meta") else torch.device(d.type, d.index or 0)
         for d in parsed
@@ -75,7 +77,7 @@ def spread(
     if len(targets) != plan.topology.world_size or targets[0].type not in ("meta", plan.topology.device_type):
         raise PlanError(
             f"the plan is for {plan.topology.world_size} {plan.topology.device_type} devices, "
-            f"not for {list(devices)}"
+            f"not for {list(map(str, devices))}"
         )
     empty = [name for name, tensor in dense_tensors(model).items() if tensor.is_meta]
     empty += [key for key, table in tables.items() if read is None and table.weight.is_meta]

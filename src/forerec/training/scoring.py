@@ -117,7 +117,7 @@ def _by_predictor(predictor: Predictor, batches: Iterable[Batch], pool: ThreadPo
     """In order, with a batch on each device while the next is read."""
 
     def score(batch: Batch) -> tuple[Batch, Tensor]:
-        return batch, predictor(batch.dense, batch.sparse).cpu()
+        return batch, predictor.logits(batch)
 
     running: deque[Future[tuple[Batch, Tensor]]] = deque()
     for batch in batches:
@@ -135,13 +135,17 @@ def _open(
         share = {"rank": job.rank, "world_size": job.world_size}
         return BatchStream(encoder, paths, BATCH_SIZE, labels=labels, skip_bad_rows=skip_bad_rows, **share)
 
+    folder = RunFolder(path)
+    if not (is_export(path) or folder.config.exists()):
+        raise InputError(
+            f"{path} is not a run or an export: give a folder that `forerec train` or `forerec export` wrote"
+        )
     if is_export(path) or (devices or Devices()) != Devices():
         with _predictor(job, path, devices or Devices()) as predictor:
             stream = stream_of(predictor.encoder)
             with ThreadPoolExecutor(len(predictor.devices)) as pool:
                 yield _by_predictor(predictor, stream, pool), stream
         return
-    folder = RunFolder(path)
     module, _, encoder = open_run(folder)
     stream = stream_of(encoder)
     with job.place(module, encoder, folder.path, BATCH_SIZE, None) as (model, _):
@@ -154,6 +158,8 @@ def _predictor(job: Job, path: Path, devices: Devices) -> Iterator[Predictor]:
     """A run is first exported, without loss, to a temporary folder."""
     if job.world_size > 1 and devices != Devices():
         raise InputError("--devices and --plan are for one process: leave out either them or --ranks")
+    if devices.names and job.device.type != "cpu":
+        raise InputError("--devices takes the place of --device: give only one of them")
     with contextlib.ExitStack() as stack:
         if not is_export(path):
             run, path = (
