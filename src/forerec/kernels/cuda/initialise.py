@@ -1,7 +1,5 @@
 """A row's first value, equal bit for bit to the CPU's."""
 
-from typing import Any
-
 import triton.language as tl
 
 from forerec.kernels.cuda.launch import Launcher, blocks, fields_of, kernel, record
@@ -13,7 +11,9 @@ _FILL = record("count width rows row_start row_step column seed target low high"
 
 
 @kernel
-def _initialise(table: Any, jobs: Any, stride: Any, height: tl.constexpr, breadth: tl.constexpr) -> None:
+def _initialise(
+    table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, height: tl.constexpr, breadth: tl.constexpr
+) -> None:
     job, task = find_job(table, jobs, stride)
     at, width = span(task * height, height), tl.load(job + _FILL.width)
     live = at < tl.load(job + _FILL.count)

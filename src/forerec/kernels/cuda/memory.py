@@ -1,7 +1,5 @@
 """Jobs, addresses, searches and reductions, for use inside kernels. Every address is 64 bits wide."""
 
-from typing import Any
-
 import triton.language as tl
 
 from forerec.kernels.cuda.launch import inline
@@ -10,7 +8,7 @@ BLOCK = tl.constexpr(512)  # Ids that a program takes at a time, in kernels that
 
 
 @inline
-def find_job(table: Any, jobs: Any, stride: Any) -> Any:
+def find_job(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """This program's job, and which of the job's tasks it does."""
     task = tl.program_id(0).to(tl.int64)
     job = table
@@ -22,24 +20,26 @@ def find_job(table: Any, jobs: Any, stride: Any) -> Any:
 
 
 @inline
-def real(field: Any) -> Any:
+def real(field: tl.tensor) -> tl.tensor:
     """A job's float64 field."""
     return tl.load(field).to(tl.float64, bitcast=True)
 
 
 @inline
-def pointer(address: Any, kind: tl.constexpr) -> Any:
+def pointer(address: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     return address.to(tl.pointer_type(kind))
 
 
 @inline
-def array(field: Any, kind: tl.constexpr) -> Any:
+def array(field: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     """The array whose address is in a job's field."""
     return pointer(tl.load(field), kind)
 
 
 @inline
-def optional(field: Any, kind: tl.constexpr, at: Any, live: Any, default: Any) -> Any:
+def optional(
+    field: tl.tensor, kind: tl.constexpr, at: tl.tensor, live: tl.tensor, default: tl.tensor
+) -> tl.tensor:
     """Live elements of the array whose address is in a job's field, or the default if there is none."""
     address = tl.load(field)
     given = live & (address != 0)
@@ -47,12 +47,12 @@ def optional(field: Any, kind: tl.constexpr, at: Any, live: Any, default: Any) -
 
 
 @inline
-def span(first: Any, size: tl.constexpr) -> Any:
+def span(first: tl.tensor, size: tl.constexpr) -> tl.tensor:
     return first + tl.arange(0, size).to(tl.int64)
 
 
 @inline
-def part_of(starts: Any, parts: Any, values: Any) -> Any:
+def part_of(starts: tl.tensor, parts: tl.tensor, values: tl.tensor) -> tl.tensor:
     """For each value, the last of `parts` ascending starts that is not above it."""
     part = tl.full(values.shape, 0, tl.int64)
     while parts > 1:
@@ -63,10 +63,10 @@ def part_of(starts: Any, parts: Any, values: Any) -> Any:
 
 
 @inline
-def total(values: Any, axis: tl.constexpr) -> Any:
+def total(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     return tl.reduce(values, axis, tl.standard._sum_combine)
 
 
 @inline
-def largest(values: Any) -> Any:
+def largest(values: tl.tensor) -> tl.tensor:
     return tl.reduce(values, 0, tl.standard._elementwise_max)

@@ -1,7 +1,5 @@
 """Builds and opens the messages that carry ids to their owners."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import triton.language as tl
@@ -16,7 +14,7 @@ _UNPACK = record("bags ids unique base positions lengths weights to_ids to_weigh
 
 
 @kernel
-def _find_partial_bags(table: Any, jobs: Any, stride: Any) -> None:
+def _find_partial_bags(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> None:
     job, task = find_job(table, jobs, stride)
     offsets, edges = array(job + _SPLIT.offsets, tl.int64), array(job + _SPLIT.edges, tl.int64)
     count = tl.load(job + _SPLIT.bags)
@@ -70,7 +68,7 @@ def split(
 
 
 @kernel
-def _unpack(table: Any, jobs: Any, stride: Any) -> None:
+def _unpack(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> None:
     job, task = find_job(table, jobs, stride)
     at = span(task * BLOCK, BLOCK)
     live = at < tl.load(job + _UNPACK.ids)

@@ -1,7 +1,5 @@
 """Copies of bytes and of scattered rows, in the widest words that all of a launch's addresses allow."""
 
-from typing import Any
-
 import numpy as np
 import triton.language as tl
 
@@ -16,8 +14,8 @@ _TILE = 2048  # Words.
 
 @kernel
 def _move(
-    table: Any, jobs: Any, stride: Any, word: tl.constexpr, height: tl.constexpr, breadth: tl.constexpr,
-    aligned: tl.constexpr,
+    table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, word: tl.constexpr, height: tl.constexpr,
+    breadth: tl.constexpr, aligned: tl.constexpr,
 ) -> None:  # fmt: skip
     job, task = find_job(table, jobs, stride)
     size: tl.constexpr = word.primitive_bitwidth // 8

@@ -1,7 +1,5 @@
 """Sums of bags of rows, and the two things that their gradients need."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import triton.language as tl
@@ -23,20 +21,20 @@ aligned_sources = WeakTensorKeyDictionary()
 
 
 @inline
-def _divisors(job: Any, bags: Any, live: Any) -> Any:
+def _divisors(job: tl.tensor, bags: tl.tensor, live: tl.tensor) -> tl.tensor:
     low = optional(job + _BAGS.mean, tl.int64, bags, live, 0)
     return tl.maximum(optional(job + _BAGS.mean, tl.int64, bags + 1, live, 0) - low, 1).to(tl.float32)
 
 
 @inline
-def _targets(job: Any, bags: Any) -> Any:
+def _targets(job: tl.tensor, bags: tl.tensor) -> tl.tensor:
     return tl.load(job + _BAGS.target) + bags * tl.load(job + _BAGS.target_stride)
 
 
 @kernel
 def _pool(
-    table: Any, jobs: Any, stride: Any, form: tl.constexpr, height: tl.constexpr, breadth: tl.constexpr,
-    aligned: tl.constexpr,
+    table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, form: tl.constexpr, height: tl.constexpr,
+    breadth: tl.constexpr, aligned: tl.constexpr,
 ) -> None:  # fmt: skip
     job, task = find_job(table, jobs, stride)
     bags = span(task * height, height)
@@ -68,7 +66,7 @@ def pool(launcher: Launcher, jobs: Jobs) -> None:
 
 
 @kernel
-def _spread(table: Any, jobs: Any, stride: Any) -> None:
+def _spread(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> None:
     job, task = find_job(table, jobs, stride)
     offsets, count = array(job + _BAGS.offsets, tl.int64), tl.load(job + _BAGS.bags)
     first, end = tl.load(offsets) + task * BLOCK, tl.load(offsets + count)
@@ -94,7 +92,12 @@ def spread(launcher: Launcher, jobs: Jobs, sources: torch.Tensor, scales: torch.
 
 @kernel
 def _dots(
-    table: Any, jobs: Any, stride: Any, height: tl.constexpr, breadth: tl.constexpr, aligned: tl.constexpr
+    table: tl.tensor,
+    jobs: tl.tensor,
+    stride: tl.tensor,
+    height: tl.constexpr,
+    breadth: tl.constexpr,
+    aligned: tl.constexpr,
 ) -> None:
     job, task = find_job(table, jobs, stride)
     offsets, count = array(job + _BAGS.offsets, tl.int64), tl.load(job + _BAGS.bags)

@@ -35,7 +35,7 @@ def are_aligned(jobs: Jobs, names: str, form: int = records.FP32) -> bool:
 
 
 @inline
-def columns_of(width: Any, breadth: tl.constexpr, aligned: tl.constexpr) -> Any:
+def columns_of(width: tl.tensor, breadth: tl.constexpr, aligned: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A tile's columns, and which of them a row has."""
     columns = tl.arange(0, breadth)[None, :]
     width = width.to(tl.int32)
@@ -45,16 +45,16 @@ def columns_of(width: Any, breadth: tl.constexpr, aligned: tl.constexpr) -> Any:
 
 
 @inline
-def cells(rows: Any, columns: Any, kind: tl.constexpr, aligned: tl.constexpr) -> Any:
+def cells(rows: tl.tensor, columns: tl.tensor, kind: tl.constexpr, aligned: tl.constexpr) -> tl.tensor:
     """Pointers to the columns of the rows at these addresses."""
-    starts = pointer(rows, kind)
+    starts = rows.to(tl.pointer_type(kind))  # Not by `pointer`: a hint on a call's result is lost.
     if aligned:
         starts = tl.multiple_of(starts, kind.primitive_bitwidth // 2)
     return starts[:, None] + columns
 
 
 @inline
-def _header(addresses: Any, live: Any, aligned: tl.constexpr) -> Any:
+def _header(addresses: tl.tensor, live: tl.tensor, aligned: tl.constexpr) -> tl.tensor:
     if aligned:
         word = tl.load(pointer(addresses, tl.uint32), live, 0)
     else:
@@ -66,8 +66,13 @@ def _header(addresses: Any, live: Any, aligned: tl.constexpr) -> Any:
 
 @inline
 def load_rows(
-    rows: Any, live: Any, columns: Any, inside: Any, form: tl.constexpr, aligned: tl.constexpr
-) -> Any:
+    rows: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    form: tl.constexpr,
+    aligned: tl.constexpr,
+) -> tl.tensor:
     """The float32 values of the rows at these addresses; zeros for those that are not live."""
     mask = live[:, None] & inside
     if form == FP32:
@@ -88,12 +93,19 @@ def load_rows(
 
 
 @inline
-def store_rows(rows: Any, live: Any, columns: Any, inside: Any, values: Any, aligned: tl.constexpr) -> None:
+def store_rows(
+    rows: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    values: tl.tensor,
+    aligned: tl.constexpr,
+) -> None:
     tl.store(cells(rows, columns, values.dtype, aligned), values, live[:, None] & inside)
 
 
 @inline
-def noise(seed: Any, rows: Any, columns: Any) -> Any:
+def noise(seed: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """32 random bits for these rows and columns of a table: the same bits as on the CPU."""
     key = seed.to(tl.uint64) + rows.to(tl.uint64) * 0x9E3779B97F4A7C15
     key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9

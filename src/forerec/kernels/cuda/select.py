@@ -1,7 +1,5 @@
 """Checks a batch's lengths and ids, and copies the ids into table order."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import triton.language as tl
@@ -30,7 +28,7 @@ def scan(launcher: Launcher, lengths: torch.Tensor, keys: int, stride: int) -> t
 
 
 @kernel
-def _select(table: Any, jobs: Any, stride: Any, counting: tl.constexpr) -> None:
+def _select(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, counting: tl.constexpr) -> None:
     job, task = find_job(table, jobs, stride)
     first, start, at = tl.load(job + _SELECT.first), tl.load(job + _SELECT.start), span(task * BLOCK, BLOCK)
     live, padding = at < tl.load(job + _SELECT.size), tl.load(job + _SELECT.padding)

@@ -25,7 +25,7 @@ _IN_FLIGHT = tl.constexpr(2)  # Rows of each bag.
 
 
 @inline
-def _chunks(job: Any) -> Any:
+def _chunks(job: tl.tensor) -> tuple[tl.tensor, ...]:
     """The job's first position and its end, the position at which slot 0 starts, and a chunk's length."""
     offsets, slots = array(job + _SUM.offsets, tl.int64), tl.load(job + _SUM.slots)
     given = tl.load(job + _SUM.offsets) != 0
@@ -35,7 +35,7 @@ def _chunks(job: Any) -> Any:
 
 
 @inline
-def _cut(length: Any, chunk: Any) -> Any:
+def _cut(length: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A bag's number of pieces, and the chunks in each. Lengths fit 32 bits, where dividing is cheap."""
     chunks = length.to(tl.int32) // chunk.to(tl.int32)
     each = tl.maximum((chunks + _PIECES - 1) // _PIECES, 1)
@@ -44,8 +44,14 @@ def _cut(length: Any, chunk: Any) -> Any:
 
 @inline
 def _weighted_rows(
-    job: Any, at: Any, live: Any, columns: Any, inside: Any, form: tl.constexpr, aligned: tl.constexpr
-) -> Any:
+    job: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    form: tl.constexpr,
+    aligned: tl.constexpr,
+) -> tl.tensor:
     index = optional(job + _SUM.index, tl.int64, at, live, at)
     rows = tl.load(job + _SUM.source) + index * tl.load(job + _SUM.source_stride)
     weights = optional(job + _SUM.weights, tl.float32, at, live, 1.0)
@@ -54,8 +60,8 @@ def _weighted_rows(
 
 @kernel
 def _sum_pieces(
-    table: Any, jobs: Any, stride: Any, form: tl.constexpr, height: tl.constexpr, breadth: tl.constexpr,
-    aligned: tl.constexpr,
+    table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, form: tl.constexpr, height: tl.constexpr,
+    breadth: tl.constexpr, aligned: tl.constexpr,
 ) -> None:  # fmt: skip
     job, task = find_job(table, jobs, stride)
     first, last, origin, chunk = _chunks(job)
@@ -99,8 +105,14 @@ def sum_pieces(launcher: Launcher, fields: dict[str, Any], **constants: Any) -> 
 
 @inline
 def sum_bags(
-    job: Any, bags: Any, live: Any, columns: Any, inside: Any, form: tl.constexpr, aligned: tl.constexpr
-) -> Any:
+    job: tl.tensor,
+    bags: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    form: tl.constexpr,
+    aligned: tl.constexpr,
+) -> tl.tensor:
     """The second launch: a tile with the sum of each live bag."""
     length = tl.load(job + _SUM.length)
     low = optional(job + _SUM.offsets, tl.int64, bags, live, bags * length)

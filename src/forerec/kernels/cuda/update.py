@@ -1,7 +1,5 @@
 """Sums each row's gradients and applies the optimizer, touching the row once."""
 
-from typing import Any
-
 import torch
 import triton.language as tl
 
@@ -22,7 +20,9 @@ _ROWS = record(
 
 
 @inline
-def _rounded(job: Any, rows: Any, live: Any, columns: Any, values: Any) -> Any:
+def _rounded(
+    job: tl.tensor, rows: tl.tensor, live: tl.tensor, columns: tl.tensor, values: tl.tensor
+) -> tl.tensor:
     """The bits of bfloat16, rounded up with a chance equal to the part that is cut off."""
     ids = tl.load(array(job + _ROWS.ids, tl.int64) + rows, live, 0)
     ids = tl.load(job + _ROWS.row_start) + ids * tl.load(job + _ROWS.row_step)
@@ -33,8 +33,8 @@ def _rounded(job: Any, rows: Any, live: Any, columns: Any, values: Any) -> Any:
 
 @inline
 def _apply(
-    job: Any, rows: Any, live: Any, columns: Any, inside: Any, step: Any, rule: tl.constexpr,
-    form: tl.constexpr, aligned: tl.constexpr,
+    job: tl.tensor, rows: tl.tensor, live: tl.tensor, columns: tl.tensor, inside: tl.tensor, step: tl.tensor,
+    rule: tl.constexpr, form: tl.constexpr, aligned: tl.constexpr,
 ) -> None:  # fmt: skip
     slots = tl.load(array(job + _ROWS.places, tl.int64) + rows, live, 0)
     stored = tl.load(job + _ROWS.matrix) + slots * tl.load(job + _ROWS.weight_stride)
@@ -70,8 +70,8 @@ def _apply(
 
 @kernel
 def _update(
-    table: Any, jobs: Any, stride: Any, rule: tl.constexpr, form: tl.constexpr, height: tl.constexpr,
-    breadth: tl.constexpr, aligned: tl.constexpr,
+    table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, rule: tl.constexpr, form: tl.constexpr,
+    height: tl.constexpr, breadth: tl.constexpr, aligned: tl.constexpr,
 ) -> None:  # fmt: skip
     job, task = find_job(table, jobs, stride)
     rows = span(task * height, height)

@@ -1,0 +1,133 @@
+"""The sides of the GPU benchmark: unpooled lookups and their update, from the same first weights."""
+
+import importlib.util
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import forerec as fr
+from benchmarks.workloads import EPS, Workload, noise
+
+RATE = 1e-4
+
+
+def first_weights(workload: Workload, table: int) -> torch.Tensor:
+    """Overlapping windows: distinct rows that take little memory."""
+    shape = workload.rows, workload.width
+    return noise([sum(shape)], table, 0.05).as_strided(shape, (1, 1))
+
+
+class Side:
+    """Ids are [tables, batch], and vectors and gradients [tables, batch, width], all on the device."""
+
+    def inputs(self, ids: torch.Tensor) -> Any:
+        return ids
+
+    def batches(self, inputs: Iterable[Any]) -> Iterable[Any]:
+        return inputs
+
+    def look_up(self, batch: Any) -> list[torch.Tensor]:
+        raise NotImplementedError
+
+    def step(self, batch: Any, gradient: torch.Tensor) -> None:
+        torch.autograd.backward(self.look_up(batch), gradient.unbind())
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class Forerec(Side):
+    """`cache_rows` is for each table. The CPU has no host tier, so there the cache is over `folder`."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        rule: str,
+        device: torch.device,
+        cache_rows: int | None,
+        folder: Path,
+        ahead: bool,
+    ) -> None:
+        self.keys, self.ahead = workload.keys(), ahead
+        configs = [
+            fr.EmbeddingConfig(num_embeddings=workload.rows, embedding_dim=workload.width, name=key)
+            for key in self.keys
+        ]
+        tier = "device" if cache_rows is None else "host" if device.type == "cuda" else "disk"
+        tables = fr.EmbeddingCollection(configs, device="meta")
+        constraints = dict.fromkeys(self.keys, fr.Constraint(tier=tier, cache_rows=cache_rows))
+        plan = fr.plan(
+            tables, fr.Topology(1, device.type), constraints, optimizer=rule, batch_size=workload.batch
+        )
+        self.tables = fr.shard(tables, plan, storage_dir=folder)
+        self.optimizer = (
+            fr.optim.SGD(self.tables, RATE) if rule == "sgd" else fr.optim.Adam(self.tables, RATE, eps=EPS)
+        )
+        weights = {f"embeddings.{key}.weight": first_weights(workload, n) for n, key in enumerate(self.keys)}
+        fr.load_full_state_dict(self.tables, weights)
+        self.lengths = torch.ones(workload.tables * workload.batch, dtype=torch.int32, device=device)
+        self.counts = [workload.batch] * workload.tables
+
+    def inputs(self, ids: torch.Tensor) -> Any:
+        return fr.KeyedJaggedTensor(
+            self.keys, ids.flatten(), lengths=self.lengths, length_per_key=self.counts
+        )
+
+    def batches(self, inputs: Iterable[Any]) -> Iterable[Any]:
+        return fr.prefetch(self.tables, inputs) if self.ahead else inputs
+
+    def look_up(self, batch: Any) -> list[torch.Tensor]:
+        return [rows.values() for rows in self.tables(batch).values()]
+
+
+class Torch(Side):
+    def __init__(self, workload: Workload, rule: str, device: torch.device) -> None:
+        self.tables = torch.nn.ModuleList(
+            torch.nn.EmbeddingBag.from_pretrained(
+                first_weights(workload, table).contiguous().to(device), freeze=False, mode="sum", sparse=True
+            )
+            for table in range(workload.tables)
+        )
+        weights = list(self.tables.parameters())
+        self.optimizer = (
+            torch.optim.SGD(weights, RATE)
+            if rule == "sgd"
+            else torch.optim.SparseAdam(weights, RATE, eps=EPS)
+        )
+        self.offsets = torch.arange(workload.batch, device=device)
+
+    def look_up(self, batch: Any) -> list[torch.Tensor]:
+        return [table(ids, self.offsets) for table, ids in zip(self.tables, batch, strict=True)]
+
+
+def has_fbgemm(device: torch.device) -> bool:
+    """Its CPU build has neither unpooled lookups nor a cache."""
+    if device.type != "cuda" or importlib.util.find_spec("fbgemm_gpu") is None:
+        return False
+    return importlib.import_module("fbgemm_gpu").__variant__ == "cuda"
+
+
+class Fbgemm(Side):
+    def __init__(self, workload: Workload, rule: str, device: torch.device, cache_rows: int | None) -> None:
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+
+        place = ops.EmbeddingLocation.DEVICE if cache_rows is None else ops.EmbeddingLocation.MANAGED_CACHING
+        self.tables = ops.SplitTableBatchedEmbeddingBagsCodegen(
+            [(workload.rows, workload.width, place, ops.ComputeDevice.CUDA)] * workload.tables,
+            optimizer=ops.OptimType.EXACT_SGD if rule == "sgd" else ops.OptimType.ADAM,
+            learning_rate=RATE,
+            eps=EPS,
+            pooling_mode=ops.PoolingMode.NONE,
+            cache_load_factor=(cache_rows or workload.rows) / workload.rows,
+            device=device,
+        )
+        for table, weights in enumerate(self.tables.split_embedding_weights()):
+            weights.copy_(first_weights(workload, table).contiguous())
+        self.offsets = torch.arange(workload.tables * workload.batch + 1, device=device)
+
+    def look_up(self, batch: Any) -> list[torch.Tensor]:
+        return [self.tables(batch.flatten(), self.offsets)]
+
+    def step(self, batch: Any, gradient: torch.Tensor) -> None:
+        self.look_up(batch)[0].backward(gradient.flatten(0, 1))

@@ -1,0 +1,110 @@
+"""What the Triton back end asks of a GPU, checked without one: its launches, and the code compiled for them."""
+
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from forerec.kernels.jobs import COPY, INITIALISE, MOVE, SELECT, SPLIT, UNPACK, Bags, bag_jobs, jobs_of
+from forerec.specs import DataType
+from tests.kernels.contract import Bench, Step, pool_case
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from forerec.kernels.cuda.launch import Launcher  # noqa: E402
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Launches are noted here, and not run."""
+    noted = []
+    monkeypatch.setattr(
+        Launcher,
+        "launch",
+        lambda self, function, _, table, constants: noted.append((function, table, constants)),
+    )
+    return noted
+
+
+def route(bench, tables):
+    ids, edges = torch.zeros(tables, dtype=torch.int64), np.arange(tables + 1)
+    offsets, kernels = torch.from_numpy(edges), bench.kernels
+    kernels.select(
+        jobs_of(SELECT, tables, key=edges[:-1], rows=1, groups=1), ids, offsets, edges, None, 1, False
+    )
+    jobs = jobs_of(SPLIT, tables, first_bag=edges[:-1], bags=1, groups=1, cell=edges[:-1])
+    kernels.split(jobs, Bags(ids, offsets, None, edges, edges), ids, edges, tables)
+    kernels.unpack(jobs_of(UNPACK, tables, bags=1, ids=1), True)
+
+
+def move(bench, tables):
+    bench.kernels.initialise(jobs_of(INITIALISE, tables, count=1, width=20))
+    bench.kernels.copy(jobs_of(COPY, tables, bytes=3))
+    bench.kernels.move_rows(jobs_of(MOVE, tables, count=1, bytes=512))
+
+
+def look_up(data_type, width):
+    return lambda bench, tables: bench.kernels.pool(pool_case(bench, data_type, width, [1])[0].repeat(tables))
+
+
+def weigh(bench, tables):
+    bench.kernels.dots(bag_jobs(tables, bags=1, width=128))
+
+
+def train(rule, dtype, width):
+    def work(bench, tables):
+        step = Step(bench, [width] * tables, [torch.arange(2)] * tables, dtype)
+        return step.update(rule) if rule else step.squares()
+
+    return work
+
+
+# Every kernel, format and rule, and both alignments, at least once.
+WORK = {
+    "route": route,
+    "move": move,
+    "dots": weigh,
+    "fp32": look_up(DataType.FP32, 128),
+    "bf16": look_up(DataType.BF16, 128),
+    "fp16": look_up(DataType.FP16, 5),
+    "int8": look_up(DataType.INT8, 128),
+    "int4": look_up(DataType.INT4, 5),
+    "sgd": train("sgd", torch.bfloat16, 5),
+    "adagrad": train("adagrad", torch.float32, 5),
+    "rowwise_adagrad": train("rowwise_adagrad", torch.float32, 5),
+    "adam": train("adam", torch.float32, 128),
+    "squares": train(None, torch.float32, 5),
+}
+
+
+@pytest.mark.parametrize("name", WORK)
+def test_more_tables_of_one_width_take_no_more_launches(launches, name):
+    WORK[name](Bench("interpreter"), 1)
+    few = len(launches)
+    WORK[name](Bench("interpreter"), 40)
+    assert 0 < few == len(launches) - few
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("name", WORK)
+def test_kernels_compile(launches, monkeypatch, name, capability):
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    WORK[name](Bench("interpreter"), 1)
+    assert launches
+    for function, table, constants in launches:
+        code = function.warmup(table, *table.shape, grid=(1,), **constants).asm
+        assert code["cubin"] and f".target sm_{capability}" in code["ptx"]
+        assert not re.search(r"\b(atom|red)\.", code["ptx"]), "the order of atomic operations varies"
+        if constants.get("aligned") and not constants.get("form"):
+            assert "ld.global.v4" in code["ptx"]
+        if function.__name__ == "_initialise":
+            assert "mul.rn.f32" in code["ptx"] and "fma." not in code["ptx"]
