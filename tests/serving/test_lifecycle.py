@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shutil
 import signal
@@ -10,9 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 
 from forerec.cli import main
-from tests.serving.support import Server, answer_of, encoded, until
+from forerec.serving.app import Service
+from tests.serving.support import INFER, Server, answer_of, encoded, until
 
 
 def is_refused(server):
@@ -78,6 +81,19 @@ def test_a_server_swaps_under_load_survives_damage_and_drains(trained, tmp_path)
         upload.send(request[0][-1:])
         assert which(answer_of(upload)) == "new"
         assert server.process.wait(60) == 0
+
+
+def test_a_loading_server_is_live_but_not_ready(monkeypatch):
+    async def statuses(settings):
+        async with TestClient(TestServer(Service(settings).application())) as client:
+            probes = [await client.get(f"/v2/health/{probe}") for probe in ("live", "ready")]
+            found.extend(response.status for response in [*probes, await client.post(INFER)])
+
+    found = []
+    monkeypatch.delenv("FOREREC_TOKEN", raising=False)
+    monkeypatch.setattr("forerec.serving.server.run", lambda settings, _: asyncio.run(statuses(settings)))
+    assert main(["serve", "exports/ranker"]) == 0
+    assert found == [200, 400, 503]
 
 
 def test_the_example_answers_one_request(trained):

@@ -52,7 +52,7 @@ def _unpack(packed: np.ndarray, sizes: np.ndarray, rows: int, offsets: np.ndarra
                 return tensor
             length = 0
             for place in range(4):
-                length |= np.int64(packed[at + place]) << (8 * place)
+                length += packed[at + place] * (1 << 8 * place)
             at += 4
             if length > end - at:
                 return tensor

@@ -1,0 +1,118 @@
+"""The two sides of the serving benchmark. Neither is timed while it puts its rows in form."""
+
+import asyncio
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from benchmarks.sides import BenchmarkError, Task
+from forerec.data.names import CRITEO_DENSE, CRITEO_SPARSE
+from forerec.inference import Predictor
+
+REQUESTS = 16  # A step.
+_PATIENCE = 30  # Seconds for one request.
+_JSON_LENGTH = "Inference-Header-Content-Length"
+
+
+class _Requests(Task):
+    def __init__(self, log: Path, rows: int) -> None:
+        types = dict.fromkeys(CRITEO_DENSE, pa.float32()) | dict.fromkeys(CRITEO_SPARSE, pa.string())
+        self.rows = rows
+        self.log = pyarrow.csv.read_csv(
+            log,
+            pyarrow.csv.ReadOptions(column_names=["label", *types]),
+            pyarrow.csv.ParseOptions(delimiter="\t"),
+            pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types)),
+        ).combine_chunks()
+
+    def inputs(self, step: int) -> list[Any]:
+        starts = np.random.default_rng(step).integers(len(self.log) - self.rows, size=REQUESTS)
+        return [self.form(self.log.slice(start, self.rows)) for start in starts]
+
+    def form(self, table: pa.Table) -> Any:
+        raise NotImplementedError
+
+    def evidence(self) -> dict[str, np.ndarray]:
+        return {"scores": np.concatenate(self.step(self.inputs(0)))}
+
+
+class InProcess(_Requests):
+    def __init__(self, log: Path, rows: int, export: Path) -> None:
+        super().__init__(log, rows)
+        self.predictor = Predictor.load(export)
+
+    def form(self, table: pa.Table) -> dict[str, pa.Array]:
+        """A dict of arrays, which the predictor takes faster than a table."""
+        return {name: table[name].chunk(0) for name in table.column_names}
+
+    def step(self, inputs: list[Any]) -> list[np.ndarray]:
+        return [self.predictor.predict(columns) for columns in inputs]
+
+
+class Served(_Requests):
+    """A closed loop: each connection sends its next request when it has read its last answer."""
+
+    def __init__(self, log: Path, rows: int, url: str, connections: int, binary: bool) -> None:
+        super().__init__(log, rows)
+        self.url, self.connections, self.binary = url, connections, binary
+        self.seconds: list[float] = []
+
+    def form(self, table: pa.Table) -> tuple[bytes, dict[str, str]]:
+        import tritonclient.http as triton
+
+        tensors = [
+            triton.InferInput(
+                name, [self.rows], "FP32" if name in CRITEO_DENSE else "BYTES"
+            ).set_data_from_numpy(table[name].to_numpy(), self.binary)
+            for name in table.column_names
+        ]
+        outputs = [triton.InferRequestedOutput("score", self.binary)]
+        body, length = triton.InferenceServerClient.generate_request_body(tensors, outputs)
+        return body, {_JSON_LENGTH: str(length)} if self.binary else {}
+
+    def step(self, inputs: list[Any]) -> list[np.ndarray]:
+        return asyncio.run(self._send(inputs, []))[0]
+
+    def turn(self, first: int, steps: int) -> float:
+        """All steps go as one stream, so that the load never pauses between them."""
+        warm_up, *timed = [self.inputs(step) for step in range(first, first + steps + 1)]
+        _, seconds, latencies = asyncio.run(self._send([each for step in timed for each in step], warm_up))
+        self.seconds += latencies
+        return seconds / steps
+
+    def latencies(self) -> list[float]:
+        return self.seconds
+
+    async def _send(self, requests: list[Any], warm_up: list[Any]) -> tuple[list[Any], float, list[float]]:
+        """The scores of each request, the seconds of all, and the seconds of each."""
+        import aiohttp
+
+        scores: dict[int, np.ndarray] = {}
+        seconds: dict[int, float] = {}
+
+        async def connection(session: aiohttp.ClientSession, pending: Any) -> None:
+            for place, (body, headers) in pending:
+                sent = time.perf_counter()
+                async with session.post(self.url, data=body, headers=headers) as response:
+                    if response.status != 200:
+                        raise BenchmarkError(
+                            f"the server answered {response.status}: {await response.text()}"
+                        )
+                    if self.binary:
+                        skipped = int(response.headers[_JSON_LENGTH])
+                        scores[place] = np.frombuffer(await response.read(), "<f4", offset=skipped)
+                    else:
+                        scores[place] = np.array((await response.json())["outputs"][0]["data"])
+                seconds[place] = time.perf_counter() - sent
+
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_PATIENCE)) as session:
+            for stream in (warm_up, requests):
+                start, pending = time.perf_counter(), enumerate(stream)
+                await asyncio.gather(*(connection(session, pending) for _ in range(self.connections)))
+            total = time.perf_counter() - start
+        places = range(len(requests))
+        return [scores[place] for place in places], total, [seconds[place] for place in places]
