@@ -39,7 +39,7 @@ soak: $(call needs,dev)
 	$(BIN)/python -m soak $(ARGS)
 
 ucc:
-	test -e $(UCC) || micromamba create --yes --quiet --prefix $(CURDIR)/.ucc --channel conda-forge ucc=1.8
+	test -e $(UCC) || micromamba create --yes --quiet --prefix $(CURDIR)/.ucc --channel conda-forge ucc=1.8.0
 
 # These two install nothing: they run from the source tree, on the Python that has the machine's CUDA torch.
 test-gpu:
