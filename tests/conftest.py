@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.support.workers import Workers
@@ -9,3 +11,13 @@ def ranks():
     workers = Workers()
     yield workers
     workers.stop()
+
+
+@pytest.fixture(scope="session")
+def ucc():
+    """Skip where the UCC library is not installed. With CI=true its absence is a failure."""
+    from forerec.comm.ucc import status
+
+    available, text = status()
+    if not available:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(text)

@@ -48,13 +48,13 @@ def crashed(rank, shared):
     report("crashed", rank, shared.channel("step").all_gather_json("waits"))
 
 
-def main():
+def main(cases, backend):
     children = {}
-    for case in (pending, killed, crashed):
+    for case in cases:
         folder = tempfile.mkdtemp(dir=sys.argv[1])
         for rank in range(2):
             if (child := os.fork()) == 0:
-                join_group(rank, 2, folder)
+                join_group(rank, 2, folder, backend=backend)
                 return case(rank, communicator())
             children.setdefault(case.__name__, []).append(child)
     for name, pair in children.items():
@@ -63,4 +63,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main([pending, killed, crashed], "gloo")

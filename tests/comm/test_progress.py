@@ -29,8 +29,8 @@ def test_a_waiting_job_blocks_no_other_and_is_not_polled():
 
 
 def test_a_polled_job_needs_no_wake_and_a_deadline_resumes_with_false():
-    answers = iter([False] * 100 + [True])
-    assert start(Wait(lambda: next(answers), polled=True)).result(30) is True
+    polls = []
+    assert start(Wait(lambda: len(polls) > 100, poll=lambda *_: polls.append(1))).result(30) is True
     assert start(Wait(lambda: False, time.monotonic() + 0.05)).result(30) is False
 
 

@@ -93,14 +93,14 @@ def fork_server():
     return context
 
 
-def join_group(rank, world_size, folder, timeout=GROUP_TIMEOUT):
+def join_group(rank, world_size, folder, timeout=GROUP_TIMEOUT, backend="gloo"):
     import torch
     import torch.distributed as dist
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["UCX_NET_DEVICES"] = "lo"
     torch.set_num_threads(1)
     store = dist.FileStore(os.path.join(folder, "store"), -1)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
 
 
 def _serve(rank, folder, pipe):

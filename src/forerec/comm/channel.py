@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from forerec.comm import progress
-from forerec.comm.engine import Engine
 from forerec.comm.operations import Allocate, AllReduce, Broadcast, Exchange, GatherJson, Message, Operation
-from forerec.comm.protocol import Call, Disagreement, Settings, perform
+from forerec.comm.protocol import Call, Disagreement, Settings, Transport, perform
+from forerec.comm.streams import Handover
 from forerec.errors import CollectiveError, InputError, UsageError
 
 
@@ -23,13 +23,20 @@ class Channel:
     Each call returns a future at once; leave its tensors unchanged until then. Callbacks on that future run
     on the progress thread and must not block. An exception in place of a payload fails the call on every
     rank and leaves the channel usable. A disagreement, a timeout or a lost peer fails all work from then on.
+
+    A CUDA payload is taken from the stream that is current where it is handed over. Its result is ready for
+    each stream that is current in a call of the future's `result`.
     """
 
     def __init__(
-        self, name: str, engine: Engine, settings: Settings, on_failure: Callable[[CollectiveError], None]
+        self,
+        name: str,
+        transport: Transport,
+        settings: Settings,
+        on_failure: Callable[[CollectiveError], None],
     ) -> None:
         self.name, self.rank, self.world_size = name, settings.rank, settings.layout.world_size
-        self._engine, self._settings, self._on_failure = engine, settings, on_failure
+        self._transport, self._settings, self._on_failure = transport, settings, on_failure
         self._lock = threading.Condition()
         self._queue: deque[Call] = deque()  # The first is running.
         self._posted = 0
@@ -43,8 +50,6 @@ class Channel:
 
         A future as payload takes the place in the order now, and may be completed later by any thread.
         """
-        if isinstance(payload, Future):
-            payload.add_done_callback(progress.wake)
         return self._post(f"exchange {tag!r}", tag, payload, lambda m: Exchange(m, self.world_size, allocate))
 
     def all_reduce(self, tag: str, tensor: torch.Tensor) -> Future[torch.Tensor]:
@@ -69,6 +74,7 @@ class Channel:
         return self._post(f"all_gather_json {tag!r}", tag, value, lambda v: GatherJson(v, self.world_size))
 
     def _post(self, description: str, tag: str, payload: Any, build: Callable[[Any], Operation]) -> Future:
+        payload = _handed_over(payload, description) if isinstance(payload, Future) else Handover(payload)
         with self._lock:
             call = Call(description, tag, payload, build, self.name, self._posted)
             call.future.set_running_or_notify_cancel()  # Cancelling on one rank would shift its order.
@@ -86,7 +92,7 @@ class Channel:
     def _run(self, call: Call) -> progress.Job:
         try:
             if self._failure is None:
-                _settle(call, (yield from perform(call, self._engine, self._settings)))
+                _settle(call, (yield from perform(call, self._transport, self._settings)))
         except Exception as error:
             failure = error if isinstance(error, Disagreement) else self._transport_failure(call, error)
             with self._lock:  # Before the caller wakes and posts more.
@@ -126,7 +132,7 @@ class Channel:
     def _disconnect_if_failed(self) -> None:
         # Peers that do not know of the failure then learn of it at once, not after their timeout.
         if self._failure is not None and not isinstance(self._failure, Disagreement):
-            self._engine.close()
+            self._transport.close()
 
     def close(self, patience: float | None) -> None:
         """Refuse new work, wait for the queued work, and free the process group."""
@@ -135,7 +141,22 @@ class Channel:
             drained = self._lock.wait_for(lambda: not self._queue, patience)
         if not drained:
             self.fail(CollectiveError("the process is exiting after an error"))
-        self._engine.close()
+        self._transport.close()
+
+
+def _handed_over(payload: Future, description: str) -> Future[Handover]:
+    handover: Future[Handover] = Future()
+
+    def hand_over(_: Future) -> None:  # On the thread that completes the payload, so in its stream.
+        if payload.cancelled():
+            handover.set_result(Handover(CollectiveError(f"{description}: its payload was cancelled")))
+        else:
+            error = payload.exception()
+            handover.set_result(Handover(payload.result() if error is None else error))
+        progress.wake()
+
+    payload.add_done_callback(hand_over)
+    return handover
 
 
 def _settle(call: Call, outcome: Any) -> None:

@@ -3,7 +3,6 @@
 import atexit
 import math
 import os
-import sys
 import time
 from datetime import timedelta
 
@@ -11,14 +10,15 @@ import torch.distributed as dist
 
 from forerec.comm import progress
 from forerec.comm.channel import Channel
-from forerec.comm.engine import Engine, group_timeout
+from forerec.comm.engine import backends_of, group_timeout, host_engine
 from forerec.comm.header import Layout
-from forerec.comm.protocol import Settings
+from forerec.comm.nccl import LaunchOrder, NcclEngine, group_without_nccl
+from forerec.comm.progress import LAST_WAIT
+from forerec.comm.protocol import Settings, Transport
 from forerec.errors import CollectiveError, InputError, UsageError
 
 CHANNELS = ("step", "ahead", "dense")
 PAYLOAD_TIMEOUTS = 20  # By default a payload may take this many timeouts to come.
-LAST_WAIT = 2.0  # Seconds that closing waits for a payload, and a crashing process for its peers.
 
 _open: list["Communicator"] = []
 _shared: dict[dist.ProcessGroup, "Communicator"] = {}
@@ -30,6 +30,9 @@ class Communicator:
     `timeout`, by default the group's own, bounds the wait for a peer once an operation has reached the
     head of its channel. A rank that has posted the operation but still waits for its payload keeps telling
     its peers so, and is bound by `payload_timeout` instead. Both are in seconds.
+
+    Give DDP `ddp_group` and `gradient_hook`. Beside NCCL that group is on Gloo, so that DDP's few
+    collectives of its own cannot be launched between the channels' in another order on each rank.
     """
 
     def __init__(
@@ -49,15 +52,27 @@ class Communicator:
             payload_timeout = PAYLOAD_TIMEOUTS * self.timeout
         self._settings = Settings(self.rank, Layout(self.world_size), self.timeout, payload_timeout)
         self.bytes_sent = self._settings.bytes_sent  # Payload bytes to other ranks, by the tag's first word.
+        self.ddp_group, self._order = self.group, None
         try:
-            engines = {name: Engine(self.group, self.timeout) for name in CHANNELS}
+            if backends_of(self.group).get("cuda") == "nccl":
+                self.ddp_group = group_without_nccl(self.group, self.timeout)
+                self._order = LaunchOrder(self.group, self.timeout)
+            transports = {name: self._transport(number) for number, name in enumerate(CHANNELS)}
         except RuntimeError as error:
             raise CollectiveError(
                 f"rank {self.rank} could not connect to its peers within {self.timeout:g} s. "
                 f"Every rank of the group must take part. {error}"
             ) from error
-        self._channels = {name: Channel(name, engines[name], self._settings, self._fail) for name in CHANNELS}
+        self._channels = {
+            name: Channel(name, transports[name], self._settings, self._fail) for name in CHANNELS
+        }
         _open.append(self)
+
+    def _transport(self, channel: int) -> Transport:
+        host, backends = host_engine(self.group, self.timeout), backends_of(self.group)
+        if self._order is not None:
+            return Transport(host, NcclEngine(self.group, self.timeout, self._order, channel))
+        return Transport(host, host if backends.get("cuda") == backends["cpu"] else None)
 
     def channel(self, name: str) -> Channel:
         if name not in self._channels:
@@ -65,6 +80,8 @@ class Communicator:
         return self._channels[name]
 
     def _fail(self, failure: CollectiveError) -> None:
+        if self._order is not None:
+            self._order.fail(failure)
         for channel in self._channels.values():
             channel.fail(failure)
 
@@ -78,6 +95,8 @@ class Communicator:
         self._settings.closing_deadline = time.monotonic() + LAST_WAIT
         for channel in self._channels.values():
             channel.close(patience)
+        if self._order is not None:
+            self._order.close()
         if self in _open:
             _open.remove(self)
         if _shared.get(self.group) is self:
@@ -103,10 +122,8 @@ def _resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 
 @atexit.register
 def _drain() -> None:
-    # After an uncaught exception, peers may never post what this rank has queued. Its exit tells them.
-    patience = LAST_WAIT if hasattr(sys, "last_value") else None
     for each in list(_open):
-        each._close(patience)
+        each._close(progress.patience_at_exit())
     progress.finish(LAST_WAIT)
 
 

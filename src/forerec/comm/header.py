@@ -20,6 +20,7 @@ class State(enum.IntEnum):
     FOLLOWS = 1  # The payload needs a transfer of its own.
     WAITING = 2  # The rank is alive but has no payload yet: swap headers again.
     FAILED = 3  # The rank has an error, whose text is in this header.
+    ON_DEVICE = 4  # As FOLLOWS, from a CUDA device.
 
 
 class Header(NamedTuple):

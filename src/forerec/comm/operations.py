@@ -61,10 +61,14 @@ class Exchange(Operation):
     def finish(self, engine: Engine, headers: list[Header], inline: bool) -> Generator[Wait, bool, Any]:
         sizes = [header.size for header in headers]
         if self.allocate is None:
-            data = torch.empty(sum(sizes), dtype=torch.uint8, device=self.tensor.device)
+            data = self.tensor.new_empty(sum(sizes))
         else:
             data = self.allocate(sum(sizes))
             _check_bytes("what allocate() returns", data, sum(sizes))
+            if data.device != self.tensor.device:
+                raise InputError(
+                    f"allocate() gave memory on {data.device} for a message on {self.tensor.device}"
+                )
         if inline:
             _bytes_of(data)[:] = b"".join(header.payload for header in headers)
         else:

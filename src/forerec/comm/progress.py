@@ -1,5 +1,6 @@
 """The process's one progress thread. It runs jobs: generators that post work and yield what they await."""
 
+import ctypes
 import math
 import os
 import queue
@@ -9,23 +10,25 @@ import time
 from collections.abc import Callable, Generator
 from typing import NamedTuple
 
-EAGER_POLLS = 20  # Polls before the thread starts to sleep between them.
-SHORTEST_PAUSE = 20e-6
-LONGEST_PAUSE = 1e-3
+import numpy as np
+
+LAST_WAIT = 2.0  # Seconds that closing waits for a payload, and a crashing process for its peers.
 
 
 class Wait(NamedTuple):
     """What a job awaits. The job resumes with True once `ready()`, or with False at the deadline.
 
-    Whoever makes `ready()` true calls `wake()` afterwards. If nobody can, set `polled`.
+    Whoever makes `ready()` true calls `wake()` afterwards. If nobody can, give `poll(bell, deadline)`,
+    which the thread runs in place of sleeping. It returns when anything that it drives may be ready, when
+    `bell[0]` is set, or at the deadline. All jobs that wait at one time must give the same function.
     """
 
     ready: Callable[[], bool]
     deadline: float = math.inf  # On `time.monotonic()`.
-    polled: bool = False
+    poll: Callable[[np.ndarray, float], None] | None = None
 
 
-Job = Generator[Wait, bool, None]
+Job = Transfer = Generator[Wait, bool, None]
 
 
 class _Progress:
@@ -35,31 +38,38 @@ class _Progress:
         self.lock = threading.Lock()
         self.thread: threading.Thread | None = None
         self.stopping = False
+        self.bell = np.zeros(1, np.uint8)  # Set after each addition to the inbox.
+        self.ring = self.bell.data
 
     def run(self) -> None:
-        fruitless = 0  # Rounds since a job last moved.
         while self.waiting or not (self.stopping and self.inbox.empty()):
-            fruitless = 0 if self.turn(self.pause(fruitless)) else fruitless + 1
+            self.turn()
 
-    def turn(self, pause: float | None) -> bool:
-        try:
-            new = self.inbox.get(timeout=pause)
-        except queue.Empty:
-            new = None
-        moved = new is not None and self.advance(new, None)
+    def turn(self) -> None:
+        new = self.pause() if self.waiting else self.inbox.get()
         for job, wait in list(self.waiting.items()):
-            moved |= self.advance(job, wait)
-        return moved
+            self.advance(job, wait)
+        if new is not None:
+            self.advance(new, None)
 
-    def pause(self, fruitless: int) -> float | None:
-        left = min((wait.deadline for wait in self.waiting.values()), default=math.inf) - time.monotonic()
-        if any(wait.polled for wait in self.waiting.values()):
-            left = min(left, SHORTEST_PAUSE * (fruitless // EAGER_POLLS), LONGEST_PAUSE)
-        return None if left == math.inf else max(left, 0.0)
+    def pause(self) -> Job | None:
+        """Wait for a new job, or until the waiting ones are worth another look."""
+        self.ring[0] = 0
+        deadline, poll = math.inf, None
+        for wait in self.waiting.values():
+            deadline, poll = min(deadline, wait.deadline), poll or wait.poll
+        if poll is not None and self.inbox.empty():
+            poll(self.bell, deadline)
+            return None
+        try:
+            return self.inbox.get(
+                timeout=None if deadline == math.inf else max(deadline - time.monotonic(), 0)
+            )
+        except queue.Empty:
+            return None
 
-    def advance(self, job: Job, wait: Wait | None) -> bool:
-        """Run the job for as long as what it awaits is there. Say whether it moved."""
-        before = wait
+    def advance(self, job: Job, wait: Wait | None) -> None:
+        """Run the job for as long as what it awaits is there."""
         try:
             wait = wait or next(job)
             while True:
@@ -70,14 +80,13 @@ class _Progress:
                     continue
                 if not ready and time.monotonic() < wait.deadline:
                     self.waiting[job] = wait
-                    return wait is not before
+                    return
                 wait = job.send(ready)
         except StopIteration:
             pass
         except BaseException:  # A job reports to its own callers; a broken one must not end the others.
             sys.excepthook(*sys.exc_info())
         self.waiting.pop(job, None)
-        return True
 
 
 _progress = _Progress()
@@ -90,6 +99,7 @@ def submit(job: Job) -> None:
     """
     with _progress.lock:
         _progress.inbox.put(job)
+        _progress.ring[0] = 1
         if _progress.thread is None:
             _progress.thread = threading.Thread(target=_progress.run, name="forerec-progress", daemon=True)
             _progress.thread.start()
@@ -98,10 +108,21 @@ def submit(job: Job) -> None:
 def wake(_: object = None) -> None:
     """Make the thread look at its jobs again. It can be passed as a future's completion callback."""
     _progress.inbox.put(None)
+    _progress.ring[0] = 1
 
 
 def on_progress_thread() -> bool:
     return threading.current_thread() is _progress.thread
+
+
+def keep_forever(value: object) -> None:
+    """Never free it, even at exit: an abandoned transfer may still use it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def patience_at_exit() -> float | None:
+    """After an uncaught exception, peers may never post what this rank has queued. Its exit tells them."""
+    return LAST_WAIT if hasattr(sys, "last_value") else None
 
 
 def finish(timeout: float) -> None:

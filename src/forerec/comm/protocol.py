@@ -13,6 +13,7 @@ from forerec.comm.engine import Engine
 from forerec.comm.header import Header, Layout, State
 from forerec.comm.operations import Operation
 from forerec.comm.progress import Wait
+from forerec.comm.streams import ChannelStream, Handover, Outcome
 from forerec.errors import CollectiveError, InputError
 
 HEARTBEAT = 1.0  # Seconds between a rank's "no payload yet" headers.
@@ -28,11 +29,11 @@ class Call:
 
     description: str  # Must be equal on all ranks.
     tag: str
-    payload: Any  # A value, an exception, or a future of either.
+    payload: Handover | Future[Handover]  # Of a value or an exception.
     build: Callable[[Any], Operation]
     channel: str
     sequence: int
-    future: Future = field(default_factory=Future)
+    future: Outcome = field(default_factory=Outcome)
 
     def __str__(self) -> str:
         return f"{self.description} (sequence number {self.sequence} on channel {self.channel!r})"
@@ -50,52 +51,93 @@ class Settings:
     bytes_sent: Counter[str] = field(default_factory=Counter)
 
 
-def perform(call: Call, engine: Engine, settings: Settings) -> Generator[Wait, bool, Any]:
+@dataclass
+class Transport:
+    """What one channel sends through. Headers always travel on the host."""
+
+    host: Engine
+    device: Engine | None  # For CUDA payloads.
+    stream: ChannelStream = field(default_factory=ChannelStream)
+
+    def close(self) -> None:
+        self.host.close()
+        if self.device is not None:
+            self.device.close()
+
+
+def perform(call: Call, transport: Transport, settings: Settings) -> Generator[Wait, bool, Any]:
     """Give the call's result, or an exception that leaves the ranks in step. Raise if they are not."""
-    local: Operation | BaseException | None = None
     started = time.monotonic()
-    while True:
-        if local is None:
-            local = yield from _await_payload(call, engine, settings, started)
-        sent = _pack(call, local, settings.layout)
-        received = bytearray(len(sent))
-        yield from engine.all_to_all(_tensor(received), _tensor(sent), [], [])
-        headers = settings.layout.unpack(received)
-        _check_agreement(call, headers)
-        states = {header.state for header in headers}
-        if State.FAILED in states:
-            return (
-                local if isinstance(local, BaseException) else CollectiveError(f"{call}: {_errors(headers)}")
-            )
-        if State.WAITING not in states and isinstance(local, Operation):
-            settings.bytes_sent[call.tag.partition(" ")[0]] += local.bytes_sent(settings.rank)
-            return (yield from local.finish(engine, headers, states == {State.INLINE}))
+    while (payload := (yield from _await_payload(call, settings, started))) is None:
+        # Telling the peers that this rank is alive restarts their timeouts.
+        headers = yield from _swap_headers(call, None, transport, settings.layout)
+        if errors := _errors(headers):
+            return CollectiveError(f"{call}: {errors}")
+    steps = _send(call, payload, transport, settings)
+    return (
+        yield from steps if payload.tensor is None else transport.stream.run(payload.tensor.device, steps)
+    )
 
 
-def _await_payload(
-    call: Call, engine: Engine, settings: Settings, started: float
-) -> Generator[Wait, bool, Operation | BaseException | None]:
-    """Give None when it is time to tell the peers that this rank is alive, which restarts their timeouts."""
+def _await_payload(call: Call, settings: Settings, started: float) -> Generator[Wait, bool, Handover | None]:
     payload = call.payload
-    if isinstance(payload, Future):
-        if not (yield Wait(payload.done, time.monotonic() + min(HEARTBEAT, settings.timeout / 4))):
-            if time.monotonic() > settings.closing_deadline:
-                return CollectiveError(f"{call}: the communicator was closed before the payload came")
-            if time.monotonic() > started + settings.payload_timeout:
-                return CollectiveError(f"{call}: its payload did not come in {settings.payload_timeout:g} s")
-            return None
-        if payload.cancelled():
-            return CollectiveError(f"{call}: its payload was cancelled")
-        payload = payload.result() if payload.exception() is None else payload.exception()
-    if isinstance(payload, BaseException):
+    if not isinstance(payload, Future):
         return payload
+    if (yield Wait(payload.done, time.monotonic() + min(HEARTBEAT, settings.timeout / 4))):
+        return payload.result()
+    if time.monotonic() > settings.closing_deadline:
+        return Handover(CollectiveError(f"{call}: the communicator was closed before the payload came"))
+    if time.monotonic() > started + settings.payload_timeout:
+        return Handover(
+            CollectiveError(f"{call}: its payload did not come in {settings.payload_timeout:g} s")
+        )
+    return None
+
+
+def _send(
+    call: Call, payload: Handover, transport: Transport, settings: Settings
+) -> Generator[Wait, bool, Any]:
+    local, states = _build(call, payload, transport), {State.WAITING.value}
+    while State.WAITING in states:
+        headers = yield from _swap_headers(call, local, transport, settings.layout)
+        states = {header.state for header in headers}
+        if isinstance(local, BaseException):
+            return local
+        if State.FAILED in states:
+            return CollectiveError(f"{call}: {_errors(headers)}")
+    assert isinstance(local, Operation)
+    if State.ON_DEVICE in states and len(states) > 1:
+        ranks = [rank for rank, header in enumerate(headers) if header.state == State.ON_DEVICE]
+        return CollectiveError(f"{call}: ranks {ranks} gave CUDA tensors and the others CPU tensors")
+    settings.bytes_sent[call.tag.partition(" ")[0]] += local.bytes_sent(settings.rank)
+    engine = transport.device if transport.device and State.ON_DEVICE in states else transport.host
+    result = yield from local.finish(engine, headers, states == {State.INLINE})
+    if payload.tensor is not None:
+        call.future.handover = Handover(result)
+    return result
+
+
+def _build(call: Call, payload: Handover, transport: Transport) -> Operation | BaseException:
+    if isinstance(payload.value, BaseException):
+        return payload.value
     try:
-        operation = call.build(payload)
+        operation = call.build(payload.take())
     except Exception as error:
         return error
-    if operation.tensor.device.type not in engine.device_types:
-        return InputError(f"{call}: the group's CPU backend cannot send tensors on {operation.tensor.device}")
+    if not (transport.device if operation.tensor.is_cuda else operation.tensor.is_cpu):
+        return InputError(f"{call}: the group's backend cannot send tensors on {operation.tensor.device}")
     return operation
+
+
+def _swap_headers(
+    call: Call, local: Operation | BaseException | None, transport: Transport, layout: Layout
+) -> Generator[Wait, bool, list[Header]]:
+    sent, sizes = _pack(call, local, layout), [layout.stride] * layout.world_size
+    received = bytearray(len(sent))
+    yield from transport.host.all_to_all(_tensor(received), _tensor(sent), sizes, sizes)
+    headers = layout.unpack(received)
+    _check_agreement(call, headers)
+    return headers
 
 
 def _pack(call: Call, local: Operation | BaseException | None, layout: Layout) -> bytearray:
@@ -106,7 +148,9 @@ def _pack(call: Call, local: Operation | BaseException | None, layout: Layout) -
         inline = [memoryview(text)] * layout.world_size
     elif local is not None:
         state, sizes = State.FOLLOWS, local.sizes
-        if local.tensor.is_cpu and max(sizes) <= layout.capacity:
+        if local.tensor.is_cuda:
+            state = State.ON_DEVICE
+        elif max(sizes) <= layout.capacity:
             state, inline = State.INLINE, local.pieces()
     return layout.pack(call.sequence, call.description, state, sizes, inline)
 

@@ -1,0 +1,51 @@
+"""How a rank learns that a peer on its host is gone. Shared memory has no connection that would break."""
+
+import contextlib
+import mmap
+import os
+import secrets
+from typing import NamedTuple
+
+
+class _Peer(NamedTuple):
+    rank: int
+    path: str
+    link: str
+    finished: memoryview
+
+
+class Lifeline:
+    """A nameless file, open while this rank takes part, that counts the collectives it has finished."""
+
+    def __init__(self) -> None:
+        self._descriptor: int | None = os.memfd_create(f"forerec-{secrets.token_hex(16)}")
+        os.ftruncate(self._descriptor, 8)
+        self.finished = memoryview(mmap.mmap(self._descriptor, 8)).cast("q")
+        self.address = (
+            f"/proc/{os.getpid()}/fd/{self._descriptor}",
+            os.readlink(f"/proc/self/fd/{self._descriptor}"),
+        )
+        self._peers: list[_Peer] = []
+
+    def watch(self, rank: int, path: str, link: str) -> None:
+        """Follow the lifeline at that address. A peer out of sight is left to the timeout."""
+        if _holds(path, link):
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                count = mmap.mmap(file.fileno(), 8, access=mmap.ACCESS_READ)
+                self._peers.append(_Peer(rank, path, link, memoryview(count).cast("q")))
+
+    def lost(self, sequence: int) -> list[int]:
+        """The ranks that left without finishing that collective."""
+        return [p.rank for p in self._peers if not _holds(p.path, p.link) and p.finished[0] <= sequence]
+
+    def cut(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor, self._peers = None, []
+
+
+def _holds(path: str, link: str) -> bool:
+    try:
+        return os.readlink(path) == link
+    except OSError:
+        return False

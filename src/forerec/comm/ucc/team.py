@@ -1,0 +1,191 @@
+"""A UCC team: collectives in flight on the progress thread, which alone calls UCC, finished in order."""
+
+import ctypes
+import functools
+import json
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from ctypes import c_int, c_void_p
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from forerec.comm import progress
+from forerec.comm.progress import Wait
+from forerec.comm.ucc import library, requests
+from forerec.comm.ucc.context import Context
+from forerec.comm.ucc.lifeline import Lifeline
+from forerec.comm.ucc.requests import Request
+from forerec.comm.ucc.spin import IN_PROGRESS, compile_spin
+from forerec.errors import CollectiveError, UsageError
+
+LOOK_AROUND = 0.2  # Seconds between a waiting collective's looks at its peers and its timeout.
+# Polling goes without sleep for as long as a collective takes when all ranks are there.
+EAGER_SECONDS, EAGER_SECONDS_PER_BYTE, LONGEST_EAGER = 200e-6, 0.25e-9, 10e-3
+BRIEF_BYTES = 1 << 20  # Posting copies data. Up to this size it keeps the GIL.
+
+_status = c_int.from_address
+_busy: dict["Team", None] = {}
+
+
+class Team:
+    """All ranks build it together. After any failure it stays failed, and UCC never touches it again."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        if progress.on_progress_thread():
+            raise UsageError("a process group cannot be made from a callback on the progress thread")
+        self.rank, self.size, self.timeout = rank, size, timeout
+        self.failure: BaseException | None = None
+        self._ucc, self._spin = library.load(), _spin()
+        self._context, self._lifeline = Context.take(), Lifeline()
+        self._flying: deque[list[int]] = deque()  # Each collective's unfinished requests.
+        self._posted, self._error, self._eager, self._eager_until = 0, 0, 0.0, 0.0
+        self._handle, self._request = c_void_p(), c_void_p()
+        try:
+            self._connect(dist.PrefixStore(f"ucc/{store.add(f'ucc/teams/{rank}', 1)}", store))
+        except (RuntimeError, TimeoutError) as error:
+            self._lifeline.cut()
+            raise CollectiveError(
+                f"rank {rank} could not connect to its peers over UCC within {timeout:g} s: {error}"
+            ) from error
+
+    def _connect(self, store: dist.Store) -> None:
+        keys = [f"hello/{rank}" for rank in range(self.size)]
+        store.set(keys[self.rank], json.dumps([self._context.last_team, self._lifeline.address]))
+        store.wait(keys, timedelta(seconds=self.timeout))
+        used, addresses = zip(*(json.loads(store.get(key)) for key in keys), strict=True)
+        for rank, address in enumerate(addresses):
+            if rank != self.rank:
+                self._lifeline.watch(rank, *address)
+        joined: Future[None] = Future()
+
+        def join() -> progress.Job:
+            try:
+                deadline = time.monotonic() + self.timeout
+                self._handle = yield from self._context.join(
+                    store, self.rank, self.size, max(used) + 1, deadline
+                )
+                # Endpoints shake hands on first use, which needs both ends polling.
+                sent, received = (
+                    requests.split(torch.zeros(self.size, dtype=torch.uint8, device="cpu"), [1] * self.size)
+                    for _ in range(2)
+                )
+                yield from self.run(requests.all_to_all(self.rank, received, sent))
+                joined.set_result(None)
+            except Exception as error:
+                joined.set_exception(error)
+
+        progress.submit(join())
+        joined.result()
+
+    def run(self, *posted: Request, check: Callable[[], None] | None = None) -> Generator[Wait, bool, None]:
+        """Post the requests at once and await them. `check` judges the first before the others count."""
+        if self.failure is not None:
+            raise CollectiveError(f"it was given up after an earlier failure: {self.failure}")
+        sequence, handles, flying, ucc = self._posted, [], self._flying, self._ucc
+        self._posted += 1
+        flying.append(handles)
+        _busy[self] = None
+
+        def ready() -> bool:
+            return self.failure is not None or (
+                flying[0] is handles
+                and (_status(handles[0]).value != IN_PROGRESS or (self._error < 0 and check is None))
+            )
+
+        try:
+            for request in posted:
+                handles.append(self._post(request))
+            now = time.monotonic()
+            deadline = now + self.timeout
+            self._eager = min(EAGER_SECONDS + EAGER_SECONDS_PER_BYTE * posted[-1].size, LONGEST_EAGER)
+            self._eager_until = now + self._eager
+            while handles:
+                while not (yield Wait(ready, min(now + LOOK_AROUND, deadline), _poll)):
+                    now = time.monotonic()
+                    if lost := self._lifeline.lost(sequence):
+                        raise CollectiveError(f"rank {lost[0]} has died, failed or left the group")
+                    if now >= deadline:
+                        raise TimeoutError(f"timed out after {self.timeout:g} s")
+                if self.failure is not None:
+                    raise CollectiveError(f"it was given up after another failure: {self.failure}")
+                ucc.check(_status(handles[0]).value, "complete it")
+                if check is None:
+                    ucc.check(self._error, "complete it")  # The request itself may claim success.
+                else:
+                    check()
+                    check = None
+                ucc.check(ucc.brief.ucc_collective_finalize(handles.pop(0)), "finish it")
+        except BaseException as error:
+            progress.keep_forever(posted)  # A late peer may still read or write their memory.
+            self.fail(error)
+            raise
+        self._lifeline.finished[0] = sequence + 1
+        flying.popleft()
+        if flying:
+            self._eager_until = time.monotonic() + self._eager
+        else:
+            del _busy[self]
+
+    def _post(self, request: Request) -> int:
+        ucc, handle = self._ucc, self._request
+        ucc.check(ucc.brief.ucc_collective_init(request.arguments, handle, self._handle), "prepare it")
+        functions = ucc.brief if request.size <= BRIEF_BYTES else ucc.long
+        ucc.check(functions.ucc_collective_post(handle), "post it")
+        if request.own[2]:
+            (_brief_copy if request.size <= BRIEF_BYTES else ctypes.memmove)(*request.own)
+        return handle.value or 0
+
+    def fail(self, error: BaseException) -> None:
+        """On the progress thread: give up all work, now and later, and let the peers know."""
+        self.failure = self.failure or error
+        _busy.pop(self, None)
+        self._lifeline.cut()
+        progress.wake()
+
+    def close(self, patience: float | None = None) -> threading.Event:
+        """From any thread: leave the team once earlier jobs are done, or after `patience` seconds."""
+        closed = threading.Event()
+
+        def leave() -> progress.Job:
+            deadline = time.monotonic() + (self.timeout + 1 if patience is None else patience)
+            yield Wait(lambda: self not in _busy, deadline)
+            if self.failure is None and not self._flying:
+                while (status := self._ucc.brief.ucc_team_destroy(self._handle)) == IN_PROGRESS:
+                    yield Wait(lambda: False, time.monotonic() + EAGER_SECONDS)
+                if status == 0:
+                    self._context.release()
+            self.fail(UsageError("the process group was shut down"))
+            closed.set()
+
+        progress.submit(leave())
+        return closed
+
+
+_brief_copy = ctypes.PYFUNCTYPE(c_void_p, c_void_p, c_void_p, ctypes.c_size_t)(("memmove", ctypes.pythonapi))
+
+
+@functools.cache
+def _spin() -> Any:
+    return compile_spin(library.load().long.ucc_context_progress)
+
+
+def _poll(bell: np.ndarray, deadline: float) -> None:
+    watched: list[Any] = []
+    eager, eager_until, spin = 0.0, 0.0, None
+    for team in _busy:
+        watched += team._context.handle.value, team._flying[0][0], team._flying[0][-1]
+        eager, eager_until, spin = max(eager, team._eager), max(eager_until, team._eager_until), team._spin
+    if spin is not None and (outcome := spin(np.array(watched), bell, eager, eager_until, deadline)):
+        status, number = divmod(outcome, 2**16)
+        list(_busy)[number]._error = status
+
+
+os.register_at_fork(after_in_child=_busy.clear)
