@@ -23,9 +23,9 @@ class Streams:
         """A tensor's values, or those at some places. It waits for the current stream."""
         return tensor.numpy() if places is None else tensor.numpy()[places]
 
-    def bring(self, value: Any, source: torch.device) -> Any:
-        """A copy of a tensor, plain or jagged, from another device."""
-        return value.to(self.device)
+    def bring(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor from another device, for work on the current stream."""
+        return tensor.to(self.device)
 
     def mark(self) -> Any:
         """The end of the work that the current stream has been given so far."""
@@ -41,8 +41,7 @@ class CudaStreams(Streams):
     """Copies go through torch's pool of pinned memory, which keeps a buffer until its copy has run."""
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
-        source = torch.from_numpy(array)
-        return self._pinned_like(source).copy_(source).to(self.device, non_blocking=True)
+        return self.bring(torch.from_numpy(array))
 
     def download(self, tensor: torch.Tensor, places: np.ndarray | None = None) -> np.ndarray:
         if places is not None:
@@ -53,8 +52,10 @@ class CudaStreams(Streams):
     def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
 
-    def bring(self, value: Any, source: torch.device) -> Any:
-        return (value.pin_memory() if source.type == "cpu" else value).to(self.device, non_blocking=True)
+    def bring(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_pinned():
+            tensor = self._pinned_like(tensor).copy_(tensor)  # pin_memory() refuses an expanded tensor.
+        return tensor.to(self.device, non_blocking=True)
 
     def mark(self) -> Any:
         stream = torch.cuda.current_stream(self.device)
@@ -68,5 +69,5 @@ class CudaStreams(Streams):
     def hand_over(self, tensors: Tensors) -> None:
         stream = torch.cuda.current_stream(self.device)
         for tensor in tensors:
-            if tensor is not None and tensor.device == self.device and not tensor.is_sparse:
+            if tensor is not None and tensor.device == self.device and tensor.layout == torch.strided:
                 tensor.record_stream(stream)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -41,11 +41,20 @@ def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
         yield from tensors_in(child)
 
 
+def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, KeyedTensor):
+        return value._with(change(value.values()))
+    parts = value._map(change)
+    return value._with(parts) if isinstance(value, KeyedJaggedTensor) else JaggedTensor(**parts)
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     """The batch itself if it is all there, or else a copy of the same shape."""
     if isinstance(batch, _MOVABLE):
         found = batch.device if isinstance(batch, torch.Tensor) else batch.device()
-        return batch if found == device else streams_for(device).bring(batch, found)
+        return batch if found == device else _mapped(batch, streams_for(device).bring)
     old = _children(batch)
     new = {key: to_device(child, device) for key, child in old.items()}
     if all(new[key] is child for key, child in old.items()):

@@ -85,6 +85,11 @@ class Pass:
                 reads, writes = self._resources(item, stage.reads), self._resources(item, stage.writes)
                 # Every stage waits to hear that the batch exists, and the batch's end waits for every stage.
                 (writes if stage.name == "load" else reads).append(item.resources[""])
+                if (
+                    TABLES in stage.reads
+                ):  # A torch optimizer changes weights unannounced, on the loop's lane.
+                    reads.append(so_far := Resource())
+                    self._loop_task("so far", writes=[so_far])
                 uses = functools.partial(item.tensors, stage.reads)
                 self._executor.submit(task, reads, writes, self._guarded(work, item, task), collective, uses)
 

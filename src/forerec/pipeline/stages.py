@@ -126,7 +126,7 @@ class Stages:
         batch = item.values["batch"]
         item.values["batch"] = to_device(batch, self._device)
         if item.values["batch"] is not batch:
-            item.copied = [tensor for tensor in tensors_in(batch) if not tensor.is_sparse]
+            item.copied = [tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided]
             item.copied_stamp = stamp(*item.copied)
 
     def _route(self, item: Item, trains: bool) -> None:

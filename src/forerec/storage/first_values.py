@@ -29,7 +29,7 @@ class FirstValues:
         self.config, self.seed = config, seed
 
     def fill(self, out: torch.Tensor, rows: torch.Tensor, among: range, columns: range) -> None:
-        """Fill a contiguous float32 matrix with columns of the table's rows `among[rows]`, on their device."""
+        """Fill a contiguous float32 matrix, on the device of `rows`, with columns of rows `among[rows]`."""
         config = self.config
         if config.init_fn is not None:
             self._fill_by_blocks(out, among.start + rows * among.step, columns)

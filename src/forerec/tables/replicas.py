@@ -26,7 +26,7 @@ class ShardedModel(nn.Module):
             ignored = [name for name, p in inner.named_parameters(remove_duplicate=False) if id(p) in handles]
             DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(inner, ignored)
             replicated = DistributedDataParallel(
-                inner, process_group=comm.group, find_unused_parameters=True, init_sync=False
+                inner, process_group=comm.ddp_group, find_unused_parameters=True, init_sync=False
             )
             replicated.register_comm_hook(comm.channel("dense"), gradient_hook)
         vars(self)["_replicated"] = replicated  # Not as a submodule: its parameters are `module`'s.

@@ -1,0 +1,54 @@
+"""A recording stand-in for a GPU, under which forerec's own CUDA code runs unchanged, kernels apart."""
+
+import contextlib
+import threading
+from unittest import mock
+
+import torch
+
+from forerec.kernels import _backends
+from tests.gpu.stand_in.clocks import Recorder, Stream
+from tests.gpu.stand_in.kernels import Backend
+from tests.gpu.stand_in.tensors import DEVICE, Accesses, Devices
+
+
+@contextlib.contextmanager
+def stand_in():
+    recorder = Recorder()
+
+    @contextlib.contextmanager
+    def use(stream):
+        before, recorder.thread.stream = recorder.thread.stream, stream
+        try:
+            yield
+        finally:
+            recorder.thread.stream = before
+
+    def start(thread, start=threading.Thread.start):  # Modes belong to a thread.
+        def run(run=thread.run):
+            with Devices(recorder), Accesses(recorder):
+                run()
+
+        thread.run = run
+        start(thread)
+
+    cuda = {
+        "Stream": lambda *_, **__: Stream(recorder),
+        "stream": use,
+        "current_stream": lambda *_: recorder.thread.stream,
+        "device_count": lambda: 1,
+        "current_device": lambda: 0,
+        "set_device": lambda device: None,
+        "is_available": lambda: True,
+        "is_current_stream_capturing": lambda: False,
+    }
+    torch.optim.SGD([torch.zeros(1)])  # Loads the parts of torch that look at the real torch.cuda.
+    with (
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.object(threading.Thread, "start", start),
+        mock.patch.dict(_backends, {DEVICE: Backend(recorder)}),
+        mock.patch.object(torch.Tensor, "record_stream", lambda t, s: recorder.block_of(t).safe_on.add(s)),
+        Devices(recorder),
+        Accesses(recorder),
+    ):
+        yield recorder
