@@ -70,7 +70,7 @@ def pool_case(bench, data_type, width, lengths, *, weighted=False, mean=False, l
 
 
 class Step:
-    """One gradient for each id of some tables of `ROWS` rows, grouped and spread. Row r is in slot ROWS - 1 - r."""
+    """A gradient for each id of some tables, grouped and spread. Row r is in slot ROWS - 1 - r."""
 
     ROWS = 90
 
@@ -108,8 +108,8 @@ class Step:
             UPDATE, count, first=bounds[:-1], last=bounds[1:], width=widths, format=dtype == torch.bfloat16,
             slots=bench.at(self.ROWS - 1 - self.groups.rows) + 8 * bounds[:-1], weights=matrices[:, 0],
             weight_stride=np.array(widths) * dtype.itemsize, state0=matrices[:, 1], state1=matrices[:, 2],
-            row_start=2**33, row_step=3, column=6, full_width=2 * np.array(widths), noise=NOISE, lr=LR, eps=EPS,
-            beta1=BETAS[0], beta2=BETAS[1],
+            row_start=2**33, row_step=3, column=6, full_width=2 * np.array(widths), noise=NOISE,
+            lr=LR, eps=EPS, beta1=BETAS[0], beta2=BETAS[1],
         )  # fmt: skip
 
     def update(self, rule, row_squares=None):

@@ -1,4 +1,4 @@
-"""What the Triton back end asks of a GPU, checked without one: its launches, and the code compiled for them."""
+"""What the Triton back end asks of a GPU, checked without one: its launches, and their compiled code."""
 
 import re
 from types import SimpleNamespace

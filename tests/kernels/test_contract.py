@@ -88,7 +88,8 @@ def test_a_bags_sum_has_the_same_bits_wherever_it_lies(bench):
     out = bench.put(torch.zeros(2, 12))
     jobs = bag_jobs(
         2, bags=1, width=12, source=bench.at(rows), source_stride=48, target=address(out) + np.array([0, 48]),
-        index=[bench.at(ids), bench.at(torch.cat([ids[:37], ids]))], offsets=[bench.at([0, 333]), bench.at([37, 370])],
+        index=[bench.at(ids), bench.at(torch.cat([ids[:37], ids]))],
+        offsets=[bench.at([0, 333]), bench.at([37, 370])],
     )  # fmt: skip
     bench.kernels.pool(jobs)
     close(out[0], rows.double()[ids].sum(0))
@@ -100,7 +101,8 @@ def test_pool_takes_fixed_lengths_and_whole_addresses(bench):
     picked = torch.tensor([11, 0, 3, 3])
     jobs = bag_jobs(
         2, bags=4, width=5, source=[address(rows), 0], source_stride=[20, 1], length=[3, 1],
-        index=[0, bench.at(address(rows) + 20 * picked)], target=[address(each) for each in out], target_stride=20,
+        index=[0, bench.at(address(rows) + 20 * picked)],
+        target=[address(each) for each in out], target_stride=20,
     )  # fmt: skip
     bench.kernels.pool(jobs)
     close(out, torch.stack([rows.cpu().view(4, 3, 5).sum(1), rows.cpu()[picked]]))
@@ -143,8 +145,9 @@ def test_dots_are_the_gradients_of_the_weights(bench, width):
     )
     out, offsets = bench.kernels.zeros((len(ids),)), bench.at(starts_of(np.array(lengths)))
     jobs = bag_jobs(
-        1, bags=len(lengths), width=width, source=bench.at(rows), source_stride=4 * width, index=bench.at(ids),
-        offsets=offsets, mean=offsets, weights=address(out), target=bench.at(gradients), target_stride=4 * width,
+        1, bags=len(lengths), width=width, source=bench.at(rows), source_stride=4 * width,
+        index=bench.at(ids), offsets=offsets, mean=offsets, weights=address(out), target=bench.at(gradients),
+        target_stride=4 * width,
     )  # fmt: skip
     bench.kernels.dots(jobs)
     bags = owners(lengths)
@@ -218,8 +221,8 @@ def test_first_values_have_the_same_bits_everywhere(bench):
     rows = np.array([5, 2**40, 0, 77])
     outs = [bench.put(torch.zeros(4, 133)), bench.put(torch.zeros(70, 3))]
     jobs = jobs_of(
-        INITIALISE, 2, count=[4, 70], width=[133, 3], rows=[bench.at(rows), 0], row_start=9, row_step=2, column=11,
-        seed=NOISE, target=[address(out) for out in outs], low=-0.3, high=0.41,
+        INITIALISE, 2, count=[4, 70], width=[133, 3], rows=[bench.at(rows), 0], row_start=9, row_step=2,
+        column=11, seed=NOISE, target=[address(out) for out in outs], low=-0.3, high=0.41,
     )  # fmt: skip
     bench.kernels.initialise(jobs)
     for out, ids in zip(outs, (rows, np.arange(70)), strict=True):

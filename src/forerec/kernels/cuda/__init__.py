@@ -16,7 +16,7 @@ from forerec.kernels.cuda.update import squares, update
 
 
 class Backend:
-    """The functions of `kernels.cpu`, on a CUDA device's current stream or, on "cpu", in Triton's interpreter.
+    """The functions of `kernels.cpu`, on a CUDA device's current stream, or interpreted on "cpu".
 
     A job's addresses must be in the device's memory, or in pinned memory. Only `scan`, `select`, `group` and
     `split` wait for the device.

@@ -48,7 +48,7 @@ def kernel(body: Callable[..., None]) -> Any:
 def record(names: str) -> Any:
     """A constant whose attributes are the places of these fields in a job."""
     fields = ["first_task", "tasks", *names.split()]
-    places = collections.namedtuple("Places", fields)(*range(len(fields)))  # type: ignore[misc]
+    places: Any = collections.namedtuple("Places", fields)(*range(len(fields)))
     constant = tl.constexpr(places)
     vars(constant).update(places._asdict())  # The compiler looks inside a constant; the interpreter does not.
     return constant

@@ -8,8 +8,8 @@ from forerec.kernels.cuda.launch import Launcher, blocks, fields_of, kernel, rec
 from forerec.kernels.cuda.memory import BLOCK, array, find_job, largest, optional, span
 from forerec.kernels.jobs import Bags, Ints, Jobs, address, starts_of
 
-# A feature's `size` ids start at `first` in the batch, and at `start` among those of all jobs. If any job drops
-# its padding, `before` counts the kept ids before each of the latter. A sequence has no `offsets`.
+# A feature's `size` ids start at `first` in the batch, and at `start` among those of all jobs. If any job
+# drops its padding, `before` counts the kept ids before each of the latter. A sequence has no `offsets`.
 _SELECT = record(
     "rows padding groups first size start bags values weights offsets before ids ends kept origin report"
 )

@@ -1,11 +1,12 @@
 """Sums of bags of rows, in an order that timing cannot change, and in which no long bag holds up the rest.
 
-A bag of a chunk's length or more is cut, from its own start, into at most `_PIECES` pieces, each a whole number
-of chunks; the last also takes the remainder. A first launch sums each piece into the slot of the chunk of
-positions in which it starts. The second adds up a long bag's slots in order, and a short bag's rows.
+A bag of a chunk's length or more is cut, from its own start, into at most `_PIECES` pieces, each a whole
+number of chunks; the last also takes the remainder. A first launch sums each piece into the slot of the chunk
+of positions in which it starts. The second adds up a long bag's slots in order, and a short bag's rows.
 
-With `slots` of 0 the jobs share their positions, and there is a slot for each `CHUNK` of them. Otherwise a job
-has that many slots of its own, and its chunks grow if it has more positions than those cover.
+With `slots` of 0 the jobs share their positions, and there is a slot for each `CHUNK` of them. Otherwise a
+job has that many slots of its own, and its chunks grow if it has more positions than those cover: only then
+do the last bits of a long bag's sum depend on what else is in the launch.
 """
 
 from typing import Any
