@@ -15,6 +15,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+import forerec.comm  # noqa: F401  It registers the backend "forerec_ucc".
+
 _PATIENCE = 600  # Seconds for any one call, compiling included.
 
 
@@ -48,10 +50,10 @@ class Task:
 
 
 class Side:
-    """`ranks` processes in a Gloo group on loopback. `threads`, of each, can change between calls."""
+    """`ranks` processes in a group on loopback. `threads`, of each, can change between calls."""
 
-    def __init__(self, name: str, ranks: int = 1, threads: int = 1) -> None:
-        self.name, self.ranks, self.threads = name, ranks, threads
+    def __init__(self, name: str, ranks: int = 1, threads: int = 1, backend: str = "gloo") -> None:
+        self.name, self.ranks, self.threads, self.backend = name, ranks, threads, backend
         self._pipes: list[Connection] = []
         self._processes: list[Any] = []
 
@@ -60,7 +62,7 @@ class Side:
         context = multiprocessing.get_context("spawn")
         for rank in range(self.ranks):
             ours, theirs = context.Pipe()
-            arguments = (theirs, f"file://{self._folder.name}/store", rank, self.ranks)
+            arguments = (theirs, f"file://{self._folder.name}/store", rank, self.ranks, self.backend)
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
@@ -92,12 +94,14 @@ class Side:
         return [results[pipe] for pipe in self._pipes]
 
 
-def _serve(pipe: Connection, rendezvous: str, rank: int, ranks: int) -> None:
+def _serve(pipe: Connection, rendezvous: str, rank: int, ranks: int, backend: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
     os.dup2(2, 1)  # Standard output is for the results.
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["UCX_NET_DEVICES"] = (
+        "lo0" if sys.platform == "darwin" else "lo"
+    )
     os.environ["LOCAL_WORLD_SIZE"] = str(ranks)
-    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=ranks)
+    dist.init_process_group(backend, init_method=rendezvous, rank=rank, world_size=ranks)
     task = None
     while True:
         threads, what, arguments = pipe.recv()

@@ -1,4 +1,4 @@
-"""How a CUDA payload passes from its producer's stream to a channel's, and the result on to its consumer's."""
+"""How a CUDA payload passes from its producer to a channel's stream, and the result on to its consumer."""
 
 from collections.abc import Generator
 from concurrent.futures import Future

@@ -24,6 +24,8 @@ _DEFAULTS = {
     "UCX_ERROR_SIGNALS": "",  # Leave the process's signal handlers alone.
     "UCX_DEBUG_SIGNO": "0",
     "UCX_WARN_UNUSED_ENV_VARS": "n",
+    "UCX_LOG_FILE": "stderr",
+    "UCC_LOG_FILE": "stderr",
     "UCX_MM_ERROR_HANDLING": "y",  # Without these two, endpoints that survive a peer's death shun
     "UCX_CMA_MEMORY_INVALIDATE": "y",  # shared memory and single-copy transfers.
     "UCC_CL_BASIC_TLS": "ucp,self",

@@ -138,7 +138,7 @@ class Team:
         ucc, handle = self._ucc, self._request
         ucc.check(ucc.brief.ucc_collective_init(request.arguments, handle, self._handle), "prepare it")
         functions = ucc.brief if request.size <= BRIEF_BYTES else ucc.long
-        ucc.check(functions.ucc_collective_post(handle), "post it")
+        self._error = min(self._error, functions.ucc_collective_post(handle))  # The headers may explain it.
         if request.own[2]:
             (_brief_copy if request.size <= BRIEF_BYTES else ctypes.memmove)(*request.own)
         return handle.value or 0
