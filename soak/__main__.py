@@ -22,6 +22,7 @@ PARTS = {
     "damage": (damage.damage, 200),
     "fuzz": (fuzz.fuzz, 10_000),
     "install": (install.install, 2),
+    "pythons": (install.pythons, 3),
 }
 MOST_FAILURES = 5
 

@@ -19,6 +19,7 @@ from packaging.requirements import Requirement
 from soak.processes import PATIENCE, require
 from soak.workload import Workload
 
+VERSIONS = ("3.11", "3.12", "3.13")
 CHECKOUT = Path(__file__).parents[1]
 # Root may write anywhere. Without its capabilities, permissions bind it like any user.
 UNPRIVILEGED = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
@@ -59,12 +60,31 @@ def install(workload: Workload, folder: Path, number: int, _: Random) -> Iterato
     yield from ("faults", "from a git URL" if number % 2 else "from a wheel")
 
 
+def pythons(workload: Workload, folder: Path, number: int, _: Random) -> Iterator[str]:
+    """Under Python 3.11, 3.12 and 3.13, short of installing torch: the source compiles, and wheels exist."""
+    version = VERSIONS[number % len(VERSIONS)]
+    found = [*Path.home().glob(f".pyenv/versions/{version}.*/bin/python"), shutil.which(f"python{version}")]
+    require(found[0], f"python{version} is neither in ~/.pyenv nor on PATH")
+    cache = f"pycache_prefix={folder}"
+    _run(found[0], "-W", "error", "-X", cache, "-m", "compileall", "-q", CHECKOUT / "src/forerec")
+    for requirement in _requirements("forerec"):
+        index = ["index", "versions", requirement.name, "--python-version", version, "--only-binary", ":all:"]
+        offered = _run(sys.executable, "-m", "pip", *index).partition("Available versions:")[2]
+        versions = offered.partition("\n")[0].replace(",", " ").split()
+        require(any(requirement.specifier.filter(versions)), f"no wheel of {requirement} for {version}")
+    yield from ("faults", f"Python {version}")
+
+
+def _requirements(name: str) -> list[Requirement]:
+    """Without those of extras."""
+    listed = map(Requirement, metadata.requires(name) or ())
+    return [each for each in listed if each.marker is None or each.marker.evaluate({"extra": ""})]
+
+
 def _borrow(name: str, packages: Path, seen: set[str]) -> None:
-    """Put what `name` requires, without its extras, into `packages`."""
-    for requirement in map(Requirement, metadata.requires(name) or ()):
-        if requirement.name in seen or (
-            requirement.marker and not requirement.marker.evaluate({"extra": ""})
-        ):
+    """Put what `name` requires into `packages`."""
+    for requirement in _requirements(name):
+        if requirement.name in seen:
             continue
         seen.add(requirement.name)
         for file in metadata.files(requirement.name):

@@ -5,10 +5,15 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
+import torch.distributed as dist
 
 from forerec.cli import main
+from forerec.cli.joining import unused_part
+from forerec.training.stopping import Stopped, handling_signals, stop_now
 from tests.support.logs import read_scores, write_log
 
 FOREREC = [sys.executable, "-m", "forerec"]
@@ -47,3 +52,28 @@ def test_bad_input_on_several_ranks_is_reported_once(tmp_path, capfd):
     assert errors.count("error:") == 1
     assert "absent.csv" in errors
     assert "Traceback" not in errors
+
+
+def test_restarted_ranks_do_not_see_what_dead_ones_left_in_the_store():
+    store = dist.HashStore()
+
+    def address_of_rank_1(rank, address):
+        time.sleep(0.1 * rank)  # Rank 0 comes first, and finds the token of the rank 1 before.
+        part = unused_part(store, rank, 2)
+        if rank == 1:
+            part.set("address", address)
+        return part.get("address")
+
+    with ThreadPoolExecutor(2) as pool:
+        for address in (b"old", b"new"):
+            assert list(pool.map(address_of_rank_1, (0, 1), [address] * 2)) == [address] * 2
+
+
+def test_a_signal_during_a_finalizer_is_not_lost():
+    class Unlucky:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(Stopped), handling_signals(stop_now):
+        Unlucky()
+        time.sleep(10)

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
@@ -9,6 +10,7 @@ import typer
 from forerec.cli import launch
 from forerec.cli.doctor import doctor
 from forerec.cli.export import export
+from forerec.cli.output import printable
 from forerec.cli.plan import plan
 from forerec.cli.score import evaluate, predict
 from forerec.cli.serve import serve
@@ -26,11 +28,18 @@ for command in (train, evaluate, predict, export, serve, plan, synth, doctor):
     app.command()(command)
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """Without the line of source, which means nothing to a command's user."""
+    print(printable(f"warning: {message}"), file=sys.stderr, flush=True)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        app(arguments, prog_name="forerec", obj=arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(arguments, prog_name="forerec", obj=arguments)
     except SystemExit as exit:
         return int(exit.code or 0)
     except launch.Ended as ended:

@@ -1,33 +1,27 @@
-"""Start ranks on this machine, and join the ranks that this launcher or torchrun started."""
+"""Start ranks on this machine, and run a command's work on each rank."""
 
 import contextlib
 import json
 import logging
 import os
-import re
 import shutil
 import signal
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerec.cli.output import Display, printable, show
-from forerec.errors import CollectiveError, ForerecError, InputError
+from forerec.errors import InputError
 
 if TYPE_CHECKING:
-    import torch
-
     from forerec.training.job import Job
 
 # Set for the ranks that `--ranks` starts: a private folder to meet in, and the launcher's process id.
 FOLDER, PARENT = "FOREREC_LAUNCH_FOLDER", "FOREREC_LAUNCH_PARENT"
-BACKENDS = {"cpu": ("gloo", "forerec_ucc"), "cuda": ("nccl",)}
-# DDP raises a plain RuntimeError when a collective fails, whether it is ours or one that it posts itself.
-_LOST_PEER = re.compile(r"(CollectiveError:|gloo/transport/\S*) (.*)")
 SHUTDOWN_SECONDS = 3600  # A checkpoint of large tables takes a while. A second signal does not wait.
 
 
@@ -62,15 +56,19 @@ def run_job(
     backend: str | None = None,
 ) -> None:
     """Do `work` on every rank and show its result, starting the ranks first if that is asked for."""
+    from forerec.cli import joining
     from forerec.planner import parse_size
     from forerec.training.stopping import Stopped, handling_signals, stop_now
 
+    if FOLDER in os.environ:
+        threading.Thread(target=_follow_launcher, args=(int(os.environ[PARENT]),), daemon=True).start()
     budget = None if memory is None else parse_size(memory, "--memory")
     launched = int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
     if launched and ranks and launched != ranks:
         raise InputError(f"--ranks is {ranks}, but the launcher started {launched}; leave --ranks out")
-    _check_device(device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else ranks or 1)
-    _check_backend(backend, device)
+    joining.check_usable(
+        device, backend, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else ranks or 1
+    )
     try:
         with handling_signals(stop_now):
             if launched is None and ranks and ranks > 1:
@@ -78,8 +76,8 @@ def run_job(
                 return
             from forerec.training.job import Job
 
-            chosen = _take_device(device)
-            with _join(launched or 1, chosen, backend) as group:
+            chosen = joining.take_device(device)
+            with joining.join(launched or 1, chosen, backend, os.environ.get(FOLDER)) as group:
                 first = group is None or group.rank() == 0
                 with Display(visible=first) as display:
                     result = work(Job(group, chosen, budget, display))
@@ -87,81 +85,6 @@ def run_job(
                     show(result, as_json)
     except Stopped as stopped:
         raise Ended(128 + stopped.number, str(stopped)) from None
-
-
-def _check_device(name: str, local_ranks: int) -> None:
-    import torch
-
-    from forerec.cli.doctor import usable_devices
-
-    if name not in usable_devices():
-        why = f"torch {torch.__version__} finds no GPU" if name == "cuda" else "it is not a device type"
-        raise InputError(f"--device {name} cannot be used: {why}; choose from {', '.join(usable_devices())}")
-    if name == "cuda" and local_ranks > (count := torch.cuda.device_count()):
-        raise InputError(f"{local_ranks} ranks on this host need a GPU each, and it has {count}; start fewer")
-
-
-def _take_device(name: str) -> "torch.device":
-    import torch
-
-    if name == "cpu":
-        return torch.device(name)
-    device = torch.device(name, int(os.environ.get("LOCAL_RANK", 0)))
-    torch.cuda.set_device(device)
-    return device
-
-
-def _check_backend(backend: str | None, device: str) -> None:
-    from forerec.comm import ucc
-
-    if backend is not None and backend not in BACKENDS[device]:
-        raise InputError(
-            f"--backend {backend} cannot be used with --device {device}; "
-            f"choose from {', '.join(BACKENDS[device])}"
-        )
-    if backend == ucc.NAME and not (status := ucc.status())[0]:
-        raise InputError(f"--backend {backend} cannot be used: {status[1]}")
-
-
-@contextlib.contextmanager
-def _join(
-    world_size: int, device: "torch.device", backend: str | None
-) -> Iterator["torch.distributed.ProcessGroup | None"]:
-    import torch.distributed as dist
-
-    from forerec.comm import communicator, default_backend
-
-    if world_size == 1:
-        yield None
-        return
-    if FOLDER in os.environ:
-        threading.Thread(target=_follow_launcher, args=(int(os.environ[PARENT]),), daemon=True).start()
-    backend = backend or default_backend(device.type, os.environ.get("LOCAL_WORLD_SIZE") == str(world_size))
-    rank = int(os.environ["RANK"])
-    try:
-        dist.init_process_group(backend, store=_store(), rank=rank, world_size=world_size)
-    except ForerecError:
-        raise
-    except RuntimeError as error:
-        raise CollectiveError(f"rank {rank} could not join its peers: {error}") from error
-    try:
-        yield dist.group.WORLD
-    except RuntimeError as error:
-        if not isinstance(error, ForerecError) and (cause := _LOST_PEER.search(str(error))):
-            raise CollectiveError(f"rank {rank} lost a peer: {cause[2]}") from error
-        raise
-    communicator().close()  # After a failure the process just exits, which tells its peers.
-    dist.destroy_process_group()
-
-
-def _store() -> "torch.distributed.Store":
-    import torch.distributed as dist
-
-    if FOLDER in os.environ:  # A file, since a TCP store would listen on every interface.
-        return dist.FileStore(os.path.join(os.environ[FOLDER], "store"), -1)
-    # torchrun's store outlives a restart, and still holds the addresses of the ranks before.
-    store = next(dist.rendezvous("env://"))[0]
-    return dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
 def _follow_launcher(parent: int) -> None:

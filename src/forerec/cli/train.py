@@ -72,13 +72,16 @@ def train(
     }
     if trace and (trace.is_dir() or not (trace.parent.is_dir() or trace.parent == out)):
         raise InputError(f"--trace {trace} must name a file in a folder that exists, or in the run")
-    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
     def work(job: "Job") -> dict[str, Any]:
+        import torch
+
         from forerec.training import run
         from forerec.training.folder import RunFolder
         from forerec.training.settings import Settings, read_toml
 
+        # torchrun counts a restart only on the hosts where it saw a rank fail.
+        restarted = bool(job.sum(torch.tensor([float(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))])))
         # Other hosts need not have the config file: they share only the run's folder.
         sections = job.on_first(lambda: Settings.from_sections(read_toml(config), flags).sections())
         metrics = run.train(

@@ -1,0 +1,94 @@
+"""A rank's device, and its place in the process group of the launcher or of torchrun."""
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from forerec.cli.doctor import usable_devices
+from forerec.comm import communicator, default_backend, ucc
+from forerec.errors import CollectiveError, ForerecError, InputError
+
+BACKENDS = {"cpu": ("gloo", ucc.NAME), "cuda": ("nccl",)}
+# DDP raises a plain RuntimeError when a collective fails, whether it is ours or one that it posts itself.
+_LOST_PEER = re.compile(r"(CollectiveError:|gloo/transport/\S*) (.*)")
+
+
+def check_usable(device: str, backend: str | None, local_ranks: int) -> None:
+    if device not in usable_devices():
+        why = f"torch {torch.__version__} finds no GPU" if device == "cuda" else "it is not a device type"
+        raise InputError(
+            f"--device {device} cannot be used: {why}; choose from {', '.join(usable_devices())}"
+        )
+    if device == "cuda" and local_ranks > (count := torch.cuda.device_count()):
+        raise InputError(f"{local_ranks} ranks on this host need a GPU each, and it has {count}; start fewer")
+    if backend is not None and backend not in BACKENDS[device]:
+        raise InputError(
+            f"--backend {backend} cannot be used with --device {device}; "
+            f"choose from {', '.join(BACKENDS[device])}"
+        )
+    if backend == ucc.NAME and not (status := ucc.status())[0]:
+        raise InputError(f"--backend {backend} cannot be used: {status[1]}")
+
+
+def take_device(name: str) -> torch.device:
+    if name == "cpu":
+        return torch.device(name)
+    device = torch.device(name, int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    return device
+
+
+@contextlib.contextmanager
+def join(
+    world_size: int, device: torch.device, backend: str | None, folder: str | None
+) -> Iterator[dist.ProcessGroup | None]:
+    """Local ranks meet in `folder`, since a TCP store would listen on every interface."""
+    if world_size == 1:
+        yield None
+        return
+    backend = backend or default_backend(device.type, os.environ.get("LOCAL_WORLD_SIZE") == str(world_size))
+    rank = int(os.environ["RANK"])
+    try:
+        store = (
+            dist.FileStore(os.path.join(folder, "store"), -1)
+            if folder
+            else unused_part(next(dist.rendezvous("env://"))[0], rank, world_size)
+        )
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    except ForerecError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        raise CollectiveError(f"rank {rank} could not join its peers: {error}") from error
+    try:
+        yield dist.group.WORLD
+    except RuntimeError as error:
+        if not isinstance(error, ForerecError) and (cause := _LOST_PEER.search(str(error))):
+            raise CollectiveError(f"rank {rank} lost a peer: {cause[2]}") from error
+        raise
+    communicator().close()  # After a failure the process just exits, which tells its peers.
+    dist.destroy_process_group()
+
+
+def unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
+    """The store under a prefix that these ranks agree on, and no earlier ones have used.
+
+    torchrun's store outlives a restart and still holds dead ranks' addresses, and hosts count restarts
+    differently. So the prefix comes from a new token of each rank, and counts once all have confirmed it.
+    """
+    store.set(f"forerec/token/{rank}", secrets.token_hex(8))
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while time.monotonic() < deadline:
+        tokens = store.multi_get([f"forerec/token/{each}" for each in range(world_size)])
+        part = dist.PrefixStore(hashlib.sha256(b"".join(tokens)).hexdigest(), store)
+        part.set(f"confirmed/{rank}", "")
+        if part.check([f"confirmed/{each}" for each in range(world_size)]):
+            return part
+        time.sleep(0.05)
+    raise CollectiveError(f"rank {rank} has waited {store.timeout} for its peers to start")
