@@ -15,6 +15,8 @@ Access = collections.namedtuple("Access", "stream time name writes rows")
 
 
 class Stream:
+    device = torch.device("cuda", 0)
+
     def __init__(self, recorder):
         self.recorder, self.clock = recorder, collections.Counter()
 

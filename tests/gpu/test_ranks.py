@@ -1,0 +1,54 @@
+"""Lanes, caches and channel streams together, on two real ranks. Gloo stands in for NCCL."""
+
+from unittest import mock
+
+import torch
+
+import forerec as fr
+from forerec.comm.engine import TorchEngine
+from tests.gpu.stand_in import stand_in
+from tests.support.tables import loss_of, one_table, random_features, train, weights_of
+from tests.support.workers import Workers
+
+CASES = [("prefetch", "rows"), ("early-lookup", "pooled")]
+
+
+def batches(rank):
+    return [random_features(2 * step + rank, {"x": 30}, 3) for step in range(4)]
+
+
+def on_stand_in(group):
+    def all_to_all(engine, target, source, *sizes, real=TorchEngine.all_to_all):
+        for tensor in (source, target):
+            if block := recorder.block_of(tensor):
+                recorder.access(block, "all_to_all", writes=tensor is target)
+        return real(engine, target, source, *sizes)
+
+    weights = []
+    with stand_in() as recorder, mock.patch.object(TorchEngine, "all_to_all", all_to_all):
+        for schedule, exchange in CASES:
+            model, constraint = one_table(30), fr.Constraint("grid", "host", 12, exchange)
+            model = fr.shard(model, fr.plan(model, fr.Topology(2, "cuda"), {"t": constraint}), group)
+            optimizer = fr.optim.RowWiseAdagrad(model, 0.1)
+            train(model, optimizer, fr.prefetch(model, batches(group.rank()), schedule=schedule))
+            weights.append(weights_of(model).cpu())
+    transfers = sum(each.name == "all_to_all" for block in recorder.blocks() for each in block.accesses)
+    return weights, transfers, recorder.races, recorder.early_reuses()
+
+
+def test_two_ranks_order_their_transfers_and_train_as_one_process_does():
+    expected = one_table(30)
+    optimizer = fr.optim.RowWiseAdagrad(expected, 0.1)
+    for pair in zip(batches(0), batches(1), strict=True):
+        (sum(loss_of(expected, batch) for batch in pair) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    workers = Workers()  # Of its own, since the progress thread must start under the stand-in.
+    try:
+        results = workers.run(2, on_stand_in)
+    finally:
+        workers.stop()
+    for weights, transfers, races, reuses in results:
+        assert transfers
+        assert (races, reuses) == (set(), set())
+        torch.testing.assert_close(weights, [weights_of(expected)] * len(CASES))
