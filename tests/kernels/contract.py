@@ -42,6 +42,26 @@ class Bench:
         return torch.from_numpy(self.random.integers(limit, size=count))
 
 
+def fault_on_misalignment(monkeypatch):
+    """Make the interpreter refuse what a GPU would: a misaligned access, or a false hint of alignment."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def checked(access, mask_at):
+        def run(builder, pointers, *arguments):
+            size = pointers.get_element_ty().primitive_bitwidth // 8
+            assert not (pointers.data % size * arguments[mask_at].data).any(), "a misaligned access"
+            return access(builder, pointers, *arguments)
+
+        return run
+
+    def hint(handle, name, values):
+        assert name == "tt.divisibility" and not (handle.data % values[0]).any(), "a false hint"
+
+    for mask_at, name in enumerate(["create_masked_load", "create_masked_store"]):
+        monkeypatch.setattr(InterpreterBuilder, name, checked(getattr(InterpreterBuilder, name), mask_at))
+    monkeypatch.setattr(TensorHandle, "set_attr", hint)
+
+
 def close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual.cpu().double(), expected.double(), rtol=tolerance, atol=tolerance)
 

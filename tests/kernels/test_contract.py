@@ -21,18 +21,31 @@ from forerec.kernels.jobs import (
     starts_of,
 )
 from forerec.specs import DataType, Rule
-from tests.kernels.contract import BACK_ENDS, NOISE, Bench, Step, close, noise, owners, pool_case
+from tests.kernels.contract import (
+    BACK_ENDS,
+    NOISE,
+    Bench,
+    Step,
+    close,
+    fault_on_misalignment,
+    noise,
+    owners,
+    pool_case,
+)
 
 LENGTHS = [0, 1, 5, 0, 2, 3, 0]
 
 
 @pytest.fixture(params=BACK_ENDS)
-def bench(request):
-    return Bench(request.param)
+def bench(request, monkeypatch):
+    bench = Bench(request.param)
+    if request.param == "interpreter":
+        fault_on_misalignment(monkeypatch)
+    return bench
 
 
-def check_pool(bench, cases):
-    bench.kernels.pool(np.concatenate([job for job, _, _ in cases]))
+def check_pool(bench, cases, *other_jobs):
+    bench.kernels.pool(np.concatenate([*(job for job, _, _ in cases), *other_jobs]))
     for _, out, expected in cases:
         close(out, expected)
 
@@ -76,11 +89,10 @@ def test_pool_sums_a_bag_of_many_thousands(bench):
 
 def test_pool_sums_long_bags_among_thousands_of_jobs(bench):
     """So many jobs leave each few slots for partial sums."""
-    cases = [pool_case(bench, DataType.FP32, 8, [70, 4400, 2, 150], mean=True)]
+    cases = [pool_case(bench, DataType.FP32, 8, own, mean=True) for own in ([70, 4400, 2, 150], [200, 1])]
     idle = cases[0][0].repeat(9000)
     idle["bags"] = 0
-    bench.kernels.pool(np.concatenate([idle, cases[0][0]]))
-    close(*cases[0][1:])
+    check_pool(bench, cases, idle)
 
 
 def test_a_bags_sum_has_the_same_bits_wherever_it_lies(bench):

@@ -53,7 +53,7 @@ def _weighted_rows(
     form: tl.constexpr,
     aligned: tl.constexpr,
 ) -> tl.tensor:
-    index = optional(job + _SUM.index, tl.int64, at, live, at)
+    index = optional(job + _SUM.index, tl.int64, at, live, tl.where(live, at, 0))  # Idle rows stay aligned.
     rows = tl.load(job + _SUM.source) + index * tl.load(job + _SUM.source_stride)
     weights = optional(job + _SUM.weights, tl.float32, at, live, 1.0)
     return load_rows(rows, live, columns, inside, form, aligned) * weights[:, None]
