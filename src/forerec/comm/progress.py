@@ -28,7 +28,8 @@ class Wait(NamedTuple):
     poll: Callable[[np.ndarray, float], None] | None = None
 
 
-Job = Transfer = Generator[Wait, bool, None]
+Job = Generator[Wait, bool, None]
+Transfer = Job  # The part of a job that moves data.
 
 
 class _Progress:

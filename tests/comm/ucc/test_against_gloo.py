@@ -112,13 +112,14 @@ def objects_on_a_subgroup(world):
         dist.all_gather_object(gathered, "x" * world.rank(), group)
         dist.broadcast_object_list(told, 3, group)
         dist.all_to_all_single(both := torch.arange(2) + 10 * world.rank(), both, group=group)
+        dist.all_to_all(list(both.split(1))[::-1], list(both.split(1)), group)
         return dist.get_backend(group), gathered, told, both.tolist()
 
 
 def test_a_subgroup_carries_objects_and_an_exchange_in_place(ucc_ranks):
     for _ in range(2):  # The second group takes over the first one's context.
         common = "forerec_ucc", ["x", "xxx"], [{"from": 3}]
-        expected = [None, (*common, [10, 30]), None, (*common, [11, 31])]
+        expected = [None, (*common, [11, 10]), None, (*common, [31, 30])]
         assert ucc_ranks.beside_gloo(4, objects_on_a_subgroup) == expected
 
 

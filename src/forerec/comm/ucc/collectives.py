@@ -4,7 +4,7 @@ These run on the progress thread. Each yields its request once, and is resumed w
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from forerec.errors import InputError
 
 Steps = Iterator[Request]
 
-_OPS = {
+_OPS: dict[str, tuple[int, Callable[[Tensor, Tensor], Tensor]]] = {
     "SUM": (requests.SUM, torch.add),
     "AVG": (requests.SUM, torch.add),
     "PRODUCT": (requests.PRODUCT, torch.mul),
@@ -66,7 +66,8 @@ def broadcast(tensor: Tensor, source: int, is_source: bool) -> Steps:
 def move(rank: int, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None]) -> Steps:
     """Send each rank a tensor, or none, and receive likewise."""
     staged = [None if output is None else _readable(output) for output in outputs]
-    distinct = {id(tensor): _readable(tensor) for tensor in inputs if tensor is not None}
+    distinct = {id(tensor): tensor for tensor in inputs if tensor is not None}
+    distinct = {key: _apart_from(staged, tensor) for key, tensor in distinct.items()}
     sent = requests.whole([distinct.get(id(tensor)) for tensor in inputs])
     yield requests.all_to_all(rank, requests.whole(staged), sent)
     for output, received in zip(outputs, staged, strict=True):
@@ -75,7 +76,8 @@ def move(rank: int, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | 
 
 
 def all_gather(rank: int, output: Tensor, tensor: Tensor, ranks: int) -> Steps:
-    staged, sent = _readable(output), requests.whole([_readable(tensor)] * ranks)
+    staged = _readable(output)
+    sent = requests.whole([_apart_from([staged], tensor)] * ranks)
     yield requests.all_to_all(rank, requests.split(staged, sent.sizes), sent)
     _store(output, staged)
 
@@ -83,15 +85,19 @@ def all_gather(rank: int, output: Tensor, tensor: Tensor, ranks: int) -> Steps:
 def all_to_all(
     rank: int, output: Tensor, tensor: Tensor, sent: Sequence[int], expected: Sequence[int]
 ) -> Steps:
-    staged, source = _readable(output), _readable(tensor)
-    if _overlap(staged, source):
-        source = source.clone()
+    staged = _readable(output)
+    source = _apart_from([staged], tensor)
     yield requests.all_to_all(rank, requests.split(staged, expected), requests.split(source, sent))
     _store(output, staged)
 
 
-def _overlap(first: Tensor, second: Tensor) -> bool:
-    return -second.nbytes < second.data_ptr() - first.data_ptr() < first.nbytes
+def _apart_from(outputs: Sequence[Tensor | None], tensor: Tensor) -> Tensor:
+    """The values in memory that receiving into the contiguous outputs will not overwrite."""
+    tensor = _readable(tensor)
+    for output in outputs:
+        if output is not None and -tensor.nbytes < tensor.data_ptr() - output.data_ptr() < output.nbytes:
+            return tensor.clone()
+    return tensor
 
 
 def _readable(tensor: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """The process group of "forerec_ucc". A call checks its arguments and enqueues."""
 
+# Of torch's overloads, these are the ones that `torch.distributed` and DDP call.
+# mypy: disable-error-code="override, assignment"
+
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -13,7 +16,7 @@ from forerec.comm.ucc.team import Team
 from forerec.comm.ucc.work import Work
 from forerec.errors import InputError
 
-_OP_NAMES = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_OP_NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def _refused(name: str) -> Callable[..., NoReturn]:
@@ -25,7 +28,7 @@ def _refused(name: str) -> Callable[..., NoReturn]:
 
 class Group(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._rank, self._size, self.timeout, self._name = rank, size, timeout, ""
         self._queue = Queue(Team(store, rank, size, timeout))
 

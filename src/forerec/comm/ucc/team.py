@@ -89,7 +89,8 @@ class Team:
         """Post the requests at once and await them. `check` judges the first before the others count."""
         if self.failure is not None:
             raise CollectiveError(f"it was given up after an earlier failure: {self.failure}")
-        sequence, handles, flying, ucc = self._posted, [], self._flying, self._ucc
+        sequence, flying, ucc = self._posted, self._flying, self._ucc
+        handles: list[int] = []
         self._posted += 1
         flying.append(handles)
         _busy[self] = None
