@@ -15,14 +15,14 @@ WITH_UCC = $(if $(wildcard $(UCC)),FOREREC_UCC_LIBRARY=$${FOREREC_UCC_LIBRARY:-$
 .PHONY: test lint demo bench soak ucc test-gpu bench-gpu
 .NOTPARALLEL:
 
-test: lint $(call needs,peer)
+test: lint $(call needs,peer) $(call needs,triton)
 	$(WITH_UCC) $(BIN)/python -m pytest $(ARGS)
 
 lint: $(call needs,dev)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-cache
 
 demo: $(call needs,demo)
 	rm -rf runs/demo runs/demo-data runs/demo-export
@@ -67,3 +67,8 @@ bench-gpu:
 .venv/.has-peer: .venv/.has-dev requirements-peer.txt
 	if $(INSTALL) --no-deps --only-binary :all: --requirement requirements-peer.txt; then touch $@; \
 	else echo "TorchRec could not be installed, so nothing can be compared with it." >&2; test "$$CI" != true; fi
+
+# A CUDA build of torch brings its own Triton. Beside a CPU build, the GPU kernels run in its interpreter.
+.venv/.has-triton: .venv/.has-forerec
+	if $(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) --no-deps triton==3.6.0; then touch $@; \
+	else echo "Triton could not be installed, so the GPU kernels cannot be tested." >&2; test "$$CI" != true; fi
