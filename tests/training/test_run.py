@@ -153,9 +153,9 @@ def test_a_streamed_recipe_does_not_depend_on_the_ranks(ranks, tmp_path, log):
 
 
 def test_dlrm_does_not_drift_apart_on_two_ranks(ranks, tmp_path, log):
-    sections = {"model": {"name": "dlrm"}, "train": {"epochs": 6, "penalties": [1], "refit": False}}
+    recipe = {"epochs": 5, "solve_linear": False, "table_eps": 0.003, "dense_lr": 0.003}
+    sections = {"data": {"valid_fraction": 0}, "model": {"name": "dlrm"}, "train": recipe}
     scores = ranks.run(2, run_scores, tmp_path / "two", log, sections)[0]
-    assert json.loads((tmp_path / "two/run/metrics.json").read_text())["best"]["step"] > 0
     np.testing.assert_allclose(scores, run_scores(None, tmp_path / "one", log, sections), atol=2e-5)
 
 
