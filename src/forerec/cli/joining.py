@@ -83,7 +83,7 @@ def unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
     differently. So the prefix comes from a new token of each rank, and counts once all have confirmed it.
     """
     store.set(f"forerec/token/{rank}", secrets.token_hex(8))
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
     while time.monotonic() < deadline:
         tokens = store.multi_get([f"forerec/token/{each}" for each in range(world_size)])
         part = dist.PrefixStore(hashlib.sha256(b"".join(tokens)).hexdigest(), store)
@@ -91,4 +91,4 @@ def unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
         if part.check([f"confirmed/{each}" for each in range(world_size)]):
             return part
         time.sleep(0.05)
-    raise CollectiveError(f"rank {rank} has waited {store.timeout} for its peers to start")
+    raise CollectiveError(f"rank {rank} has waited {dist.default_pg_timeout} for its peers to start")
