@@ -93,7 +93,8 @@ def damage(workload: Workload, copy: Path, number: int, random: Random) -> Itera
 
     code, said = in_process(*workload.train(copy, every=10**6)) if unfinished else evaluate(copy)
     if code:
-        named = file.name in said or f"no committed checkpoint at {file.parent}" in said
+        unmarked = (f"no committed checkpoint at {file.parent}", f"{file.parent} is not a run or an export")
+        named = file.name in said or (harm == "a missing file" and any(text in said for text in unmarked))
         require(code == 2 and named, f"{harm} in {file} is not named:\n{said}")
     elif unfinished:  # The file was written again before it was needed, or only its spacing changed.
         workload.check(copy)

@@ -45,6 +45,5 @@ def read_manifest(path: Path, version: int) -> Iterator[dict[str, Any]]:
     except StorageError:
         raise
     except _DAMAGE as error:
-        raise StorageError(
-            f"{path} is missing or damaged ({error!r}). Restore it, or train again."
-        ) from error
+        cause = str(error) if isinstance(error, OSError) else repr(error)  # Only its text names the file.
+        raise StorageError(f"{path} is missing or damaged ({cause}). Restore it, or train again.") from error

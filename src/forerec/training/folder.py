@@ -81,8 +81,7 @@ class RunFolder:
             record = json.loads(file.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(
-                f"{self.path} is not a run: it has no {file.name}. Give a folder that `forerec train` wrote, "
-                "or where an export will do, one that has an export.json"
+                f"{self.path} is not a run: it has no {file.name}. Give a folder that `forerec train` wrote"
             ) from None
         except (ValueError, RecursionError) as error:
             raise StorageError(f"{file} is damaged: {error}") from None
