@@ -8,7 +8,18 @@ from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks import beyond, data_scale, dlrm, from_file, inference, planner, serving, start, tables
+from benchmarks import (
+    beyond,
+    collectives,
+    data_scale,
+    dlrm,
+    from_file,
+    inference,
+    planner,
+    serving,
+    start,
+    tables,
+)
 from benchmarks.harness import Options
 from benchmarks.results import as_table, machine
 from benchmarks.sides import BenchmarkError
@@ -23,6 +34,8 @@ BENCHMARKS = {
     "start": (start.start, start.CASES),
     "beyond": (beyond.beyond, beyond.CASES),
     "misses": (beyond.misses, beyond.MISS_CASES),
+    "collectives": (collectives.collectives, collectives.CASES),
+    "transports": (collectives.transports, dlrm.RANK_CASES),
     "inference": (inference.inference, inference.CASES),
     "serving": (serving.serving, serving.CASES),
     "scale": (data_scale.data_scale, data_scale.CASES),
