@@ -122,18 +122,27 @@ def test_a_rank_that_cannot_receive_disconnects_so_its_peer_does_not_wait(ranks)
     assert "no room" in first and "exchange 'rows'" in second
 
 
-def test_processes_drain_at_exit_and_survive_or_notice_a_lost_peer(tmp_path):
-    program = [sys.executable, "-m", "tests.comm.exits", str(tmp_path)]
+LOST_PEERS = [
+    "crashed: exit codes [0, 1]",
+    "crashed: rank 0 CollectiveError all_gather_json 'waits' (sequence number 0",
+    f"killed: exit codes [0, {-signal.SIGKILL}]",
+    "killed: rank 0 CollectiveError all_reduce 'loss' of torch.float32 [1] (sequence number 1",
+]
+
+
+def assert_prints(module, folder, lines):
+    program = [sys.executable, "-m", module, str(folder)]
     done = subprocess.run(program, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
-    assert sorted(done.stdout.splitlines()) == [
-        "crashed: exit codes [0, 1]",
-        "crashed: rank 0 CollectiveError all_gather_json 'waits' (sequence number 0",
-        f"killed: exit codes [0, {-signal.SIGKILL}]",
-        "killed: rank 0 CollectiveError all_reduce 'loss' of torch.float32 [1] (sequence number 1",
+    assert sorted(done.stdout.splitlines()) == lines, done.stderr
+
+
+def test_processes_drain_at_exit_and_survive_or_notice_a_lost_peer(tmp_path):
+    lines = [
         "pending: exit codes [0, 0]",
         "pending: rank 0 CollectiveError exchange 'never' (sequence number 0",
         "pending: rank 0 sum 3",
         "pending: rank 1 CollectiveError exchange 'never' (sequence number 0",
         "pending: rank 1 sum 3",
-    ], done.stderr
+    ]
+    assert_prints("tests.comm.exits", tmp_path, LOST_PEERS + lines)

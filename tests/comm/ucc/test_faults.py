@@ -2,11 +2,9 @@
 
 import ctypes
 import signal
-import subprocess
 import sys
 import time
 from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,6 +13,7 @@ import torch.distributed as dist
 
 from forerec.comm.ucc import team
 from forerec.errors import CollectiveError
+from tests.comm.test_faults import LOST_PEERS, assert_prints
 from tests.comm.ucc.groups import throwaway
 
 
@@ -143,16 +142,10 @@ def test_a_collective_advances_while_the_caller_holds_the_gil(ucc_ranks, tmp_pat
 
 
 def test_processes_drain_at_exit_and_survive_a_lost_peer(ucc, tmp_path):
-    program = [sys.executable, "-m", "tests.comm.ucc.exits", str(tmp_path)]
-    done = subprocess.run(program, cwd=Path(__file__).parents[3], capture_output=True, text=True, timeout=100)
-    assert done.returncode == 0, done.stderr
-    assert sorted(done.stdout.splitlines()) == [
-        "crashed: exit codes [0, 1]",
-        "crashed: rank 0 CollectiveError all_gather_json 'waits' (sequence number 0",
-        f"killed: exit codes [0, {-signal.SIGKILL}]",
-        "killed: rank 0 CollectiveError all_reduce 'loss' of torch.float32 [1] (sequence number 1",
+    lines = [
         f"killed_in_flight: exit codes [0, {-signal.SIGKILL}]",
         "killed_in_flight: rank 0 CollectiveError",
         "unawaited: exit codes [0, 0]",
         "unawaited: rank 1 sum 3",
-    ], done.stderr
+    ]
+    assert_prints("tests.comm.ucc.exits", tmp_path, LOST_PEERS + lines)
