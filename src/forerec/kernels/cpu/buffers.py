@@ -55,7 +55,9 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.T
 def _take_back(reference: Any, lent: Any = _lent, idle: Any = _idle, limit: int = _MAX_IDLE) -> None:
     # The defaults keep this working while the interpreter clears the module at exit.
     block = lent.pop(id(reference))[1]
-    if sum(size * len(blocks) for size, blocks in list(idle.items())) + len(block) <= limit:
+    if len(block) <= limit:
+        if sum(size * len(blocks) for size, blocks in list(idle.items())) + len(block) > limit:
+            idle.clear()  # Or blocks of sizes that nobody asks for again would keep the useful ones out.
         idle[len(block)].append(block)
 
 
