@@ -78,6 +78,13 @@ def test_the_index_finds_what_it_holds_and_never_evicts_a_pinned_row(capacity):
         assert index.pinned == len(keys)
 
 
+def test_a_large_index_with_few_rows_touches_little_memory():
+    index = SlotIndex(50_000_000)
+    slots, _ = bring(index, range(0, 10**9, 10**6))
+    assert index.pin(np.arange(0, 10**9, 10**6), True).tolist() == slots.tolist()
+    assert index._table[1] <= 8000
+
+
 def test_eviction_spares_coming_rows_first_and_frequent_rows_second():
     index = SlotIndex(4)
     for keys in ([1, 2, 3, 4], [3, 4], [4]):

@@ -13,6 +13,7 @@ from forerec.kernels.jobs import Ints
 MAX_SLOTS = 2**29
 # `wanted` numbers the last announced batch that needs the row. A slot without a row has the key -1.
 _SLOT = np.dtype([("key", "i8"), ("wanted", "i4"), ("pins", "i2"), ("uses", "u1"), ("dirty", "u1")])
+_SPREAD = 4  # Entries of the hash table for each slot.
 _CANDIDATES = 24  # Slots compared for one eviction.
 _HALF_LIFE = 32  # Use counts halve after this many uses for each slot, so that past favourites can leave.
 
@@ -110,7 +111,7 @@ def _insert(
         while table[at]:
             at = _next(at, size)
         table[at] = slots[i] + 1
-        jobs[slots[i]].key, jobs[slots[i]].uses = keys[i], 1
+        jobs[slots[i]].key, jobs[slots[i]].uses = keys[i], max(jobs[slots[i]].uses, 1)
 
 
 class SlotIndex:
@@ -120,7 +121,7 @@ class SlotIndex:
         self.capacity, self._used, self._uses = capacity, 0, 0
         self._slots = zeros((capacity * _SLOT.itemsize,), torch.uint8).numpy().view(_SLOT)
         self._start = self._slots.ctypes.data
-        self._table = zeros((4 * capacity,), torch.int32), 4 * capacity
+        self._table = zeros((_SPREAD * capacity,), torch.int32), 1  # And how much of it is in use.
         self._hand, self._pinned = np.zeros(1, np.int64), np.zeros(1, np.int64)
 
     @property
@@ -156,7 +157,20 @@ class SlotIndex:
         victims[:fresh] = np.arange(self._used, self._used + fresh)
         self._slots["key"][self._used : self._used + fresh] = -1
         self._used += fresh
+        if _SPREAD * self._used > self._table[1]:
+            self._grow()
         return self._empty(victims, now)
+
+    def _grow(self) -> None:
+        """Hashing touches every page of the table, so it spreads only as the slots fill."""
+        table, size = self._table
+        table.numpy()[:size] = 0
+        self._table = table, min(2 * _SPREAD * self._used, len(table))
+        for start in range(0, self._used, 1 << 20):
+            slots = start + np.flatnonzero(
+                self._slots["key"][start : min(start + (1 << 20), self._used)] >= 0
+            )
+            self.insert(self._slots["key"][slots], slots)
 
     def _empty(self, victims: Ints, now: int) -> tuple[Ints, Ints, np.ndarray]:
         keys, dirty = np.empty(len(victims), np.int64), np.empty(len(victims), bool)
