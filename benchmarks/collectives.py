@@ -21,17 +21,25 @@ JUDGED = [name for name, (_, size) in CASES.items() if size <= SIZES["1MiB"]]
 
 
 def collectives(options: Options) -> Iterator[Result]:
-    """UCC against Gloo with a core for each of 2 ranks; also enqueueing, inline posting and a late peer."""
-    with Side("Gloo", ranks=2) as gloo, _ucc_side("UCC") as threaded, _ucc_side("UCC inline") as inline:
-        tasks, ratios = {gloo: Collective, threaded: Collective, inline: InlineCollective}, {}
+    """UCC against Gloo on 2 ranks, pinned or not, as suits Gloo; also enqueueing, inline posting and a late peer."""
+    with (
+        Side("Gloo pinned", ranks=2) as pinned,
+        Side("Gloo", ranks=2) as gloo,
+        _ucc_side("UCC") as threaded,
+        _ucc_side("UCC inline") as inline,
+    ):
+        tasks, ratios = (
+            {pinned: Collective, gloo: Collective, threaded: Collective, inline: InlineCollective},
+            {},
+        )
         for name, (kind, size) in options.chosen(CASES):
             arguments = kind, min(size, 1 << 14) if options.tiny else size, sorted(os.sched_getaffinity(0))
-            build({side: (task, *arguments) for side, task in tasks.items()}, 1e-6)
+            build({side: (task, *arguments, side is not gloo) for side, task in tasks.items()}, 1e-6)
             seconds = dict(zip(tasks, alternate(list(tasks), options), strict=True))
             figures = {f"{side.name} µs": 1e6 * np.median(each) / REPEATS for side, each in seconds.items()}
             for side in (gloo, threaded):
                 figures[f"{side.name} enqueue µs"] = 1e6 * max(side.call("enqueue_seconds"))
-            ratios[name] = seconds[gloo] / seconds[threaded]
+            ratios[name] = min(seconds[gloo], seconds[pinned], key=np.median) / seconds[threaded]
             yield Result(name, ratios[name], figures=figures)
         if ratios.keys() >= set(JUDGED):
             mean = np.exp(np.log([ratios[name] for name in JUDGED]).mean(0))

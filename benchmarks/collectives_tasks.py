@@ -16,12 +16,12 @@ REPEATS = 10  # Collectives in a step, since one is over too soon for the harnes
 
 
 class Collective(Task):
-    """A rank keeps to one core. `size` is of its whole tensor, in bytes."""
+    """A `pinned` rank keeps to one core. `size` is of its whole tensor, in bytes."""
 
-    def __init__(self, kind: str, size: int, cores: list[int]) -> None:
+    def __init__(self, kind: str, size: int, cores: list[int], pinned: bool) -> None:
         self.kind, self.rank = kind, dist.get_rank()
         for thread in os.listdir("/proc/self/task"):
-            os.sched_setaffinity(int(thread), {cores[self.rank % len(cores)]})
+            os.sched_setaffinity(int(thread), {cores[self.rank % len(cores)]} if pinned else cores)
         self.sent, self.received = torch.zeros(size // 4), torch.zeros(size // 4)
 
     def post(self) -> Any:

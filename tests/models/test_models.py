@@ -134,3 +134,14 @@ def test_a_description_in_json_builds_a_model_that_allocates_nothing(name):
 def test_wrong_shapes_are_refused(attempt, message):
     with pytest.raises(InputError, match=message):
         attempt()
+
+
+def test_inference_mode_gives_the_same_logits_and_still_calls_hooks():
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(9, 4, name) for name in "ab"])
+    model, dense, seen = DLRM(tables, 3), torch.randn(2, 3), []
+    sparse = KeyedJaggedTensor(["a", "b"], torch.arange(4), lengths=torch.ones(4, dtype=torch.int64))
+    expected = model(dense, sparse)
+    model.top[0].register_forward_hook(lambda *_: seen.append(1))
+    with torch.inference_mode():
+        assert torch.equal(model(dense, sparse), expected)
+    assert seen == [1]

@@ -22,10 +22,7 @@ class ClickModel(nn.Module):
         super().__init__()
         self.tables = tables
         self.dense_features = checks.integer("dense_features", dense_features, 0)
-        configs = tables.embedding_bag_configs()
-        self.widths = [config.embedding_dim for config in configs for _ in config.feature_names]
-        if not self.widths:
-            raise InputError(f"{type(self).__name__} needs at least one table with a feature")
+        self.widths = [table.spec.width for table in tables.tables for _ in table.spec.features]
         # Dense layers start where the tables are, so a model of meta tables allocates nothing.
         self.first_device = next(tables.parameters()).device
         self.linear = LinearTerm(tables, dense_features, self.first_device) if linear else None
@@ -56,13 +53,27 @@ class ClickModel(nn.Module):
 
         At ReLU's kink a rounding error switches a gradient on or off, so runs on two plans drift apart.
         """
-        stack = nn.Sequential()
+        stack = _Layers()
         for before, after in pairwise([inputs, *sizes]):
             stack.append(
                 nn.Linear(before, checks.integer("a layer's size", after, 1), device=self.first_device)
             )
             stack.append(nn.ReLU(inplace=True) if relu else nn.SiLU())
         return stack
+
+
+class _Layers(nn.Sequential):
+    """For a few rows, calling each module costs more than its arithmetic. So inference skips those calls."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        lean = torch.is_inference_mode_enabled() and not nn.modules.module._has_any_global_hook()
+        for layer in self:
+            kind = type(layer) if lean and not (layer._forward_hooks or layer._forward_pre_hooks) else None
+            if kind is nn.Linear:
+                values = nn.functional.linear(values, *layer._parameters.values())  # type: ignore[arg-type]
+            else:
+                values = values.relu_() if kind is nn.ReLU else layer(values)
+        return values
 
 
 def beside(dense: Tensor | None, pooled: Tensor) -> Tensor:

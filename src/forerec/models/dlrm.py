@@ -46,6 +46,6 @@ class DLRM(ClickModel):
         self.output = nn.Linear([inputs, *top][-1], 1, device=self.first_device)
 
     def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:
-        vectors = pooled.unflatten(1, (len(self.widths), self.widths[0]))
+        vectors = pooled.view(pooled.shape[0], len(self.widths), self.widths[0])
         interactions = dot_interaction(None if dense is None else self.bottom(dense), vectors)
         return self.output(self.top(interactions)).squeeze(1)

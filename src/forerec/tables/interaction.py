@@ -15,7 +15,7 @@ def dot_interaction(dense: torch.Tensor | None, sparse: torch.Tensor) -> torch.T
     pairs come in the order (0, 1), (0, 2), ..., (1, 2), ...
     """
     if sparse.dim() != 3 or (
-        dense is not None and (dense.shape != (len(sparse), sparse.shape[2]) or dense.device != sparse.device)
+        dense is not None and (dense.shape != sparse.shape[::2] or dense.device != sparse.device)
     ):
         raise InputError(
             "dot_interaction takes [samples, width] or None, and [samples, features, width], on one device, "

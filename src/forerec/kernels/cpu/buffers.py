@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+_CPU = torch.device("cpu")
 _SMALL = 64 << 10  # malloc keeps blocks below this.
 _MAX_IDLE = 256 << 20
 _HUGE_PAGE = 2 << 20
@@ -40,7 +41,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.T
     """A short-lived tensor, whose memory serves again once nothing refers to it."""
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALL:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty(shape, dtype=dtype, device=_CPU)
     size = 1 << (size - 1).bit_length()  # The pages past the end are never touched.
     try:
         block = _idle[size].pop()

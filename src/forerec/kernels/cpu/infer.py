@@ -7,9 +7,11 @@ import torch
 
 from forerec.kernels.cpu.buffers import empty
 from forerec.kernels.cpu.launch import I64, kernel
-from forerec.kernels.cpu.memory import address_of, int32s, int64s, prefetch
+from forerec.kernels.cpu.memory import address_of, int32s, int64s, prefetch_span
 from forerec.kernels.cpu.pool import pool
 from forerec.kernels.jobs import BAGS, Ints, Jobs
+
+_FIRST_ROWS = 24  # Of each lookup, asked for at once: pooling looks ahead only within a lookup.
 
 
 @kernel(BAGS)
@@ -34,8 +36,8 @@ def _aim(
             flags |= values[j] | (rows - 1 - values[j])
         if flags < 0:
             return
-        if first < last:  # In a small batch, pooling has no later row to ask for ahead.
-            prefetch(job.source + values[first] * job.source_stride)
+        for j in range(first, min(last, first + _FIRST_ROWS)):
+            prefetch_span(job.source + values[j] * job.source_stride, min(job.source_stride, 256))
         job.bags, job.index, job.weights = stride, address_of(values), weights
         job.offsets = address_of(offsets) + 8 * first_bag
         job.mean *= job.offsets

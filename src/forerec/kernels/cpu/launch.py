@@ -5,7 +5,6 @@ team calls with one shared frame: the threads claim tasks from a counter, in ord
 So one compiled copy serves serial and parallel calls, holds no GIL, and starts no second thread pool.
 """
 
-import ctypes
 import functools
 import hashlib
 import inspect
@@ -52,7 +51,8 @@ class Kernel:
         if not tasks:
             return
         compiled = self._compiled or self._compile()
-        frame = ctypes.create_string_buffer(self._frame.pack(0, 0, tasks, *map(_word, arguments)))
+        words = [each if type(each) is int else _word(each) for each in arguments]
+        frame = self._frame.pack(0, 0, tasks, *words)  # Nothing else sees these bytes, so they may change.
         threads = threads or thread_count()
         if threads == 1 or tasks == 1:
             compiled.ctypes(frame)
@@ -102,11 +102,9 @@ def _entry(frame: Any) -> None:
 
 
 def _word(argument: Any) -> int | float:
-    if isinstance(argument, torch.Tensor):
-        return argument.data_ptr()
     if isinstance(argument, np.ndarray):
         return argument.ctypes.data
-    return 0 if argument is None else argument
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument or 0
 
 
 def _numba_type(parameter: inspect.Parameter, record: np.dtype[Any] | None) -> Any:
