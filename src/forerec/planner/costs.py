@@ -7,7 +7,7 @@ from forerec.planner.problem import Demand
 from forerec.specs import Tier
 
 # Work that is not a copy, as the bytes of memory traffic that take as long.
-_TOUCH = 64  # Reaching a row at a random place: one more cache line.
+_TOUCH = 128  # Reaching a row at a random place, whatever its width.
 _SORT = 128  # Checking an id and finding its duplicates.
 _SHARD = 16_384  # Each rank's bookkeeping for one shard.
 
@@ -57,7 +57,7 @@ def shard_cost(table: Demand, layout: Layout, width: int, tier: Tier, cache_rows
 
     replies = _passes(table) * vectors * vector
     moved = lookups * weight + world * replies
-    moved += training * (summed * vector + world * distinct * _SORT)
+    moved += training * summed * (vector + _SORT)  # The owner groups every id that it was sent.
     moved += updated * (2 * table.row_bytes(width).resident + _TOUCH)
     owner = moved / topology.memory_bandwidth
     if tier != "device":

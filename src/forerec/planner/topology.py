@@ -10,7 +10,7 @@ MAX_RANKS = 65_536
 
 # Round figures for one rank: a core with Gloo over TCP, and a data-centre GPU with NCCL.
 _RATES = {
-    "cpu": {"memory_bandwidth": 1e10, "intra_host_bandwidth": 1e9, "inter_host_bandwidth": 3e8},
+    "cpu": {"memory_bandwidth": 1e10, "intra_host_bandwidth": 7e8, "inter_host_bandwidth": 3e8},
     "cuda": {"memory_bandwidth": 2e12, "intra_host_bandwidth": 2e11, "inter_host_bandwidth": 2.5e10},
 }
 _LATENCY = {"cpu": 2e-4, "cuda": 3e-5}
