@@ -43,8 +43,16 @@ class InMemory(Task):
         data = DataOptions(**config["settings"]["data"])
         self.description, self.recipe = config["description"], Recipe(**config["settings"]["train"])
         self.seed = data.seed
+        self.log, self.data = log, data
         self.rows = prepare([log], log.with_name("encoded"), data).train
         self.batches = list(self.rows.batches(self.recipe.batch_size, seed=self.seed))
+
+    def preparation(self) -> float:
+        """The seconds that the command takes, once, to parse, fit and encode the file."""
+        with tempfile.TemporaryDirectory(dir=self.log.parent) as folder:
+            start = time.perf_counter()
+            prepare([self.log], Path(folder, "encoded"), self.data)
+            return time.perf_counter() - start
 
     def epoch(self) -> tuple[float, float]:
         """The seconds and mean log loss of an epoch from the first weights."""
@@ -102,13 +110,14 @@ def from_file(options: Options) -> Iterator[Result]:
             losses[memory.name] = memory.call("epoch")[0][1]
             check_agreement({side: {"log loss": np.array(loss)} for side, loss in losses.items()}, 1e-4)
             rounds = [
-                (*_command(log, run)[:2], memory.call("epoch")[0][0])
+                (*_command(log, run)[:2], memory.call("epoch")[0][0], *memory.call("preparation"))
                 for _ in range(min(options.rounds, MOST_ROUNDS))
             ]
-        whole, loop, bare = np.array(rounds).T
+        whole, loop, bare, preparation = np.array(rounds).T
         for part, seconds, targets in (
-            ("training loop", loop, TARGETS),
-            ("with start-up, preparation and saving", whole, (None, None)),
+            ("training loop", loop, (None, None)),
+            ("preparation and one epoch", preparation + loop, TARGETS),
+            ("also start-up and saving 1.3 GB", whole, (None, None)),
         ):
             figures = {"rows/s": rows / np.median(seconds), "in memory": rows / np.median(bare)}
             yield Result(f"{name}, {part}", bare / seconds, "%", targets, figures)
