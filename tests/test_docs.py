@@ -17,7 +17,9 @@ def program(page):
     return "\n".join(blocks)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/tiers.md", "docs/schedules.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/library.md", "docs/tiers.md", "docs/schedules.md", "docs/gpu.md"]
+)
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile(program(page), page, "exec"), {"__name__": "example"})
