@@ -21,7 +21,7 @@ JUDGED = [name for name, (_, size) in CASES.items() if size <= SIZES["1MiB"]]
 
 
 def collectives(options: Options) -> Iterator[Result]:
-    """UCC against Gloo on 2 ranks, pinned or not, as suits Gloo; also enqueueing, inline posting and a late peer."""
+    """UCC against the faster of pinned and free Gloo; also enqueueing, inline posting and a late peer."""
     with (
         Side("Gloo pinned", ranks=2) as pinned,
         Side("Gloo", ranks=2) as gloo,
