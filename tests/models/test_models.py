@@ -136,12 +136,12 @@ def test_wrong_shapes_are_refused(attempt, message):
         attempt()
 
 
-def test_inference_mode_gives_the_same_logits_and_still_calls_hooks():
-    tables = EmbeddingBagCollection([EmbeddingBagConfig(9, 4, name) for name in "ab"])
-    model, dense, seen = DLRM(tables, 3), torch.randn(2, 3), []
-    sparse = KeyedJaggedTensor(["a", "b"], torch.arange(4), lengths=torch.ones(4, dtype=torch.int64))
-    expected = model(dense, sparse)
-    model.top[0].register_forward_hook(lambda *_: seen.append(1))
+@pytest.mark.parametrize("kind", [DLRM, DCNv2, DeepFM])
+def test_a_frozen_model_gives_the_same_logits_and_still_calls_hooks(kind):
+    model, seen = randomised(kind(collection(), 3)), []
+    expected = model(*inputs(3))
+    model.top[1].register_forward_hook(lambda *_: seen.append(1))
+    model.freeze()
     with torch.inference_mode():
-        assert torch.equal(model(dense, sparse), expected)
+        torch.testing.assert_close(model(*inputs(3)), expected, rtol=1e-4, atol=1e-4)
     assert seen == [1]

@@ -56,6 +56,9 @@ class Gradients:
         self._contributions.append(contribution)
         self._summed = None
 
+    def clear(self) -> None:
+        self._contributions, self._summed = [], None
+
     def keep(self, tables: np.ndarray) -> None:
         """Forget the gradients of all other tables."""
         if any((each.tables & ~tables).any() for each in self._contributions):
@@ -82,6 +85,15 @@ class Gradients:
             yield from (*each.request.tensors(), *each.received[0].tensors)
         if summed := self._summed:
             yield from (*tensors_of(summed.groups), summed.sources, summed.scales)
+
+    def lone(self) -> Contribution | None:
+        """The only backward call, if all of its ids count, have no weights, and are not yet grouped."""
+        if len(self._contributions) > 1 or self._summed is not None:
+            return None
+        (only,) = self._contributions
+        present = only.received[1]
+        whole = all(only.tables.tolist()) and (present is True or bool(np.all(present)))
+        return only if whole and only.request.groups is None and only.request.bags.weights is None else None
 
     def summed(self) -> Summed:
         self._owner.streams.hand_over(self._tensors())  # The step may be on another stream than backward.

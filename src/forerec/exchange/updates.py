@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from forerec.comm import Message
-from forerec.exchange.gradients import Summed
+from forerec.exchange.gradients import Contribution, Gradients, Summed
 from forerec.exchange.layout import Layout
 from forerec.exchange.owner import Owner
 from forerec.kernels.jobs import UPDATE, Jobs, address, bag_jobs, jobs_of
@@ -35,6 +35,10 @@ class Updater:
             column=[shard.columns.start for _, _, shard in held],
             full_width=[layout.specs[table].width for table, _, _ in held],
         )
+        self._numbers = np.arange(len(held) + 1)
+        self._plain = [(store.device.type, store.capacity) for store in owner.stores] == [
+            ("cpu", None)
+        ] and owner.limits.max(initial=0) <= 2**31
         # Every rank's column shards, by the rows that they share: (rank, place among that rank's shards).
         sharing: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
         for rank, shards in enumerate(layout.held):
@@ -43,13 +47,16 @@ class Updater:
                     sharing.setdefault((table, group), []).append((shard.columns.start, rank, number))
         self._siblings = [[entry[1:] for entry in sorted(shards)] for _, shards in sorted(sharing.items())]
 
-    def apply(self, rule: Rule, summed: Summed, settings: Jobs) -> None:
+    def apply(self, rule: Rule, gradients: Gradients, settings: Jobs) -> None:
         """Update every row that has a gradient. `settings` has a `SETTINGS` record for each table."""
-        owner, groups = self._owner, summed.groups
-        whole = self._whole_row_squares(summed) if rule == "rowwise_adagrad" and self._siblings else None
-        jobs = self._jobs.copy()
+        owner, jobs = self._owner, self._jobs.copy()
         for name in SETTINGS.names or ():
             jobs[name] = settings[name][self.table]
+        by_columns = rule == "rowwise_adagrad" and self._siblings
+        if self._plain and not by_columns and (only := gradients.lone()) and self._at_once(rule, only, jobs):
+            return
+        summed = gradients.summed()
+        groups, whole = summed.groups, self._whole_row_squares(summed) if by_columns else None
 
         def update(low: int, high: int, window: Window) -> None:
             own, edges = jobs[low:high], window.edges(groups.bounds[low : high + 1])
@@ -60,6 +67,24 @@ class Updater:
         for store, low, high in owner.spans():
             visitor = functools.partial(update, low, high)
             store.visit(groups.rows, groups.bounds[low : high + 1], visitor, summed.leases.get(store), True)
+
+    def _at_once(self, rule: Rule, only: Contribution, jobs: Jobs) -> bool:
+        """The usual step on a CPU, in which the kernel groups each table's ids for itself."""
+        owner, request, vectors = self._owner, only.request, only.received[0]
+        segments = np.empty((len(request.shard), 5), np.int64)
+        columns = (
+            request.bags.offset_addresses,
+            request.bags.counts,
+            vectors.address,
+            vectors.stride,
+            request.mean,
+        )
+        for at, column in enumerate(columns):
+            segments[:, at] = column
+        edges = request.shard.searchsorted(self._numbers)
+        jobs["first"], jobs["last"], jobs["slots"] = edges[:-1], edges[1:], owner.limits
+        jobs["weights"], jobs["weight_stride"], jobs["state0"], jobs["state1"] = owner.stores[0].addresses().T
+        return owner.kernels.group_and_update(rule, jobs, request.bags, segments, only.scale)
 
     def _squares(self, summed: Summed) -> torch.Tensor:
         jobs, bounds = self._jobs.copy(), summed.groups.bounds

@@ -16,6 +16,7 @@ from forerec.errors import InputError, UsageError
 from forerec.inference import loading, plans
 from forerec.inference.folder import ExportFolder
 from forerec.kernels import checked_device
+from forerec.models import DLRM, DCNv2, DeepFM
 from forerec.planner import Constraint, Plan, Topology
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor
 from forerec.tables import DeviceReplicas, named_collections, parse_devices, spread
@@ -36,6 +37,9 @@ class Predictor:
         self._replicas = list(zip(model.replicas, model.devices, strict=True))
         self._turns = itertools.count()
         self._on_cpu = self.devices[0].type == "cpu"
+        for module in model.modules():
+            if type(module) in (DLRM, DCNv2, DeepFM):  # The replicas are ours alone, so they cannot change.
+                module.freeze()  # type: ignore[operator]
 
     @classmethod
     def load(

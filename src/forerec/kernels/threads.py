@@ -8,11 +8,16 @@ from typing import Any
 
 import torch
 
-_local = threading.local()
+
+class _Local(threading.local):
+    serial = False
+
+
+_local = _Local()
 
 
 def thread_count() -> int:
-    return 1 if getattr(_local, "serial", False) else torch.get_num_threads()
+    return 1 if _local.serial else torch.get_num_threads()
 
 
 def run_serially() -> None:

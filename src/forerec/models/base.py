@@ -1,12 +1,13 @@
 """What the models share: tables, an optional linear term, and a last layer to one logit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 from forerec.errors import InputError
+from forerec.models.layers import frozen, through
 from forerec.models.linear import LinearTerm
 from forerec.planner import checks
 from forerec.sparse import KeyedJaggedTensor
@@ -21,6 +22,7 @@ class ClickModel(nn.Module):
     def __init__(self, tables: EmbeddingBagCollection, dense_features: int, linear: bool) -> None:
         super().__init__()
         self.tables = tables
+        self._frozen: dict[str, list[Callable[[Tensor], Tensor]]] = {}
         self.dense_features = checks.integer("dense_features", dense_features, 0)
         self.widths = [table.spec.width for table in tables.tables for _ in table.spec.features]
         # Dense layers start where the tables are, so a model of meta tables allocates nothing.
@@ -40,6 +42,23 @@ class ClickModel(nn.Module):
         """Logits [B] without the linear term, from the features' vectors side by side, [B, sum(widths)]."""
         raise NotImplementedError
 
+    def through(self, values: Tensor, part: str) -> Tensor:
+        """The result of the "bottom" layers, or of the "top" ones and the last."""
+        if part not in self._frozen:
+            return through(values, self._modules_of(part))
+        for step in self._frozen[part]:
+            values = step(values)
+        return values
+
+    def freeze(self) -> None:
+        """Promise that the layers never change and need no gradient, which makes small batches quick."""
+        self._frozen = {
+            part: frozen(self._modules_of(part)) for part in ("bottom", "top") if hasattr(self, part)
+        }
+
+    def _modules_of(self, part: str) -> list[nn.Module]:
+        return [getattr(self, part), self.output] if part == "top" else [getattr(self, part)]
+
     def common_width(self) -> int:
         if len(set(self.widths)) > 1:
             raise InputError(
@@ -53,27 +72,13 @@ class ClickModel(nn.Module):
 
         At ReLU's kink a rounding error switches a gradient on or off, so runs on two plans drift apart.
         """
-        stack = _Layers()
+        stack = nn.Sequential()
         for before, after in pairwise([inputs, *sizes]):
             stack.append(
                 nn.Linear(before, checks.integer("a layer's size", after, 1), device=self.first_device)
             )
             stack.append(nn.ReLU(inplace=True) if relu else nn.SiLU())
         return stack
-
-
-class _Layers(nn.Sequential):
-    """For a few rows, calling each module costs more than its arithmetic. So inference skips those calls."""
-
-    def forward(self, values: Tensor) -> Tensor:
-        lean = torch.is_inference_mode_enabled() and not nn.modules.module._has_any_global_hook()
-        for layer in self:
-            kind = type(layer) if lean and not (layer._forward_hooks or layer._forward_pre_hooks) else None
-            if kind is nn.Linear:
-                values = nn.functional.linear(values, *layer._parameters.values())  # type: ignore[arg-type]
-            else:
-                values = values.relu_() if kind is nn.ReLU else layer(values)
-        return values
 
 
 def beside(dense: Tensor | None, pooled: Tensor) -> Tensor:

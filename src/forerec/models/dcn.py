@@ -43,4 +43,4 @@ class DCNv2(ClickModel):
         first = crossed = beside(dense, pooled)
         for layer in self.cross:
             crossed = torch.addcmul(crossed, first, layer(crossed))
-        return self.output(self.top(crossed)).squeeze(1)
+        return self.through(crossed, "top").squeeze(1)

@@ -27,4 +27,4 @@ class DeepFM(ClickModel):
     def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:
         total = pooled.unflatten(1, (len(self.widths), self.widths[0])).sum(1)
         pairs = (total.square().sum(1) - pooled.square().sum(1)) / 2
-        return pairs + self.output(self.top(beside(dense, pooled))).squeeze(1)
+        return pairs + self.through(beside(dense, pooled), "top").squeeze(1)

@@ -47,5 +47,5 @@ class DLRM(ClickModel):
 
     def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:
         vectors = pooled.view(pooled.shape[0], len(self.widths), self.widths[0])
-        interactions = dot_interaction(None if dense is None else self.bottom(dense), vectors)
-        return self.output(self.top(interactions)).squeeze(1)
+        interactions = dot_interaction(None if dense is None else self.through(dense, "bottom"), vectors)
+        return self.through(interactions, "top").squeeze(1)

@@ -88,15 +88,15 @@ class TableOptimizer(torch.optim.Optimizer):
         ]
         with path.changing(stepped=True):
             if any(touched):
-                path.updater.apply(self.rule, path.gradients.summed(), np.array(settings, SETTINGS))
+                path.updater.apply(self.rule, path.gradients, np.array(settings, SETTINGS))
             for table, has_gradient in zip(collection.routed, touched, strict=True):
                 vars(table)["steps"] += has_gradient  # Past nn.Module's slow __setattr__.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for table in self._tables.values():
-            table.weight.grad = None
         for collection in self._collections:
-            collection.drop_cleared_gradients()
+            collection.data_path().gradients.clear()
+            for weight in collection.routed_weights():
+                weight.grad = None
 
     def settings_dict(self) -> dict[str, Any]:
         """A state dict without the rows' state, which checkpoints stream with the rows."""

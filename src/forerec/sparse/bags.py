@@ -27,6 +27,8 @@ class Bags:
         self._weights = weights
         self._lengths = lengths
         self._offsets = offsets
+        if isinstance(values, Tensor) and isinstance(lengths, Tensor) and weights is offsets is None:
+            return
         kind = type(self).__name__
         if lengths is None and offsets is None:
             raise InputError(f"a {kind} needs lengths or offsets, to say where each bag ends")

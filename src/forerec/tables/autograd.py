@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def track(collection: "Collection", lookup: Lookup, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
-    tables = [table.weight for table in collection.routed]
+    tables = collection.routed_weights()
     trainable = np.array([weight.requires_grad for weight in tables])
     weights = features.weights() if lookup.route.learns_weights else None
     if (

@@ -178,10 +178,13 @@ class Collection(nn.Module):
             table.steps, table.weight.grad = 0, None
         self.drop_cleared_gradients()
 
+    def routed_weights(self) -> list[Any]:
+        return [table._parameters["weight"] for table in self.routed]  # Past nn.Module's slow __getattr__.
+
     def drop_cleared_gradients(self) -> None:
         gradients = self.data_path().gradients
-        if gradients:
-            gradients.keep(np.array([table.has_gradient() for table in self.routed]))
+        if gradients and not all(marked := [table.has_gradient() for table in self.routed]):
+            gradients.keep(np.array(marked))
 
     def _outputs(self, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
         if not isinstance(features, KeyedJaggedTensor):

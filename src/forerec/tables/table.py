@@ -1,7 +1,7 @@
 """One table of a collection."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
@@ -78,7 +78,8 @@ class Table(nn.Module):
 
     def mark_gradient(self) -> None:
         """Set `weight.grad` to an empty stand-in, so that any module's `zero_grad()` can be noticed."""
-        weight, mark = self.weight, self._mark
+        weight: Any = self._parameters["weight"]
+        mark = self._mark
         if mark is None or (mark.shape, mark.device, mark._version) != (
             weight.shape,
             weight.device,
@@ -91,8 +92,8 @@ class Table(nn.Module):
         weight.grad = mark
 
     def has_gradient(self) -> bool:
-        mark = self._mark
-        return mark is not None and self.weight.grad is mark and mark._version == self._mark_version
+        mark, weight = self._mark, cast(torch.Tensor, self._parameters["weight"])
+        return mark is not None and weight.grad is mark and mark._version == self._mark_version
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_mark": None}

@@ -1,5 +1,6 @@
 """CPU kernels, compiled by Numba for the host's vector width. No result depends on the thread count."""
 
+from forerec.kernels.cpu import dense
 from forerec.kernels.cpu.buffers import empty, zeros
 from forerec.kernels.cpu.group import group
 from forerec.kernels.cpu.initialise import initialise
@@ -8,13 +9,15 @@ from forerec.kernels.cpu.messages import split, unpack
 from forerec.kernels.cpu.moves import copy, move_rows
 from forerec.kernels.cpu.pool import dots, pool, spread
 from forerec.kernels.cpu.select import scan, select
-from forerec.kernels.cpu.update import squares, update
+from forerec.kernels.cpu.update import group_and_update, squares, update
 
 __all__ = [
     "copy",
+    "dense",
     "dots",
     "empty",
     "group",
+    "group_and_update",
     "initialise",
     "interact",
     "interact_backward",

@@ -40,8 +40,12 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.T
 def empty(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """A short-lived tensor, whose memory serves again once nothing refers to it."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _SMALL:
-        return torch.empty(shape, dtype=dtype, device=_CPU)
+    if size < _SMALL:  # NumPy takes half the time, but gives an empty array strides that torch cannot view.
+        return (
+            _as_tensor(np.empty(shape, _NUMPY[dtype]), dtype)
+            if size
+            else torch.empty(shape, dtype=dtype, device=_CPU)
+        )
     size = 1 << (size - 1).bit_length()  # The pages past the end are never touched.
     try:
         block = _idle[size].pop()
@@ -64,7 +68,7 @@ def _take_back(reference: Any, lent: Any = _lent, idle: Any = _idle, limit: int 
 
 def _as_tensor(array: Any, dtype: torch.dtype) -> torch.Tensor:
     tensor = torch.from_numpy(array)
-    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+    return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
 
 
 def _map(size: int) -> mmap.mmap:

@@ -11,43 +11,11 @@ import torch
 
 from forerec.kernels.cpu.buffers import empty
 from forerec.kernels.cpu.launch import I32, I64, kernel, threads_for
-from forerec.kernels.cpu.memory import address_of, claim, inline, int32s, int64s, stack
+from forerec.kernels.cpu.memory import address_of, claim, int64s
+from forerec.kernels.cpu.sort import LOW, bits_below, sort
 from forerec.kernels.jobs import Groups, Ints
 
-_LOW = 0xFFFFFFFF  # A sort key is 32 bits of the id above 32 bits of its position.
-_MAX_DIGIT = 11  # Bits a pass: 2,048 counters stay in the first-level cache.
 _RANGE = np.dtype([(name, "i8") for name in ("first", "last", "low", "high", "whole")])
-
-
-@inline
-def _sort(keys: Any, spare: Any, count: int, bits: int) -> Any:
-    """Sort by the lowest `bits` bits of the upper half; gives the sorted buffer, then the other."""
-    widest = _MAX_DIGIT if count >= 512 else 7
-    passes = (bits + widest - 1) // widest
-    digit = (bits + passes - 1) // passes
-    mask = (1 << digit) - 1
-    cursor, coming = int32s(stack(4 << _MAX_DIGIT)), int32s(stack(4 << _MAX_DIGIT))
-    for bucket in range(mask + 1):
-        coming[bucket] = 0
-    for j in range(count):
-        coming[(keys[j] >> 32) & mask] += 1
-    for done in range(passes):
-        running, shift = 0, 32 + done * digit
-        for bucket in range(mask + 1):
-            cursor[bucket] = running
-            running += coming[bucket]
-            coming[bucket] = 0
-        more = done + 1 < passes
-        for j in range(count):
-            key = keys[j]
-            bucket = (key >> shift) & mask
-            at = cursor[bucket]
-            cursor[bucket] = at + 1
-            spare[at] = key
-            if more:
-                coming[(key >> (shift + digit)) & mask] += 1
-        keys, spare = spare, keys
-    return keys, spare
 
 
 @kernel(_RANGE)
@@ -77,27 +45,25 @@ def _group(
             count += (ids[j] >= low) & (ids[j] < high)
             before += ids[j] < low
 
-    bits = 1
-    while (high - low - 1) >> bits > 0:
-        bits += 1
+    bits = bits_below(high - low)
     wide = bits > 32
     for word in range(1 + wide):
         if word:
             for j in range(count):
-                keys[j] = (ids[keys[j] & _LOW] - low) & ~_LOW | keys[j] & _LOW
-        keys, spare = _sort(keys, spare, count, min(bits - 32 * word, 32))
+                keys[j] = (ids[keys[j] & LOW] - low) & ~LOW | keys[j] & LOW
+        keys, spare = sort(keys, spare, count, min(bits - 32 * word, 32))
 
     unique = min(count, 1)
     if wide:
         for j in range(1, count):
-            unique += ids[keys[j] & _LOW] != ids[keys[j - 1] & _LOW]
+            unique += ids[keys[j] & LOW] != ids[keys[j - 1] & LOW]
     else:
         for j in range(1, count):
-            unique += (keys[j] ^ keys[j - 1]) & ~_LOW != 0
+            unique += (keys[j] ^ keys[j - 1]) & ~LOW != 0
     at, previous = claim(chain, task, unique) + unique, -1
     for j in range(count - 1, -1, -1):  # Backwards, so that a run's last write is its start: no branch.
-        position = keys[j] & _LOW
-        row = ids[position] if wide else (keys[j] >> 32 & _LOW) + low
+        position = keys[j] & LOW
+        row = ids[position] if wide else (keys[j] >> 32 & LOW) + low
         at -= row != previous
         previous = row
         rows[at], starts[at], place[position] = row, before + j, before + j

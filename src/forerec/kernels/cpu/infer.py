@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from forerec.kernels.cpu.buffers import empty
-from forerec.kernels.cpu.launch import I64, kernel
-from forerec.kernels.cpu.memory import address_of, int32s, int64s, prefetch_span
-from forerec.kernels.cpu.pool import pool
-from forerec.kernels.jobs import BAGS, Ints, Jobs
+from forerec.kernels.cpu.launch import I64, address_in, kernel, parts_for, threads_for
+from forerec.kernels.cpu.memory import address_of, int32s, int64s, summon_span
+from forerec.kernels.cpu.pool import pool_kernels
+from forerec.kernels.jobs import BAGS, Ints, Jobs, address
 
+_LAST_BAGS = slice(-BAGS.itemsize, 8 - BAGS.itemsize)  # The first field of the last job.
 _FIRST_ROWS = 24  # Of each lookup, asked for at once: pooling looks ahead only within a lookup.
 
 
@@ -37,7 +37,7 @@ def _aim(
         if flags < 0:
             return
         for j in range(first, min(last, first + _FIRST_ROWS)):
-            prefetch_span(job.source + values[j] * job.source_stride, min(job.source_stride, 256))
+            summon_span(job.source + values[j] * job.source_stride, min(job.source_stride, 256))
         job.bags, job.index, job.weights = stride, address_of(values), weights
         job.offsets = address_of(offsets) + 8 * first_bag
         job.mean *= job.offsets
@@ -52,18 +52,25 @@ class BatchPooler:
     """
 
     def __init__(self, jobs: Jobs, facts: Ints, keys: int, width: int) -> None:
-        self._jobs, self._keys, self._width = jobs.tobytes(), keys, width
+        self._jobs, self._count, self._kernels = jobs.tobytes(), len(jobs), pool_kernels(jobs)
+        self._keys, self._width = keys, width
         self._facts = torch.tensor(facts, dtype=torch.int64, device="cpu")
 
     def __call__(
         self, values: torch.Tensor, lengths: torch.Tensor, weights: torch.Tensor | None, stride: int
     ) -> torch.Tensor | None:
         """[stride, width], or None if a length or an id is out of range. The tensors are contiguous."""
-        jobs = np.frombuffer(bytearray(self._jobs), BAGS)  # NumPy would copy the records field by field.
-        pooled, offsets = empty((stride, self._width)), empty((self._keys * stride + 1,), torch.int64)
-        batch = self._keys, stride, lengths, lengths.dtype is torch.int64, values, values.numel(), weights
-        _aim(1, jobs, len(jobs), self._facts, *batch, pooled, offsets, threads=1)
-        if not jobs["bags"][-1]:
+        # Plain bytes and addresses, since at one sample each array or tensor costs as much as the pooling.
+        own, offsets = bytearray(self._jobs), bytearray(8 * (self._keys * stride + 1))
+        jobs, pooled = address_in(own), empty((stride, self._width))
+        lookups = jobs, self._count, self._facts.data_ptr()
+        bags = self._keys, stride, lengths.data_ptr(), int(lengths.dtype is torch.int64)
+        ids = values.data_ptr(), values.numel(), address(weights)
+        _aim(1, *lookups, *bags, *ids, pooled.data_ptr(), address_in(offsets))
+        if not any(own[_LAST_BAGS]):
             return None
-        pool(jobs)
+        threads = threads_for(4 * stride * self._count)
+        parts = parts_for(stride, threads)
+        for chosen in self._kernels:
+            chosen(self._count * parts, jobs, parts, threads=threads)
         return pooled

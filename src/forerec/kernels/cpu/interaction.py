@@ -8,7 +8,7 @@ from forerec.kernels.cpu.buffers import empty
 from forerec.kernels.cpu.launch import kernel, threads_for
 from forerec.kernels.cpu.memory import floats, inline, int64s, move, prefetch_span, stack
 from forerec.kernels.cpu.vector import ZERO, load, multiply_add, over_columns, splat, store, total
-from forerec.kernels.jobs import FP32
+from forerec.kernels.jobs import FP32, address
 
 _SAMPLES = 32  # In one task.
 
@@ -114,9 +114,20 @@ def interact(dense: torch.Tensor | None, sparse: torch.Tensor) -> torch.Tensor:
     """[samples, width + pairs] from contiguous float32 [samples, width] and [samples, features, width]."""
     samples, features, width = sparse.shape
     lead, count = (0, features) if dense is None else (width, features + 1)
-    out = empty((samples, lead + count * (count - 1) // 2))
+    columns = lead + count * (count - 1) // 2
+    out = empty((samples, columns))
     tasks, threads = -(-samples // _SAMPLES), threads_for(samples * features)
-    _interact(tasks, samples, features, width, dense, sparse, out, 4 * out.shape[1], threads=threads)
+    _interact(
+        tasks,
+        samples,
+        features,
+        width,
+        address(dense),
+        sparse.data_ptr(),
+        out.data_ptr(),
+        4 * columns,
+        threads=threads,
+    )
     return out
 
 

@@ -5,6 +5,7 @@ team calls with one shared frame: the threads claim tasks from a counter, in ord
 So one compiled copy serves serial and parallel calls, holds no GIL, and starts no second thread pool.
 """
 
+import ctypes
 import functools
 import hashlib
 import inspect
@@ -32,6 +33,7 @@ F32 = Annotated[Any, numba.types.CPointer(numba.float32)]
 U8 = Annotated[Any, numba.types.CPointer(numba.uint8)]
 
 _NEXT_TASK, _NEXT_WORKER, _TASKS, _ARGUMENTS = range(4)  # The frame's words.
+_addressof, _view = ctypes.addressof, (ctypes.c_char * 0).from_buffer
 _compiling = threading.Lock()
 
 
@@ -53,8 +55,8 @@ class Kernel:
         compiled = self._compiled or self._compile()
         words = [each if type(each) is int else _word(each) for each in arguments]
         frame = self._frame.pack(0, 0, tasks, *words)  # Nothing else sees these bytes, so they may change.
-        threads = threads or thread_count()
-        if threads == 1 or tasks == 1:
+        threads = 1 if tasks == 1 else threads or thread_count()
+        if threads == 1:
             compiled.ctypes(frame)
         elif team := openmp_team():
             team(compiled.address, frame, threads, 0)
@@ -88,6 +90,12 @@ def parts_for(largest: int, threads: int) -> int:
     return 1 if threads == 1 else max(1, min(largest // 256, 4 * threads))
 
 
+def fixed_width(jobs: Any) -> int:
+    """The jobs' one width, if it is common enough to get a kernel of its own, or else 0."""
+    widths = set(jobs["width"].tolist())
+    return widths.pop() if len(widths) == 1 and widths <= {16, 32, 64, 128} else 0
+
+
 body: Any = None  # Both are set anew in each kernel's own copy of these globals.
 arguments: Any = None
 
@@ -101,9 +109,14 @@ def _entry(frame: Any) -> None:
         task = fetch_add(words, _NEXT_TASK, 1)
 
 
+def address_in(buffer: Any) -> int:
+    """Of writable, contiguous bytes."""
+    return _addressof(_view(buffer))
+
+
 def _word(argument: Any) -> int | float:
-    if isinstance(argument, np.ndarray):
-        return argument.ctypes.data
+    if isinstance(argument, np.ndarray):  # `ctypes.data` is slow, and touches much code that is out of cache.
+        return address_in(argument) if argument.flags.carray else argument.ctypes.data
     return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument or 0
 
 
@@ -140,6 +153,6 @@ def _unpacker(kinds: list[Any]) -> Any:
 def _digest(kernel_file: str) -> str:
     """Of a kernel's own file, and of those that all kernels build on."""
     here = Path(__file__)
-    shared = here.with_name("memory.py"), here.with_name("vector.py"), here.parents[1] / "jobs.py"
-    sources = Path(kernel_file), here, *shared, here.parents[2] / "specs.py"
+    shared = (here.with_name(name) for name in ("memory.py", "sort.py", "vector.py"))
+    sources = Path(kernel_file), here, *shared, here.parents[1] / "jobs.py", here.parents[2] / "specs.py"
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]

@@ -51,21 +51,48 @@ def stack(typing: Any, size: Any) -> Any:
     return numba.int64(numba.int64), generate
 
 
-@intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
+def _prefetcher(locality: int) -> Any:
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
         pointer = builder.inttoptr(given[0], BYTE.as_pointer())
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(3), INT(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(locality), INT(1))
 
-    return numba.void(numba.int64), generate
+    return intrinsic(lambda typing, address: (numba.void(numba.int64), generate))
 
 
-@inline
-def prefetch_span(address: int, size: int) -> None:
-    line = address & -64
-    while line < address + size:
-        prefetch(line)
-        line += 64
+# `prefetch` fills the first-level cache, and `summon` only the second. That one can wait for more lines at
+# once: on a Zen 4 core, a random row of 256 bytes comes from memory in 17 ns instead of 33.
+prefetch, summon = _prefetcher(3), _prefetcher(2)
+
+
+def _over_span(request: Any) -> Any:
+    def span(address: int, size: int) -> None:
+        offset = 0
+        while offset + 256 <= size:  # LLVM would not unroll it.
+            request(address + offset)
+            request(address + offset + 64)
+            request(address + offset + 128)
+            request(address + offset + 192)
+            offset += 256
+        while offset < size:
+            request(address + offset)
+            offset += 64
+        if (address | size) & 63:
+            request(address + size - 1)
+
+    return inline(span)
+
+
+prefetch_span, summon_span = _over_span(prefetch), _over_span(summon)
+
+
+@intrinsic
+def hidden(typing: Any, value: Any) -> Any:
+    """The value, of which the compiler may assume nothing."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.asm(ir.FunctionType(LONG, [LONG]), "", "=r,0", given, side_effect=False)
+
+    return numba.int64(numba.int64), generate
 
 
 @intrinsic

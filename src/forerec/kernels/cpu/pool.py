@@ -6,13 +6,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from forerec.kernels.cpu.launch import F32, I64, Kernel, kernel, parts_for, threads_for
-from forerec.kernels.cpu.memory import address_of, floats, inline, int32s, int64s, prefetch, prefetch_span
-from forerec.kernels.cpu.vector import BITS, ONE, ZERO, load, multiply_add, over_columns, splat, store, total
+from forerec.kernels.cpu.launch import F32, I64, Kernel, fixed_width, kernel, parts_for, threads_for
+from forerec.kernels.cpu.memory import address_of, floats, inline, int32s, int64s, summon_span
+from forerec.kernels.cpu.vector import (
+    BITS,
+    ONE,
+    ZERO,
+    load,
+    multiply_add,
+    over_columns,
+    splat,
+    store,
+    stream,
+    total,
+)
 from forerec.kernels.jobs import BAGS, FP32, Jobs
 from forerec.specs import QUANTISED_HEADER
 
-_AHEAD = 16  # Rows between asking memory for one and using it.
+_BURST_BYTES = 16 << 10  # Of rows that are summoned together. One at a time among the sums is a third slower.
+_STREAMED_BYTES = 8 << 20  # An output this large would be pushed out of the caches before it is read.
+_TARGETS = 32  # That are summoned together.
 
 
 @inline
@@ -30,54 +43,57 @@ def _divisor(mean: int, bag: int) -> Any:
     return np.float32(max(int64s(mean)[bag + 1] - int64s(mean)[bag], 1)) if mean else ONE
 
 
-@functools.cache
-def _pool_kernel(form: int) -> Kernel:
-    bits = BITS[form]
-
-    def make(lanes: int) -> Any:
-        lines = max(1, lanes * bits // 512)
-        end_of_codes = (
-            QUANTISED_HEADER + lanes * bits // 8 - 1 if bits <= 8 else 0
-        )  # Such rows straddle lines.
-
-        def block(
-            column: int, low: int, high: int, end: int, source: int, stride: int, index: int, weights: int,
-            divisor: Any, target: int,
-        ) -> Any:  # fmt: skip
-            sums = splat(ZERO, lanes)
-            for j in range(low, high):
-                row = ahead = j
-                if index:
-                    row, ahead = int64s(index)[j], int64s(index)[min(j + _AHEAD, end - 1)]
-                for line in range(lines):
-                    prefetch(source + ahead * stride + column * bits // 8 + 64 * line)
-                if end_of_codes:
-                    prefetch(source + ahead * stride + column * bits // 8 + end_of_codes)
-                weight = splat(floats(weights)[j] if weights else ONE, lanes)
-                sums = multiply_add(weight, load(form, source + row * stride, column, lanes), sums)
-            if divisor != ONE:
-                sums = sums / splat(divisor, lanes)
+def _make_sum(form: int, lanes: int) -> Any:
+    def block(
+        column: int, low: int, high: int, source: int, stride: int, index: int, weights: int, divisor: Any,
+        target: int, streams: bool,
+    ) -> Any:  # fmt: skip
+        sums = splat(ZERO, lanes)
+        for j in range(low, high):
+            row = source + (int64s(index)[j] if index else j) * stride
+            weight = splat(floats(weights)[j] if weights else ONE, lanes)
+            sums = multiply_add(weight, load(form, row, column, lanes), sums)
+        if divisor != ONE:
+            sums = sums / splat(divisor, lanes)
+        if lanes >= 16 and streams:
+            stream(target, column, sums)
+        else:
             store(target, column, sums)
-            return ZERO
+        return ZERO
 
-        return block
+    return block
 
-    pool_bag = over_columns(make)
+
+@functools.cache
+def _pool_kernel(form: int, fixed: int) -> Kernel:
+    bits, pool_bag = BITS[form], over_columns(functools.partial(_make_sum, form))
+    header = QUANTISED_HEADER if bits <= 8 else 0
 
     def pool(task: int, worker: int, jobs: Any, parts: int) -> None:
         job = jobs[task // parts]
         first, last = _share(job.bags, task % parts, parts)
         if job.format != form or first == last:
             return
-        offsets, length, mean, width = job.offsets, job.length, job.mean, job.width
-        target, stride = job.target, job.target_stride
-        rows = (_start(offsets, length, last), job.source, job.source_stride, job.index, job.weights)
+        offsets, length, mean, width = job.offsets, job.length, job.mean, fixed or job.width
+        source, source_stride, index, weights = job.source, job.source_stride, job.index, job.weights
+        target, stride, size = job.target, job.target_stride, header + (width * bits + 7) // 8
+        streams = job.bags * stride >= _STREAMED_BYTES and (target | stride | 4 * width) & 63 == 0
+        high, end = _start(offsets, length, first), _start(offsets, length, last)
+        burst, asked = min(max(_BURST_BYTES // size, 4), 128), high if index else end
         for bag in range(first, last):
-            prefetch_span(target + (bag + 8) * stride, 4 * width)
-            span = (_start(offsets, length, bag), _start(offsets, length, bag + 1))
-            pool_bag(width, span + rows + (_divisor(mean, bag), target + bag * stride))
+            low, high = high, _start(offsets, length, bag + 1)
+            if asked < min(high + burst, end):
+                goal = min(high + 2 * burst, low + 16 * burst, end)  # A very long bag would flood the cache.
+                for j in range(max(asked, low), goal):
+                    summon_span(source + int64s(index)[j] * source_stride, size)
+                asked = goal
+            if not streams and bag % _TARGETS == 0:
+                for coming in range(bag + _TARGETS, min(bag + 2 * _TARGETS, last)):
+                    summon_span(target + coming * stride, 4 * width)
+            own = (_divisor(mean, bag), target + bag * stride, streams)
+            pool_bag(width, (low, high, source, source_stride, index, weights) + own)  # noqa: RUF005
 
-    return Kernel(pool, BAGS, f"_{form}")
+    return Kernel(pool, BAGS, f"_{form}_{fixed}")
 
 
 def _launch(chosen: Kernel, jobs: Jobs, *arguments: Any) -> None:
@@ -87,10 +103,15 @@ def _launch(chosen: Kernel, jobs: Jobs, *arguments: Any) -> None:
     chosen(len(jobs) * parts, jobs, parts, *arguments, threads=threads)
 
 
+def pool_kernels(jobs: Jobs) -> list[Kernel]:
+    """One for each format among the jobs. Its arguments are the jobs, and the tasks to cut each into."""
+    return [_pool_kernel(form, fixed_width(jobs)) for form in set(jobs["format"].tolist())]
+
+
 def pool(jobs: Jobs) -> None:
     """Write each bag's sum or mean to its target."""
-    for form in set(jobs["format"].tolist()):
-        _launch(_pool_kernel(form), jobs)
+    for chosen in pool_kernels(jobs):
+        _launch(chosen, jobs)
 
 
 @kernel(BAGS)

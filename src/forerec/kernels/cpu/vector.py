@@ -158,6 +158,19 @@ def store(typing: Any, row: Any, column: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def stream(typing: Any, row: Any, column: Any, vector: Any) -> Any:
+    """Store whole, aligned lines past the caches. The atomic operation that ends each task publishes them."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        stored = builder.store(given[2], _at(builder, given[0], given[1], FLOAT, vector.lanes), align=64)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
+        # Or LLVM merges it with a plain store in the other branch.
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+    return numba.void(numba.int64, numba.int64, vector), generate
+
+
+@intrinsic
 def store_rounded(typing: Any, row: Any, column: Any, vector: Any, key: Any, table_column: Any) -> Any:
     """Store as bfloat16, rounding up with a chance equal to the part that is cut off."""
     lanes = vector.lanes
@@ -214,3 +227,47 @@ def total(typing: Any, vector: Any) -> Any:
         return builder.extract_element(value, INT(0))
 
     return numba.float32(vector), generate
+
+
+def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+    count = builder.trunc(
+        builder.select(builder.icmp_signed("<", count, LONG(lanes)), count, LONG(lanes)), INT
+    )
+    return builder.icmp_signed(
+        "<", ir.VectorType(INT, lanes)(list(range(lanes))), _repeat(builder, count, lanes)
+    )
+
+
+@constant
+def load_some(typing: Any, address: Any, count: Any, lanes: Any) -> Any:
+    """The first `count` floats at this address, then zeros. Nothing beyond them is read."""
+    size = lanes.literal_value
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        kind, mask = ir.VectorType(FLOAT, size), _first_lanes(builder, given[1], size)
+        at = _at(builder, given[0], LONG(0), FLOAT, size)
+        return call(builder, f"llvm.masked.load.v{size}f32.p0", kind, at, INT(4), mask, kind(None))
+
+    return Vector(size)(numba.int64, numba.int64, lanes), generate
+
+
+@intrinsic
+def store_some(typing: Any, address: Any, count: Any, vector: Any) -> Any:
+    size = vector.lanes
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        at, mask = _at(builder, given[0], LONG(0), FLOAT, size), _first_lanes(builder, given[1], size)
+        call(builder, f"llvm.masked.store.v{size}f32.p0", ir.VoidType(), given[2], at, INT(4), mask)
+
+    return numba.void(numba.int64, numba.int64, vector), generate
+
+
+@intrinsic
+def gated(typing: Any, vector: Any, gate: Any) -> Any:
+    """Zero in the lanes whose gate is zero or less. As in torch's ReLU, a gate that is NaN is open."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        zeros = given[0].type(None)
+        return builder.select(builder.fcmp_ordered("<=", given[1], zeros), zeros, given[0])
+
+    return vector(vector, vector), generate

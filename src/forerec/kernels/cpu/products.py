@@ -1,0 +1,123 @@
+"""Matrix products of dense layers, with the bias and the ReLU applied while the sums are in registers.
+
+Each value is summed in the order of depth, so it depends on no other row, thread count or vector width.
+"""
+
+import functools
+import struct
+from typing import Any
+
+import numpy as np
+import torch
+
+from forerec.kernels.cpu.launch import Kernel, address_in
+from forerec.kernels.cpu.memory import floats, inline, prefetch
+from forerec.kernels.cpu.vector import ZERO, gated, load, load_some, multiply_add, splat, store, store_some
+from forerec.kernels.jobs import FP32
+
+# target [rows, columns] = left [rows, depth] @ right [depth, columns] + bias, all float32. `left` has any
+# strides, in bytes, and the others are contiguous. With a `gate` of the target's shape, the target is zero
+# wherever the gate is not positive: the target as its own gate is a ReLU.
+_FIELDS = "rows columns depth left row_stride depth_stride right bias gate target".split()  # noqa: SIM905
+_PRODUCT = np.dtype([(name, "i8") for name in _FIELDS])
+product = struct.Struct("q" * len(_FIELDS)).pack
+
+# Six rows of sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+LANES = {"AVX512": 64, "AVX2": 16}.get(torch.backends.cpu.get_cpu_capability())
+_DEPTH = 256  # Summed at a time, so that a tile's share of both matrices stays in the second-level cache.
+_ROWS, _TILE = 96, (66, 128)  # Of one task.
+_AHEAD = 8
+
+
+def _make_block(lanes: int, whole: bool) -> Any:
+    """Sums a range of rows of `lanes` columns, or unless `whole` of up to that many, over some depths."""
+    lines = lanes // 16
+
+    @inline
+    def get(address: int, count: int) -> Any:
+        return load(FP32, address, 0, lanes) if whole else load_some(address, count, lanes)
+
+    @inline
+    def finish(sums: Any, place: int, count: int, target: int, before: int, gate: int) -> None:
+        if before:
+            sums = sums + get(before, count)
+        if gate:
+            sums = gated(sums, sums if gate == target else get(gate + place, count))
+        if whole:
+            store(target + place, 0, sums)
+        else:
+            store_some(target + place, count, sums)
+
+    @inline
+    def block(job: Any, first: int, last: int, column: int, count: int, low: int, high: int) -> None:
+        down, along, stride, target = job.row_stride, job.depth_stride, 4 * job.columns, job.target
+        gate = job.gate if high == job.depth else 0
+        # What the sums are added to: the earlier depths' sums, or else the bias.
+        before, step = (target, stride) if low else (job.bias, 0)
+        before += 4 * column if before else 0
+        row = first
+        while row < last:
+            left, right = job.left + row * down + low * along, job.right + low * stride + 4 * column
+            place, earlier = row * stride + 4 * column, before + row * step
+            a = b = c = d = e = f = splat(ZERO, lanes)
+            if row + 6 > last:
+                for _ in range(low, high):
+                    a = multiply_add(splat(floats(left)[0], lanes), get(right, count), a)
+                    left, right = left + along, right + stride
+                finish(a, place, count, target, earlier, gate)
+                row += 1
+                continue
+            for _ in range(low, high):
+                for line in range(lines):
+                    prefetch(right + _AHEAD * stride + 64 * line)
+                values = get(right, count)
+                a = multiply_add(splat(floats(left)[0], lanes), values, a)
+                b = multiply_add(splat(floats(left + down)[0], lanes), values, b)
+                c = multiply_add(splat(floats(left + 2 * down)[0], lanes), values, c)
+                d = multiply_add(splat(floats(left + 3 * down)[0], lanes), values, d)
+                e = multiply_add(splat(floats(left + 4 * down)[0], lanes), values, e)
+                f = multiply_add(splat(floats(left + 5 * down)[0], lanes), values, f)
+                left, right = left + along, right + stride
+            finish(a, place, count, target, earlier, gate)
+            finish(b, place + stride, count, target, earlier + step, gate)
+            finish(c, place + 2 * stride, count, target, earlier + 2 * step, gate)
+            finish(d, place + 3 * stride, count, target, earlier + 3 * step, gate)
+            finish(e, place + 4 * stride, count, target, earlier + 4 * step, gate)
+            finish(f, place + 5 * stride, count, target, earlier + 5 * step, gate)
+            row += 6
+
+    return block
+
+
+@functools.cache
+def _kernel(lanes: int) -> Kernel:
+    wide, narrow = _make_block(lanes, True), _make_block(16, False)
+
+    def multiply(task: int, worker: int, jobs: Any, count: int, height: int, width: int, across: int) -> None:
+        first, start = task // across * height, task % across * width
+        for number in range(count):
+            job = jobs[number]
+            last, end = min(first + height, job.rows), min(start + width, job.columns)
+            for low in range(0, job.depth, _DEPTH):
+                high, column = min(low + _DEPTH, job.depth), start
+                while column + lanes <= end:
+                    wide(job, first, last, column, lanes, low, high)
+                    column += lanes
+                while column < end:
+                    narrow(job, first, last, column, end - column, low, high)
+                    column += 16
+
+    return Kernel(multiply, _PRODUCT, f"_{lanes}")
+
+
+def multiply_in_turn(products: list[bytes], rows: int) -> None:
+    """Products of the same rows, each of which may read the targets of those before it."""
+    jobs = bytearray().join(products)
+    _kernel(LANES)(-(-rows // _ROWS), address_in(jobs), len(products), _ROWS, 1 << 40, 1)
+
+
+def multiply_apart(products: list[bytes], rows: int, columns: int) -> None:
+    """Independent products, of at most these many rows and columns."""
+    jobs, (height, width) = bytearray().join(products), _TILE
+    across = -(-columns // width)
+    _kernel(LANES)(-(-rows // height) * across, address_in(jobs), len(products), height, width, across)

@@ -1,0 +1,125 @@
+"""Runs stock dense layers. On an x86 CPU, consecutive `Linear` and `ReLU` modules become one kernel call."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from forerec.kernels import kernels_for
+
+_LEAST_WORK = 1 << 25  # Multiplications. Below it, a call through Python costs more than the kernel saves.
+
+_TENSORS = (Tensor, nn.Parameter)
+Layer = tuple[nn.Linear, bool]  # With whether a ReLU follows.
+
+
+def through(values: Tensor, modules: Iterable[nn.Module]) -> Tensor:
+    """What the modules give, one after the other. One that has a hook or a subclass is simply called."""
+    for step in _steps(modules):
+        if not isinstance(step, list):
+            values = step(values)
+        elif _work(step, values) >= _LEAST_WORK and _suit(step) and _fits(values, step[0][0].weight.shape[1]):
+            tensors = (tensor for linear, _ in step for tensor in (linear.weight, linear.bias))
+            values = _Fused.apply(values.contiguous(), [relu for _, relu in step], *tensors)
+        else:
+            values = _plainly(step, values)
+    return values
+
+
+def frozen(modules: Iterable[nn.Module]) -> list[Callable[[Tensor], Tensor]]:
+    """Steps that do as `through` for inference, at any batch size, if the modules never change again."""
+    return [_frozen(step) if isinstance(step, list) else step for step in _steps(modules)]
+
+
+def _frozen(layers: list[Layer]) -> Callable[[Tensor], Tensor]:
+    if not _suit(layers):
+        return functools.partial(_plainly, layers)
+    weights, biases = [each.weight for each, _ in layers], [each.bias for each, _ in layers]
+    for weight in weights:
+        weight.data = weight.t().contiguous().t()
+    stack = kernels_for(weights[0].device).dense.Stack(weights, biases, [relu for _, relu in layers])
+    width = weights[0].shape[1]
+    return lambda values: (
+        stack.result(values.contiguous()) if _fits(values, width) else _plainly(layers, values)
+    )
+
+
+def _plainly(layers: list[Layer], values: Tensor) -> Tensor:
+    for linear, relu in layers:
+        values = linear(values).relu_() if relu else linear(values)
+    return values
+
+
+def _steps(modules: Iterable[nn.Module]) -> list[nn.Module | list[Layer]]:
+    steps: list[Any] = []
+    for module in _opened(modules):
+        run = steps[-1] if steps and isinstance(steps[-1], list) else None
+        if _is_plain(module, nn.Linear) and module.bias is not None:
+            if run is None:
+                steps.append(run := [])
+            run.append((module, False))
+        elif run and _is_plain(module, nn.ReLU):
+            run[-1] = run[-1][0], True
+        else:
+            steps.append(module)
+    return steps
+
+
+def _opened(modules: Any) -> Iterator[nn.Module]:
+    for module in modules:
+        yield from _opened(module) if _is_plain(module, nn.Sequential) else (module,)
+
+
+def _is_plain(module: nn.Module, kind: type) -> bool:
+    return type(module) is kind and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or nn.modules.module._has_any_global_hook()
+        or "forward" in vars(module)
+    )
+
+
+def _work(layers: list[Layer], values: Tensor) -> int:
+    return values.shape[0] * sum(each.in_features * each.out_features for each, _ in layers)
+
+
+def _suit(layers: list[Layer]) -> bool:
+    """With `_fits`: whether the kernel computes just what torch would. Wrong shapes are left to torch."""
+    width = layers[0][0].weight.shape[-1]
+    for linear, _ in layers:
+        weight, bias = linear.weight, linear.bias
+        if not (_is_floats(weight, 2) and _is_floats(bias, 1) and weight.shape == (len(bias), width)):
+            return False
+        width = len(bias)
+    return kernels_for(weight.device).dense.LANES is not None
+
+
+def _fits(values: Tensor, width: int) -> bool:
+    return _is_floats(values, 2) and values.shape[1] == width and not torch.is_autocast_enabled("cpu")
+
+
+def _is_floats(tensor: Tensor, dimensions: int) -> bool:
+    plain = type(tensor) in _TENSORS and tensor.is_cpu and tensor.layout is torch.strided
+    return plain and tensor.dtype is torch.float32 and tensor.dim() == dimensions and tensor.numel() > 0
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, relus: list[bool], *tensors: Tensor) -> Tensor:
+        outputs = kernels_for(values.device).dense.Stack(tensors[::2], tensors[1::2], relus).outputs(values)
+        ctx.relus = relus
+        ctx.save_for_backward(values, *outputs[:-1], outputs[-1] if relus[-1] else None, *tensors[::2])
+        return outputs[-1]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        saved, count = ctx.saved_tensors, len(ctx.relus)
+        to_values, *rest = kernels_for(gradient.device).dense.backward(
+            saved[:-count], saved[-count:], ctx.relus, gradient, ctx.needs_input_grad[0]
+        )
+        return to_values, None, *rest

@@ -1,0 +1,74 @@
+"""The CPU's quick ways for large, ordinary batches give the bits of the general way."""
+
+import math
+
+import pytest
+import torch
+
+import forerec as fr
+from forerec.kernels import cpu
+from tests.support.tables import OPTIMIZERS, one_table, random_features, threads
+
+ROWS = [1, 7, 300, 5000, 70_000, 40, 900, 2**12, 2**12 + 1, 64]
+
+
+def trained(rule, width, data_type, count, grouped_first):
+    torch.manual_seed(0)
+    configs = [
+        fr.EmbeddingBagConfig(
+            rows,
+            width,
+            f"t{n}",
+            data_type,
+            [f"f{n}", f"g{n}"][: 1 + (n == 2)],
+            padding_idx=0 if n == 1 else None,
+            pooling=fr.PoolingType.MEAN if n % 3 == 2 else fr.PoolingType.SUM,
+        )
+        for n, rows in enumerate(ROWS)
+    ]
+    model = fr.EmbeddingBagCollection(configs)
+    limits = {name: config.num_embeddings for config in configs for name in config.feature_names}
+    optimizer = OPTIMIZERS[rule](model, lr=0.1)
+    with threads(count):
+        for seed, (samples, longest) in enumerate([(400, 5), (0, 3), (3, 0), (1, 1), (700, 2)]):
+            output = model(random_features(seed, limits, samples, longest)).values()
+            output.backward(output.detach() - 1)
+            if grouped_first:
+                fr.clip_grad_norm_(model, math.inf)
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.state_dict(), optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "width", "data_type"),
+    [*((rule, 21, fr.DataType.FP32) for rule in OPTIMIZERS), ("rowwise_adagrad", 64, fr.DataType.BF16)],
+)
+def test_grouping_within_the_update_changes_no_bit(rule, width, data_type, monkeypatch):
+    done, real = [], cpu.group_and_update
+    monkeypatch.setattr(cpu, "group_and_update", lambda *given: done.append(real(*given)) or done[-1])
+    expected = trained(rule, width, data_type, 1, grouped_first=True)
+    assert not done
+    for count in (1, 2, 8):  # On eight threads, whole tables are too large a share.
+        torch.testing.assert_close(trained(rule, width, data_type, count, False), expected, rtol=0, atol=0)
+        assert done[-1] == (count < 8)
+
+
+@pytest.mark.parametrize("width", [16, 128])
+def test_a_kernel_for_one_width_gives_the_bits_of_the_kernel_for_all(width, monkeypatch):
+    expected = trained("rowwise_adagrad", width, fr.DataType.FP32, 2, False)
+    for module in ("pool", "update"):
+        monkeypatch.setitem(getattr(cpu, module).__globals__, "fixed_width", lambda jobs: 0)
+    torch.testing.assert_close(
+        trained("rowwise_adagrad", width, fr.DataType.FP32, 2, False), expected, rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("width", "samples", "longest"), [(64, 40_000, 2), (80, 30_000, 1), (70, 32_000, 1), (64, 5, 4000)]
+)
+def test_outputs_larger_than_the_caches_and_very_long_bags_equal_torchs(width, samples, longest):
+    model, batch = one_table(500, width), random_features(0, {"x": 500}, samples, longest)
+    weight = model.embedding_bags["t"].weight
+    expected = torch.nn.functional.embedding_bag(batch.values(), weight, batch.offsets()[:-1], mode="sum")
+    torch.testing.assert_close(model(batch).values(), expected, rtol=1e-4, atol=1e-4)
