@@ -147,7 +147,11 @@ def test_a_stored_run_keeps_its_scores_and_a_newer_one_is_refused(forerec):
     np.testing.assert_allclose(read_scores("scores.csv"), read_scores("sample/scores.csv"), atol=1e-5)
 
     config = json.loads(Path("sample/run/config.json").read_text())
-    for change, message in (({"version": 2}, "upgrade"), ({"description": []}, "damaged")):
+    for change, message in (
+        ({"version": 2}, "upgrade"),
+        ({"description": []}, "damaged"),
+        ({"sha256": None}, "damaged"),
+    ):
         Path("sample/run/config.json").write_text(json.dumps(config | change))
         assert message in forerec("evaluate sample/run sample/log.csv", code=2)
 
@@ -162,6 +166,18 @@ assert "torch._dynamo" not in sys.modules
 """
     paths = [SAMPLE / "run", SAMPLE / "log.csv", tmp_path / "scores.csv"]
     subprocess.run([sys.executable, "-c", script, *paths], check=True)
+
+
+def test_a_stored_unfinished_run_resumes_to_the_stored_scores(forerec):
+    shutil.copytree(SAMPLE, "sample")
+    resume = "train sample/log.csv --config sample/settings.toml --out sample/unfinished --resume"
+    forerec(resume)
+    forerec("predict sample/unfinished sample/log.csv --out scores.csv")
+
+    np.testing.assert_allclose(read_scores("scores.csv"), read_scores("sample/scores.csv"), atol=1e-5)
+    saved = json.loads((SAMPLE / "unfinished/work/checkpoint/checkpoint.json").read_text())
+    history = json.loads(Path("sample/unfinished/metrics.json").read_text())["history"]
+    assert history[0] == saved["content"]["extra"]["history"][0]  # With its seconds: it did not start over.
 
 
 def test_doctor_describes_this_machine(forerec):

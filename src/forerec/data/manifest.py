@@ -22,8 +22,8 @@ def digest(content: dict[str, Any], data: bytes = b"") -> str:
 
 
 def check_digest(content: dict[str, Any]) -> None:
-    """Take out the record's `sha256`, if it has one, and compare it with the rest."""
-    if "sha256" in content and content.pop("sha256") != digest(content):
+    """Take out the record's `sha256`, and compare it with the rest."""
+    if content.pop("sha256", None) != digest(content):
         raise ValueError("it fails its checksum")
 
 
