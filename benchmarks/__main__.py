@@ -27,6 +27,7 @@ from benchmarks.sides import BenchmarkError
 BENCHMARKS = {
     "tables": (tables.tables, tables.CASES),
     "shapes": (tables.shapes, tables.SHAPES),
+    "growth": (tables.growth, tables.GROWTH),
     "dlrm": (dlrm.dlrm, dlrm.CASES),
     "ranks": (dlrm.ranks, dlrm.RANK_CASES),
     "file": (from_file.from_file, from_file.CASES),
@@ -52,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("names", nargs="*", help="benchmarks to run (default: all)")
     parser.add_argument("--case", action="append", help="a case or a pattern such as '20-*'; repeatable")
-    parser.add_argument("--threads", action="append", type=int, help="for tables and shapes (default: 1, 2)")
+    parser.add_argument("--threads", action="append", type=int, help="for tables alone (default: 1, 2)")
     parser.add_argument("--quick", action="store_true", help="3 rounds instead of 7, at full size")
     parser.add_argument("--tiny", action="store_true", help="tiny sizes: checks results, times mean nothing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")

@@ -1,7 +1,9 @@
 """The planner: its speed at scale, its distance from the optimum, and its estimates against measurement."""
 
 import time
+import tomllib
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -12,8 +14,10 @@ from benchmarks.results import Result
 from benchmarks.sides import Side
 from benchmarks.workloads import Workload
 from forerec.planner import Topology, plan_tables
+from forerec.planner.described import Described
 
 ALLOWED_SECONDS = 5
+CRITEO = Path(__file__).parents[1] / "examples" / "criteo_terabyte.toml"
 
 
 def _scale(name: str, options: Options, device_memory: str) -> Result:
@@ -36,6 +40,26 @@ def _optimum(name: str, options: Options, cases: int) -> Result:
     gaps = np.array([gap(seed) for seed in range(3 if options.tiny else cases)])
     figures = {"cases": len(gaps), "mean gap %": 100 * gaps.mean(), "worst gap %": 100 * gaps.max()}
     return Result(f"{name}: the best step time over the planner's", 1 / (1 + gaps), "%", figures=figures)
+
+
+def _criteo(name: str, options: Options, ranks: int) -> Result:
+    """Estimates only: nothing runs."""
+    model = Described.from_settings(tomllib.loads(CRITEO.read_text()))
+    topology = Topology(**model.topology | {"world_size": ranks})
+    plan = plan_tables(
+        model.specs,
+        topology,
+        optimizer=model.optimizer,
+        batch_size=model.batch_size,
+        statistics=model.statistics,
+    )
+    figures = {
+        "step ms": 1000 * plan.step_seconds,
+        "most GB on a GPU": max(rank.device_bytes for rank in plan.estimates) / 1e9,
+        "most MB sent": max(rank.sent_bytes for rank in plan.estimates) / 1e6,
+    }
+    balance = np.mean([rank.seconds for rank in plan.estimates]) / plan.step_seconds
+    return Result(f"{name}: estimated mean rank over the slowest", np.array([balance]), "%", figures=figures)
 
 
 def _order(name: str, options: Options, workload: Workload) -> Result:
@@ -75,6 +99,7 @@ CASES = {
     "scale": (_scale, "80GB"),
     "scale-cached": (_scale, "4GB"),
     "optimum": (_optimum, 90),
+    **{f"criteo-{ranks}": (_criteo, ranks) for ranks in (8, 64, 512)},
     **{f"order-{bag}": (_order, Workload(bag=bag, tables=8, features=8, rows=100_000)) for bag in (1, 20)},
 }
 

@@ -26,6 +26,14 @@ SHAPES = {
     }.items()
     for case in ("1-zipf", "20-uniform")
 }
+_SMALL = Workload(bag=2, rows=20_000, batch=1024)
+GROWTH = {
+    "base": _SMALL,
+    "10x-rows": replace(_SMALL, rows=200_000),
+    "10x-tables": replace(_SMALL, tables=260, features=260),
+    "10x-batch": replace(_SMALL, batch=10_240),
+    "10x-bag": replace(_SMALL, bag=20),
+}
 TARGETS = {1: (2, 3), 2: (3, 5)}  # By threads.
 MEMORY_CASE = "20-uniform"
 
@@ -48,6 +56,11 @@ def tables(options: Options) -> Iterator[Result]:
 def shapes(options: Options) -> Iterator[Result]:
     """The same at widths 16 and 128, in one large table, and at batch 256."""
     return (result for _, result in _compare(SHAPES, options))
+
+
+def growth(options: Options) -> Iterator[Result]:
+    """26 tables of 20,000 rows at batch 1,024 with 2 Zipf ids a bag, then ten times each of those numbers."""
+    return (result for _, result in _compare(GROWTH, options))
 
 
 def _compare(cases: Mapping[str, Workload], options: Options) -> Iterator[tuple[int, Result]]:
