@@ -1,12 +1,11 @@
 """The manual's examples run, and its links lead somewhere."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support.torchrun import torchrun
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,18 +26,15 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
 
 def test_the_example_for_ranks_runs_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(program("docs/ranks.md"))
-    launcher = [
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    ]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, "-m", *launcher, "--local-addr=127.0.0.1", "train.py"]
-    subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=200)
+    torchrun("train.py", cwd=tmp_path)
 
 
-def test_links_between_pages_lead_to_files():
+def test_links_between_pages_lead_to_files_and_headings():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            file = page.parent / target if target else page
+            assert file.exists(), f"{page.name} links to {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+                assert anchor in anchors, f"{page.name} links to {target}#{anchor}"

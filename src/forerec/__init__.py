@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from forerec import optim
 from forerec.checkpoint import full_state_dict, load, load_full_state_dict, save
 from forerec.errors import CollectiveError, ForerecError, InputError, PlanError, StorageError, UsageError
-from forerec.optim import clip_grad_norm_
+from forerec.metrics import BinaryMetrics
+from forerec.optim.gradients import clip_grad_norm_
 from forerec.pipeline import Schedule, Stage, prefetch
 from forerec.planner import Access, Constraint, Plan, Topology
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -22,15 +23,15 @@ from forerec.tables import (
     shard,
     unwrap,
 )
+from forerec.version import VERSION as __version__  # noqa: F401
 
 if TYPE_CHECKING:
     from forerec import models
     from forerec.inference import Predictor, export
 
-__version__ = "0.1.0"
-
 __all__ = [
     "Access",
+    "BinaryMetrics",
     "CollectiveError",
     "Constraint",
     "DataType",

@@ -112,3 +112,21 @@ def test_bad_arguments_are_refused_with_their_cause(attempt, message):
 def test_an_unknown_key_is_named_beside_the_known_ones():
     with pytest.raises(KeyError, match=r"'c'.*\['a', 'b'\]"):
         features()["c"]
+
+
+def test_a_dict_of_single_ids_equal_bags_and_jagged_bags_makes_one_batch():
+    ragged = JaggedTensor(torch.tensor([7, 8, 9]), lengths=torch.tensor([0, 3], dtype=torch.int32))
+    given = {"one": torch.tensor([1, 2]), "pairs": torch.tensor([[3, 5], [4, 6]]).T, "ragged": ragged}
+    batch = KeyedJaggedTensor.from_dict(given | {"none": torch.zeros(2, 0, dtype=torch.int64)})
+    assert {key: [bag.tolist() for bag in batch[key].to_dense()] for key in batch.keys()} == {  # noqa: SIM118
+        "one": [[1], [2]],
+        "pairs": [[3, 4], [5, 6]],
+        "ragged": [[], [7, 8, 9]],
+        "none": [[], []],
+    }
+
+
+@pytest.mark.parametrize("ids", [[1, 2], torch.ones(2), torch.tensor(1), torch.ones(2, 1, 1).long()])
+def test_a_dict_names_the_feature_that_is_not_ids(ids):
+    with pytest.raises(InputError, match="feature 'b' must be a JaggedTensor, or integers"):
+        KeyedJaggedTensor.from_dict({"a": torch.tensor([1, 2]), "b": ids})

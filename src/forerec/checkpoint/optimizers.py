@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from forerec.checkpoint.manifest import Record
 from forerec.errors import InputError
-from forerec.optim import TableOptimizer
+from forerec.optim.base import TableOptimizer
 from forerec.tables import unwrap
 
 PREFIX = "optimizer/"  # Of the names of optimizers' tensors.

@@ -7,8 +7,9 @@ from typing import Any
 
 from forerec.cli import options
 from forerec.cli.output import show
+from forerec.version import VERSION
 
-PACKAGES = ("forerec", "torch", "numba", "numpy", "pyarrow", "safetensors")
+PACKAGES = ("torch", "numba", "numpy", "pyarrow", "safetensors")
 _VECTOR_BITS = {"avx512f": 512, "avx": 256, "sse2": 128, "neon": 128}
 
 
@@ -44,6 +45,7 @@ def doctor(as_json: options.Json = False) -> None:
         missing.append("the server: pip install 'forerec[serve]'")
     facts: dict[str, Any] = {
         "python": platform.python_version(),
+        "forerec": VERSION,
         **{name: importlib.metadata.version(name) for name in PACKAGES},
         "cpu": binding.get_host_cpu_name(),
         "vector_bits": next((bits for name, bits in _VECTOR_BITS.items() if features.get(name)), None),

@@ -5,10 +5,11 @@ from typing import TypedDict
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from forerec.errors import InputError
 from forerec.metrics.scale import BINS, logit_at, place_of
+from forerec.tables import communicator_of
 
 _LOSS, _PREDICTED, _NOT_FINITE = range(3)
 _TOTALS = 3
@@ -78,6 +79,13 @@ class BinaryMetrics:
         metrics = cls()
         metrics._state[:] = state.numpy(force=True)
         return metrics
+
+    def merged(self, model: nn.Module) -> "BinaryMetrics":
+        """The metrics of the rows of all of the model's ranks, which must all call this."""
+        comm, state = communicator_of(model), self.state()
+        return self.from_state(
+            state if comm is None else comm.channel("step").all_reduce("metrics", state).result()
+        )
 
     def _used_bins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The bins that hold rows, lowest first, with their counts and summed fractions by label."""

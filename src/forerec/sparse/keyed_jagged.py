@@ -76,6 +76,11 @@ class KeyedJaggedTensor(Bags, Keys):
         return _join(list(jt_dict), list(jt_dict.values()), max(strides.values()))
 
     @staticmethod
+    def from_dict(features: Mapping[str, Tensor | JaggedTensor]) -> "KeyedJaggedTensor":
+        """Each feature is a `JaggedTensor`, ids [samples] in bags of one, or ids [samples, ids in a bag]."""
+        return KeyedJaggedTensor.from_jt_dict({key: _as_jagged(key, ids) for key, ids in features.items()})
+
+    @staticmethod
     def concat(kjt_list: Sequence["KeyedJaggedTensor"]) -> "KeyedJaggedTensor":
         """The keys of several tensors, which describe the same samples."""
         strides = [kjt.stride() for kjt in kjt_list]
@@ -225,6 +230,18 @@ class KeyedJaggedTensor(Bags, Keys):
 
     def __repr__(self) -> str:
         return f"KeyedJaggedTensor(keys={self._keys}, {self._describe()})"
+
+
+def _as_jagged(key: str, ids: Tensor | JaggedTensor) -> JaggedTensor:
+    if isinstance(ids, JaggedTensor):
+        return ids
+    if not isinstance(ids, Tensor) or ids.dim() not in (1, 2) or ids.is_floating_point():
+        given = f"{ids.dtype} {list(ids.shape)}" if isinstance(ids, Tensor) else type(ids).__name__
+        raise InputError(
+            f"feature {key!r} must be a JaggedTensor, or integers [samples] or [samples, ids], not {given}"
+        )
+    length = ids.shape[1] if ids.dim() == 2 else 1
+    return JaggedTensor(ids.flatten(), lengths=torch.full(ids.shape[:1], length, device=ids.device))
 
 
 def _join(keys: list[str], parts: Sequence[Bags], stride: int) -> KeyedJaggedTensor:

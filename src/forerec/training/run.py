@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from forerec.training.report import write_report
 from forerec.training.settings import Settings
 from forerec.training.stopping import handling_signals
 from forerec.training.trainer import Trainer, describe
+from forerec.version import VERSION
 
 
 def train(
@@ -101,7 +101,7 @@ def _create(
     }
     build_model(description)  # So that a model that does not suit the log leaves no run behind.
     config = {
-        "forerec": importlib.metadata.version("forerec"),
+        "forerec": VERSION,
         "files": {"train": [str(path) for path in paths], "valid": [str(path) for path in valid]},
         "fingerprint": prepared.fingerprint,
         "rows": rows,

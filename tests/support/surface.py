@@ -1,0 +1,60 @@
+"""Lists what forerec offers: `python -m tests.support.surface > tests/samples/surface.txt` pins it anew."""
+
+import enum
+import inspect
+
+import typer
+
+import forerec
+from forerec.cli.app import app
+
+# Members that forerec's own packages call on public classes. They are not offered to users.
+INTERNAL = {
+    *("attach", "changing", "data_path", "drop_cleared_gradients", "install", "meta_twin", "routed_weights"),
+    *("covered", "coverage", "rank_rows", "table_rows", "slow_links"),
+    *("settings_dict", "load_settings_dict", "rule", "common_width", "deep", "layers", "freeze", "through"),
+}
+
+
+def public_objects():
+    for module in (forerec, forerec.optim, forerec.models):
+        for name in module.__all__:
+            if not inspect.ismodule(value := getattr(module, name)):
+                yield f"{module.__name__}.{name}", value
+
+
+def signature(function):
+    whole = inspect.signature(function)
+    kept = [each.replace(annotation=each.empty) for each in whole.parameters.values() if each.name != "self"]
+    return str(whole.replace(parameters=kept, return_annotation=whole.empty))
+
+
+def members(kind):
+    """Those that forerec's own classes define."""
+    own = [base for base in kind.__mro__ if base.__module__.startswith("forerec")]
+    return sorted({name for base in own for name in vars(base) if not name.startswith("_")} - INTERNAL)
+
+
+def library():
+    for name, value in public_objects():
+        if not inspect.isclass(value):
+            yield name + signature(value)
+        elif issubclass(value, enum.Enum):
+            yield from (f"{name}.{member}" for member in value.__members__)
+        elif issubclass(value, Exception):
+            yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-3])
+        else:
+            yield name + ("" if value is forerec.Predictor else signature(value))  # It comes from `load`.
+            for member in members(value):
+                found = getattr(value, member)
+                yield f"{name}.{member}" + (signature(found) if inspect.isroutine(found) else "")
+
+
+def commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        for parameter in command.params:
+            yield f"forerec {name} {'/'.join(parameter.opts)}"
+
+
+if __name__ == "__main__":
+    print(*library(), *commands(), sep="\n")

@@ -1,0 +1,16 @@
+import os
+import subprocess
+import sys
+
+
+def torchrun(program, *arguments, cwd=None):
+    """What two ranks of a program print, on loopback."""
+    launcher = [
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [sys.executable, "-m", "torch.distributed.run", *launcher, program, *arguments]
+    return subprocess.check_output(command, cwd=cwd, env=environment, text=True, timeout=200)
