@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from forerec.kernels import kernels_for
 
-_LEAST_WORK = 1 << 25  # Multiplications. Below it, a call through Python costs more than the kernel saves.
+_LEAST_WORK = 1 << 24  # Multiplications. Below it, a call through Python costs more than the kernel saves.
 
 _TENSORS = (Tensor, nn.Parameter)
 Layer = tuple[nn.Linear, bool]  # With whether a ReLU follows.
