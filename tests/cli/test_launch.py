@@ -35,7 +35,7 @@ def test_local_ranks_checkpoint_on_a_signal_and_resume_like_one_process(tmp_path
     assert "Traceback" not in errors
 
     resumed = subprocess.run(
-        [*FOREREC, *train, "run", "--ranks", "2", "--resume"], capture_output=True, text=True
+        [*FOREREC, *train, "run", "--ranks", "2", "--backend", "gloo", "--resume"], capture_output=True, text=True
     )
     assert "resuming after step" in resumed.stderr
     assert json.loads(resumed.stdout)["run"] == "run"

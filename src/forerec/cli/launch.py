@@ -107,6 +107,7 @@ def _start_ranks(arguments: list[str], ranks: int) -> None:
             "WORLD_SIZE": str(ranks),
             "LOCAL_WORLD_SIZE": str(ranks),
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "UCX_NET_DEVICES": "lo",
             "OMP_NUM_THREADS": str(max(torch.get_num_threads() // ranks, 1)),
         }
         processes = None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from forerec.comm import backends, default_backend
+from forerec.comm import default_backend
 from forerec.comm.ucc import NAME, context, library, requests, status
 from forerec.errors import InputError
 
@@ -27,7 +27,6 @@ def test_the_setting_comes_before_the_conda_environment_and_that_before_the_load
 def test_without_the_library_the_status_says_how_to_get_it_and_gloo_is_the_default(monkeypatch, given):
     monkeypatch.setenv(library.SETTING, given)
     monkeypatch.setattr(library, "load", lambda: library.Library(library.locate()))
-    monkeypatch.setattr(backends, "UCC_ON_ONE_HOST", True)
     available, text = status()
     assert not available and given in text and "conda-forge ucc=1.8" in text
     assert default_backend("cpu", single_host=True) == "gloo"
@@ -41,8 +40,7 @@ def test_another_library_or_version_is_refused(ucc, monkeypatch):
         library.Library(library.locate())
 
 
-def test_ucc_is_the_default_only_for_cpu_ranks_of_one_host(ucc, monkeypatch):
-    monkeypatch.setattr(backends, "UCC_ON_ONE_HOST", True)
+def test_ucc_is_the_default_only_for_cpu_ranks_of_one_host(ucc):
     jobs = [("cpu", True), ("cpu", False), ("cuda", True)]
     assert [default_backend(*job) for job in jobs] == [NAME, "gloo", "nccl"]
 
