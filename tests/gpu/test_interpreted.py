@@ -8,9 +8,10 @@ import torch
 import forerec as fr
 from forerec.kernels import _backends
 from tests.gpu.support import placed
+from tests.support.peer import import_triton
 from tests.support.tables import OPTIMIZERS, loss_of, random_features
 
-pytest.importorskip("triton")
+import_triton()
 LIMITS = {"x": 9, "y": 6}
 
 

@@ -7,6 +7,7 @@ import torch
 from forerec.kernels import kernels_for
 from forerec.kernels.jobs import FORMATS, UPDATE, address, bag_jobs, jobs_of, starts_of
 from forerec.storage.formats import pack, unpack
+from tests.support.peer import import_triton
 
 BACK_ENDS = ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
 LR, EPS, BETAS, FACTOR, NOISE = 0.1, 1e-3, (0.9, 0.99), 0.5, -(2**62) - 12345
@@ -20,7 +21,7 @@ class Bench:
             pytest.skip("needs a CUDA device")
         self.device = torch.device("cuda" if name == "cuda" else "cpu")
         if name == "interpreter":
-            pytest.importorskip("triton")
+            import_triton()
             from forerec.kernels.cuda import Backend
 
             self.kernels = Backend("cpu")

@@ -10,8 +10,9 @@ import torch
 from forerec.kernels.jobs import COPY, INITIALISE, MOVE, SELECT, SPLIT, UNPACK, Bags, bag_jobs, jobs_of
 from forerec.specs import DataType
 from tests.kernels.contract import Bench, Step, pool_case
+from tests.support.peer import import_triton
 
-triton = pytest.importorskip("triton")
+triton = import_triton()
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 

@@ -17,6 +17,7 @@ from forerec.tables.planning import plan
 from tests.ranks import product
 from tests.ranks.product import check, shard_as
 from tests.ranks.scenario import EXCHANGES, RULES, SHARDINGS, Scenario
+from tests.support.peer import import_peer
 
 
 def bags(*lists):
@@ -196,7 +197,7 @@ def scores_from(group, scenario, state):
 
 
 def test_a_torchrec_state_dict_loads_and_scores_alike(ranks):
-    torchrec = pytest.importorskip("torchrec")
+    torchrec = import_peer("torchrec")
     scenario = Scenario(world_size=3, local_sizes=(2, 3, 4), meta=True, padding=False)
     fields = ("name", "num_embeddings", "embedding_dim", "feature_names")
     configs = [torchrec.EmbeddingBagConfig(**{f: getattr(c, f) for f in fields}) for c in scenario.configs()]

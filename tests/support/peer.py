@@ -1,4 +1,4 @@
-"""Access to TorchRec and FBGEMM, which have no wheels for some platforms."""
+"""Access to TorchRec, FBGEMM and Triton, which have no wheels for some platforms."""
 
 import importlib
 import os
@@ -7,7 +7,15 @@ import pytest
 
 
 def import_peer(module):
-    """The module, or a skip where the peer is not installed. With CI=true its absence is a failure."""
+    return _import(module, "TorchRec and FBGEMM are not installed; they need Linux")
+
+
+def import_triton():
+    return _import("triton", "Triton is not installed; it needs Linux")
+
+
+def _import(module, reason):
+    """The module, or a skip where it is not installed. With CI=true its absence is a failure."""
     if os.environ.get("CI") == "true":
         return importlib.import_module(module)
-    return pytest.importorskip(module, reason="TorchRec and FBGEMM are not installed; they need Linux")
+    return pytest.importorskip(module, reason=reason)
