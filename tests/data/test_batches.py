@@ -45,9 +45,7 @@ def test_ranks_share_out_the_same_global_batches(source, batch_size, world_size,
     for whole, *parts in zip(batches(), *shares, strict=True):
         assert contents(parts) == contents([whole])
         sizes = [len(part.dense) for part in parts]
-        assert [(part.first, part.total) for part in parts] == [
-            (sum(sizes[:r]), sum(sizes)) for r in range(world_size)
-        ]
+        assert [part.total for part in parts] == [sum(sizes)] * world_size
         assert max(sizes) - min(sizes) <= 1
 
 
@@ -84,7 +82,7 @@ def test_memory_does_not_grow_with_rows(tmp_path, monkeypatch):
         synth(tmp_path / f"{run}.csv", size, dense=2, sparse=2)
         tracemalloc.start()
         data = prepare(tmp_path / f"{run}.csv", tmp_path / str(run), DataOptions(max_vocabulary=200))
-        assert sum(batch.total for batch in data.train.batches(4096)) + len(data.valid) == size
+        assert sum(batch.total for batch in data.train.batches(4096)) + data.valid.rows == size
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.3 * peaks[1]

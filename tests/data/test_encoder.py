@@ -49,9 +49,9 @@ def test_held_out_rows_do_not_shape_the_vocabulary(tmp_path):
     data = one_column(tmp_path, [f"v{i}" for i in range(500)], min_count=1, sparse=["x"], valid_fraction=0.3)
     assert {row[1] for row in contents(data.valid.batches(99))} == {((0,),)}
     assert sorted(row[1][0][0] for row in contents(data.train.batches(99))) == [
-        *range(1, len(data.train) + 1)
+        *range(1, data.train.rows + 1)
     ]
-    assert 120 < len(data.valid) < 180
+    assert 120 < data.valid.rows < 180
 
 
 def test_validation_files_are_encoded_but_not_fitted(clean_path, tmp_path):

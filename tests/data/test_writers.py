@@ -32,7 +32,7 @@ def test_an_existing_file_survives_a_refusal_and_a_failure(tmp_path):
     with pytest.raises(InputError, match="end the name in"):
         ScoreWriter(tmp_path / "scores.xlsx")
     with pytest.raises(KeyError), ScoreWriter(path, overwrite=True) as writer:
-        writer.write(np.ones(100_000))
+        writer.write(torch.ones(100_000))
         raise KeyError
     assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "old")]
 

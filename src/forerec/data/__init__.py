@@ -6,7 +6,7 @@ from forerec.data.files import fingerprint
 from forerec.data.options import DataOptions
 from forerec.data.prepared import Prepared, prepare
 from forerec.data.rows import EncodedRows
-from forerec.data.schema import Column, Feature
+from forerec.data.schema import Feature
 from forerec.data.stream import BatchStream
 from forerec.data.synthetic import synth
 from forerec.data.writers import ScoreWriter
@@ -14,7 +14,6 @@ from forerec.data.writers import ScoreWriter
 __all__ = [
     "Batch",
     "BatchStream",
-    "Column",
     "DataOptions",
     "EncodedRows",
     "Encoder",

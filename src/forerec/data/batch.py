@@ -1,7 +1,7 @@
 """Encoded rows in memory, and their division into each rank's batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -19,16 +19,7 @@ class Batch:
     dense: torch.Tensor  # float32 [B, the encoder's dense width]
     sparse: KeyedJaggedTensor  # Keyed by the encoder's features, in order.
     labels: torch.Tensor | None  # float32 [B]
-    first: int  # This slice's place in the global batch.
     total: int  # The global batch's size.
-
-    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
-        return replace(
-            self,
-            dense=self.dense.to(device, non_blocking=non_blocking),
-            sparse=self.sparse.to(torch.device(device), non_blocking=non_blocking),
-            labels=None if self.labels is None else self.labels.to(device, non_blocking=non_blocking),
-        )
 
 
 @dataclass(frozen=True)
@@ -48,7 +39,7 @@ class Block:
         labels = None if self.labels is None else self.labels[start:stop]
         return Block(self.dense[start:stop], self.ids[start:stop], bags, labels)
 
-    def to_batch(self, keys: Sequence[str], first: int, total: int) -> Batch:
+    def to_batch(self, keys: Sequence[str], total: int) -> Batch:
         """The batch shares no memory with the block."""
         rows, singles = self.ids.shape
         lists = [bags.used() for bags in self.bags]
@@ -68,7 +59,7 @@ class Block:
             length_per_key=sizes,
         )
         labels = None if self.labels is None else torch.from_numpy(self.labels.copy())
-        return Batch(torch.from_numpy(self.dense.copy()), sparse, labels, first, total)
+        return Batch(torch.from_numpy(self.dense.copy()), sparse, labels, total)
 
 
 def join(blocks: Sequence[Block]) -> Block:
@@ -120,4 +111,4 @@ class Slicing:
 
     def _own(self, block: Block, keys: Sequence[str]) -> Batch:
         first, stop = (len(block) * rank // self.world_size for rank in (self.rank, self.rank + 1))
-        return block.slice(first, stop).to_batch(keys, first, len(block))
+        return block.slice(first, stop).to_batch(keys, len(block))

@@ -78,7 +78,7 @@ class Encoder:
         parser = self.parser(BadRows(skip=False, remedy=""), labels=False)
         parsed = parser.parse(chunk) if size else None
         cells = parsed.cells if parsed else {name: read_cells(array) for name, array in columns.items()}
-        return self.transform(cells, None).to_batch(self.keys, 0, size)
+        return self.transform(cells, None).to_batch(self.keys, size)
 
     def save(self, folder: str | Path) -> None:
         """Write encoder.json and encoder.safetensors."""
@@ -96,13 +96,12 @@ class Encoder:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "encoder.safetensors").write_bytes(data)
-            write_manifest(folder / "encoder.json", VERSION, {"sha256": digest(content, data), **content})
+            write_manifest(folder / "encoder.json", VERSION, content, data)
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         with read_manifest(Path(folder, "encoder.json"), VERSION) as content:
             data = Path(folder, "encoder.safetensors").read_bytes()
-            del content["version"]
             if content.pop("sha256") != digest(content, data):
                 raise ValueError("it or encoder.safetensors fails the checksum")
             arrays = safetensors.numpy.load(data)

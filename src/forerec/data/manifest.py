@@ -27,8 +27,9 @@ def check_digest(content: dict[str, Any]) -> None:
         raise ValueError("it fails its checksum")
 
 
-def write_manifest(path: Path, version: int, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps({"version": version, **content}, indent=1) + "\n", encoding="utf-8")
+def write_manifest(path: Path, version: int, content: dict[str, Any], data: bytes = b"") -> None:
+    record = {"version": version, "sha256": digest(content, data), **content}
+    path.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
 
 
 @contextmanager
@@ -41,6 +42,7 @@ def read_manifest(path: Path, version: int) -> Iterator[dict[str, Any]]:
                 f"{path} has format version {content['version']}, and this forerec reads up to {version}. "
                 "Upgrade forerec."
             )
+        del content["version"]
         yield content
     except StorageError:
         raise

@@ -16,7 +16,7 @@ from forerec.data.files import File, Paths, fingerprint, list_files
 from forerec.data.fitting import Fitter
 from forerec.data.hashing import SCATTER, draw
 from forerec.data.labels import Labels
-from forerec.data.manifest import check_digest, digest, read_manifest, write_manifest
+from forerec.data.manifest import check_digest, read_manifest, write_manifest
 from forerec.data.options import DataOptions
 from forerec.data.reader import Parser, Reader
 from forerec.data.rows import EncodedRows, RowWriter, rows_per_piece
@@ -46,7 +46,6 @@ class Prepared:
     @classmethod
     def _open(cls, folder: Path, encoder: Encoder) -> Self:
         with read_manifest(folder / "prepared.json", VERSION) as content:
-            del content["version"]
             check_digest(content)
             train, valid = (
                 EncodedRows(folder / part, encoder, **content[part]) for part in ("train", "valid")
@@ -133,7 +132,7 @@ def _fill(
         for name, rows in (("train", train), ("valid", valid))
     }
     content = {"fingerprint": source, "skipped": bad.count, **parts}
-    write_manifest(folder / "prepared.json", VERSION, {"sha256": digest(content), **content})
+    write_manifest(folder / "prepared.json", VERSION, content)
     return encoder
 
 

@@ -111,9 +111,6 @@ class EncodedRows:
         self._checksums = dict(checksums or {})
         self.rows, self.positives = sum(self._sizes), int(positives)
 
-    def __len__(self) -> int:
-        return self.rows
-
     def batch_count(self, batch_size: int) -> int:
         return -(-self.rows // Slicing(batch_size).batch_size)
 

@@ -88,6 +88,6 @@ class ScoreWriter(TableWriter):
     def __init__(self, path: str | Path, *, overwrite: bool = False) -> None:
         super().__init__(path, pa.schema([("score", pa.float32())]), overwrite=overwrite)
 
-    def write(self, scores: torch.Tensor | np.ndarray) -> None:
-        values = scores.float().numpy(force=True) if isinstance(scores, torch.Tensor) else scores
+    def write(self, scores: torch.Tensor) -> None:
+        values = scores.float().numpy(force=True)
         self.write_columns([to_arrow(np.array(values, np.float32).ravel())])

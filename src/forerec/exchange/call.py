@@ -78,9 +78,9 @@ class Route:
 class Lookup:
     """A route's rows as they are now, pooled; and the way back for their gradients."""
 
-    def __init__(self, route: Route, channel: str = "step") -> None:
+    def __init__(self, route: Route) -> None:
         self.route, self._path, self._layout = route, route.path, route.path.layout
-        self.ticket = None if self._layout.direct else self._path.ticket(channel, f"rows of {route.name}")
+        self.ticket = None if self._layout.direct else self._path.ticket("step", f"rows of {route.name}")
         self._outputs: Vectors | None = None
         self._rows: Snapshot | None = None
         self._combined: tuple[Jobs, list[torch.Tensor]] | None = None

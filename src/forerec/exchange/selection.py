@@ -22,8 +22,6 @@ class Selection:
     bags: Bags
     origin: torch.Tensor | None  # int64 [ids]: each weight's place in the batch
     stride: int
-    keys: Ints  # [lookups]: each one's feature in the batch
-    key_edges: Ints  # [keys + 1]: where each feature's values start in the batch
 
 
 def key_places(layout: Layout, keys: list[str]) -> Ints:
@@ -60,7 +58,7 @@ def select(layout: Layout, features: KeyedJaggedTensor, device: torch.device) ->
     if faults.any():
         lookup = int(faults.argmax())
         raise _bad_id(layout, lookup, values[edges[places[lookup]] : edges[places[lookup] + 1]])
-    return Selection(bags, origin, stride, places, edges)
+    return Selection(bags, origin, stride)
 
 
 def _integers(what: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

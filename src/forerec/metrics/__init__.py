@@ -1,5 +1,5 @@
 """Streaming metrics that merge across ranks."""
 
-from forerec.metrics.binary import BinaryMetrics, BinaryResult
+from forerec.metrics.binary import BinaryMetrics
 
-__all__ = ["BinaryMetrics", "BinaryResult"]
+__all__ = ["BinaryMetrics"]

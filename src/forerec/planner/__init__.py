@@ -2,7 +2,6 @@
 
 from forerec.planner.access import Access
 from forerec.planner.constraint import Constraint
-from forerec.planner.estimate import RankEstimate
 from forerec.planner.plan import Plan
 from forerec.planner.planning import plan_tables
 from forerec.planner.problem import DEFAULT_BATCH_SIZE
@@ -14,7 +13,6 @@ __all__ = [
     "Access",
     "Constraint",
     "Plan",
-    "RankEstimate",
     "Topology",
     "format_size",
     "parse_size",
