@@ -50,13 +50,13 @@ class Draft:
             if not (self.home / piece["file"]).exists():
                 raise StorageError(f"rank 0 cannot see {piece['file']}: all ranks must share {self.path}")
         write_file(self.pieces / manifest.NAME, manifest.encode(content))
-        _sync(self.pieces)
-        _sync(self.home)
+        sync(self.pieces)
+        sync(self.home)
         os.replace(self.pieces / manifest.NAME, self.home / manifest.NAME)
-        _sync(self.home)
+        sync(self.home)
         if self.home != self.path:
             self.home = self.home.rename(self.path)
-            _sync(self.path.parent)
+            sync(self.path.parent)
 
     def end(self) -> None:
         """Remove whichever pieces the manifest does not name: the old after a commit, or else the new."""
@@ -102,8 +102,9 @@ def _check_replaceable(folder: Path) -> None:
         )
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Write a file, or a folder's entries, through to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

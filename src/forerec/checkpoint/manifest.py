@@ -21,10 +21,14 @@ def checksum(content: Record) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
-def encode(content: Record) -> bytes:
+def envelope(kind: str, version: int, content: Record) -> Record:
+    """The content under its format, version and checksum. An export's manifest has this form too."""
     content = json.loads(json.dumps(content))  # As a reader will see it.
-    manifest = {"format": FORMAT, "version": VERSION, "sha256": checksum(content), "content": content}
-    return json.dumps(manifest).encode() + b"\n"
+    return {"format": kind, "version": version, "sha256": checksum(content), "content": content}
+
+
+def encode(content: Record) -> bytes:
+    return json.dumps(envelope(FORMAT, VERSION, content)).encode() + b"\n"
 
 
 def all_pieces(content: Record) -> list[Record]:

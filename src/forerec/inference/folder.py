@@ -11,7 +11,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from forerec.checkpoint.manifest import Record, checksum
+from forerec.checkpoint.folder import sync
+from forerec.checkpoint.manifest import Record, checksum, envelope
 from forerec.errors import InputError, StorageError, writing
 
 MANIFEST, DENSE, ENCODER = "export.json", "dense.safetensors", "encoder"
@@ -53,13 +54,13 @@ def drafting(path: Path) -> Iterator[Path]:
             try:
                 yield draft
                 for each in (*draft.rglob("*"), draft):
-                    _sync(each)
+                    sync(each)
                 check_free(path)
                 draft.rename(path)
             except BaseException:
                 shutil.rmtree(draft, ignore_errors=True)
                 raise
-        _sync(path.parent)
+        sync(path.parent)
 
 
 def write_manifest(draft: Path, content: Record) -> None:
@@ -69,8 +70,7 @@ def write_manifest(draft: Path, content: Record) -> None:
         with file.open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256").hexdigest()
         files[file.relative_to(draft).as_posix()] = {"bytes": file.stat().st_size, "sha256": digest}
-    content = json.loads(json.dumps(content | {"files": files}))  # As a reader will see it.
-    manifest = {"format": FORMAT, "version": VERSION, "sha256": checksum(content), "content": content}
+    manifest = envelope(FORMAT, VERSION, content | {"files": files})
     (draft / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
 
@@ -139,8 +139,3 @@ def _opened(path: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-def _sync(path: Path) -> None:
-    with _opened(path) as descriptor:
-        os.fsync(descriptor)
