@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from forerec.comm import on_all_ranks
 from forerec.tables import communicator_of
 
 
@@ -19,10 +20,4 @@ class Team:
 
     def together(self, tag: str, step: Callable[[], Any]) -> list[Any]:
         """Run a step on every rank and gather its JSON results. If it raises on any rank, all raise."""
-        if self.channel is None:
-            return [step()]
-        try:
-            result = step()
-        except Exception as error:
-            result = error
-        return self.channel.all_gather_json(f"checkpoint {tag}", result).result()
+        return on_all_ranks(self.channel, f"checkpoint {tag}", step)

@@ -1,9 +1,17 @@
 """Collectives that callers only enqueue: one progress thread posts and completes them."""
 
 from forerec.comm.backends import default_backend
-from forerec.comm.channel import Channel
+from forerec.comm.channel import Channel, on_all_ranks
 from forerec.comm.communicator import Communicator, communicator
 from forerec.comm.ddp import gradient_hook
 from forerec.comm.operations import Message
 
-__all__ = ["Channel", "Communicator", "Message", "communicator", "default_backend", "gradient_hook"]
+__all__ = [
+    "Channel",
+    "Communicator",
+    "Message",
+    "communicator",
+    "default_backend",
+    "gradient_hook",
+    "on_all_ranks",
+]

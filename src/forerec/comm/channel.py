@@ -144,6 +144,17 @@ class Channel:
         self._transport.close()
 
 
+def on_all_ranks(channel: Channel | None, tag: str, work: Callable[[], Any]) -> list[Any]:
+    """Every rank's JSON result of `work()`; with no channel, this one's. If it raises on any, all raise."""
+    if channel is None:
+        return [work()]
+    try:
+        outcome = work()
+    except Exception as error:
+        outcome = error
+    return channel.all_gather_json(tag, outcome).result()
+
+
 def _handed_over(payload: Future, description: str) -> Future[Handover]:
     handover: Future[Handover] = Future()
 

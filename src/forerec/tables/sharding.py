@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from forerec.comm import Communicator, communicator
+from forerec.comm import Channel, Communicator, communicator, on_all_ranks
 from forerec.errors import InputError, PlanError, UsageError
 from forerec.exchange import DataPath, Layout
 from forerec.kernels import checked_device
@@ -43,8 +43,8 @@ def shard(
     Rank 0's weights and seeds count; whatever is on the meta device gets its first values. Gradients are
     averaged over the ranks. A plan for CUDA puts the whole model on the current CUDA device.
 
-    `storage_dir` holds the disk tier's working files, which last as long as the
-    model. With `wire_dtype=torch.bfloat16`, vectors and gradients are rounded on their way between ranks.
+    `storage_dir` holds the disk tier's working files, which last as long as the model. With
+    `wire_dtype=torch.bfloat16`, vectors and gradients are rounded on their way between ranks.
 
     With `devices`, one for each rank of the plan, this one process gets all shards, for inference, and the
     model is left as it is. On "meta" devices nothing is allocated, whatever device type the plan is for.
@@ -76,7 +76,7 @@ def shard(
             "seeds": [t.seed for t in tables.values()],
         }
 
-    views = _on_all_ranks(comm, "shard", prepare)
+    views = on_all_ranks(_channel(comm), "shard", prepare)
     if others := [rank for rank, view in enumerate(views) if view["digest"] != views[0]["digest"]]:
         raise PlanError(
             f"ranks {others} have another model or plan than rank 0: build both alike on every rank"
@@ -107,15 +107,8 @@ def _communicator(plan: Plan, group: dist.ProcessGroup | None) -> Communicator |
     return communicator(group) if wanted > 1 else None
 
 
-def _on_all_ranks(comm: Communicator | None, tag: str, work: Any) -> list[Any]:
-    """Every rank's result of `work()`. If it raises on one, it raises on all."""
-    if comm is None:
-        return [work()]
-    try:
-        outcome = work()
-    except Exception as error:
-        outcome = error
-    return comm.channel("step").all_gather_json(tag, outcome).result()
+def _channel(comm: Communicator | None) -> Channel | None:
+    return None if comm is None else comm.channel("step")
 
 
 def _check(model: nn.Module, plan: Plan, storage_dir: object, wire_dtype: torch.dtype) -> None:
@@ -160,7 +153,7 @@ def _place(
         first = {table.spec.name: table.first for table in tables}
         parts = [Part(each, first[layout.specs[table].name]) for table, _, each in layout.held[layout.rank]]
         stores: list[Any] = []
-        _on_all_ranks(comm, "allocate", lambda: stores.extend(build_stores(parts, device, folder)))
+        on_all_ranks(_channel(comm), "allocate", lambda: stores.extend(build_stores(parts, device, folder)))
         data_path = DataPath(layout, stores, device, comm, wire_dtype)
     collection.install(data_path)
     collection.rule = None
