@@ -11,8 +11,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from forerec.errors import InputError
 from forerec.training.job import Job, Silence
+from forerec.training.measuring import BATCH_SIZE
 from forerec.training.run import train
-from forerec.training.scoring import BATCH_SIZE, evaluate, predict
+from forerec.training.scoring import evaluate, predict
 from forerec.training.settings import Settings
 from forerec.training.stopping import Stopped
 from tests.support.logs import read_scores, write_log

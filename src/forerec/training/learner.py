@@ -11,15 +11,14 @@ from forerec.models import DeepFM
 from forerec.models.base import ClickModel
 from forerec.optim import RowWiseAdagrad
 from forerec.tables import dense_parameters, mean_loss, named_tables, unwrap
+from forerec.training.measuring import labels_of
 from forerec.training.penalty import RowPenalty
 from forerec.training.recipe import Recipe
-from forerec.training.scoring import labels_of
 
 # Far above the usual 1e-8, so that rounding noise is not blown up into whole steps that differ between plans.
 DENSE_EPS = 1e-5
-LINEAR_RATE = (
-    4  # Times the learning rates: a linear weight has further to go than one of a row's many values.
-)
+# Times the learning rates: a linear weight has further to go than one of a row's many values.
+LINEAR_RATE = 4
 
 
 class Learner:

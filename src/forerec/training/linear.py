@@ -9,7 +9,7 @@ from forerec.data import Batch, Encoder
 from forerec.tables import RowBlock, named_tables, unwrap
 from forerec.training import regression
 from forerec.training.job import Job
-from forerec.training.scoring import labels_of
+from forerec.training.measuring import labels_of
 
 LINEAR_TABLES = "linear.tables"
 

@@ -1,4 +1,4 @@
-"""Metrics and scores of a model on batches, and of a run or an export on files."""
+"""Metrics and scores of a run or an export on files."""
 
 import contextlib
 import tempfile
@@ -9,23 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from forerec import checkpoint
 from forerec.data import Batch, BatchStream, Encoder, ScoreWriter
 from forerec.errors import InputError
 from forerec.inference import Predictor
 from forerec.inference.folder import check_free, is_export
-from forerec.metrics import BinaryMetrics
-from forerec.pipeline import prefetch
 from forerec.training.exporting import export_run, open_run
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
-
-BATCH_SIZE = 4096
-
-Scored = Iterator[tuple[Batch, Tensor]]  # Batches with their logits.
+from forerec.training.measuring import BATCH_SIZE, Scored, by_model, metrics_of, watched
 
 
 @dataclass(frozen=True)
@@ -36,22 +30,11 @@ class Devices:
     plan: Path | None = None
 
 
-def labels_of(batch: Batch) -> Tensor:
-    if batch.labels is None:
-        raise InputError("these rows have no labels")
-    return batch.labels
-
-
-def measure(job: Job, model: nn.Module, batches: Iterable[Batch]) -> BinaryMetrics:
-    """Of the rows of all ranks."""
-    return _metrics(job, _by_model(model, batches))
-
-
 def evaluate(
     job: Job, model: Path, paths: Sequence[Path], skip_bad_rows: bool = False, devices: Devices | None = None
 ) -> dict[str, Any]:
     with _open(job, model, devices, paths, True, skip_bad_rows) as (scored, stream):
-        return {**_metrics(job, scored).result(), "skipped": stream.skipped}
+        return {**metrics_of(job, scored).result(), "skipped": stream.skipped}
 
 
 def predict(
@@ -67,7 +50,7 @@ def predict(
         writers = []
         job.on_first(lambda: writers.append(stack.enter_context(ScoreWriter(out, overwrite=overwrite))))
         scored, stream = stack.enter_context(_open(job, model, devices, paths, False, False))
-        for _, logits in _watched(job, scored):
+        for _, logits in watched(job, scored):
             scores = job.gather(logits.sigmoid().cpu())
             if scores.isnan().any():
                 raise InputError(f"the model in {model} gives scores that are not numbers; train it again")
@@ -89,28 +72,6 @@ def export(
         loss = None if auc is None else before["auc"] - auc
         result |= {"auc_fp32": before["auc"], "auc": auc, "auc_loss": loss, "skipped": before["skipped"]}
     return result
-
-
-def _metrics(job: Job, scored: Scored) -> BinaryMetrics:
-    metrics = BinaryMetrics()
-    for batch, logits in _watched(job, scored):
-        metrics.update(logits, labels_of(batch))
-    return BinaryMetrics.from_state(job.sum(metrics.state()))
-
-
-def _watched(job: Job, scored: Scored) -> Scored:
-    rows = 0
-    for batch, logits in scored:
-        rows += batch.total
-        job.watcher.advance("scoring rows", rows)
-        yield batch, logits
-
-
-def _by_model(model: nn.Module, batches: Iterable[Batch]) -> Scored:
-    for batch in prefetch(model, batches):
-        with torch.no_grad():
-            logits = model(batch.dense, batch.sparse)
-        yield batch, logits
 
 
 def _by_predictor(predictor: Predictor, batches: Iterable[Batch], pool: ThreadPoolExecutor) -> Scored:
@@ -150,7 +111,7 @@ def _open(
     stream = stream_of(encoder)
     with job.place(module, encoder, folder.path, BATCH_SIZE, None) as (model, _):
         checkpoint.load(folder.model, model)
-        yield _by_model(model.eval(), stream), stream
+        yield by_model(model.eval(), stream), stream
 
 
 @contextlib.contextmanager

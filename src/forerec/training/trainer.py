@@ -18,11 +18,11 @@ from forerec.training.folder import RunFolder
 from forerec.training.job import Job
 from forerec.training.learner import Learner
 from forerec.training.linear import solve_linear
+from forerec.training.measuring import BATCH_SIZE, measure
 from forerec.training.passes import Passes, Upcoming
 from forerec.training.penalty import RowPenalty
 from forerec.training.progress import Progress
 from forerec.training.recipe import Recipe
-from forerec.training.scoring import BATCH_SIZE, measure
 from forerec.training.stopping import Stopped, StopRequest
 
 LAST_RATE = 0.05  # Learning rates fall in a straight line to this share of their first value.
