@@ -27,3 +27,8 @@ Memory = Annotated[
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")]
 SkipBadRows = Annotated[bool, Option("--skip-bad-rows", help="Count and skip rows that cannot be read.")]
+
+
+def device_names(devices: str | None) -> tuple[str, ...]:
+    """From `--devices`."""
+    return () if devices is None else tuple(name.strip() for name in devices.split(","))

@@ -32,9 +32,10 @@ def evaluate(
     """Measure a model on labelled rows: AUC, log loss, normalised entropy and calibration."""
     from forerec.training import scoring
 
+    where = scoring.Devices(options.device_names(devices), plan)
     run_job(
         context.obj,
-        lambda job: scoring.evaluate(job, model, data, skip_bad_rows, scoring.Devices(_names(devices), plan)),
+        lambda job: scoring.evaluate(job, model, data, skip_bad_rows, where),
         ranks=ranks,
         device=device,
         backend=backend,
@@ -60,16 +61,13 @@ def predict(
     """Write a probability for each row, in order. The label may be absent."""
     from forerec.training import scoring
 
+    where = scoring.Devices(options.device_names(devices), plan)
     run_job(
         context.obj,
-        lambda job: scoring.predict(job, model, data, out, overwrite, scoring.Devices(_names(devices), plan)),
+        lambda job: scoring.predict(job, model, data, out, overwrite, where),
         ranks=ranks,
         device=device,
         backend=backend,
         memory=memory,
         as_json=as_json,
     )
-
-
-def _names(devices: str | None) -> tuple[str, ...]:
-    return () if devices is None else tuple(name.strip() for name in devices.split(","))

@@ -62,7 +62,7 @@ def serve(
     settings = Settings(
         path=model,
         name=Path(os.path.abspath(model)).name if name is None else name,
-        devices=[device.strip() for device in devices.split(",")],
+        devices=list(options.device_names(devices)),
         plan=plan,
         host=host,
         port=port,

@@ -11,13 +11,13 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client.exposition import choose_encoder
 
-import forerec
 from forerec.errors import InputError
 from forerec.serving.batcher import Batcher, Unavailable
 from forerec.serving.metrics import Metrics
 from forerec.serving.model import Model
 from forerec.serving.protocol import JSON_LENGTH, VERSION, Message, Outcome, TooLarge, describe_model
 from forerec.serving.settings import Settings
+from forerec.version import VERSION as RELEASE
 
 log = logging.getLogger(__name__)
 
@@ -125,9 +125,7 @@ class Service:
 
     async def server_metadata(self, request: web.Request) -> web.Response:
         extensions = ["binary_tensor_data"]
-        return web.json_response(
-            {"name": "forerec", "version": forerec.__version__, "extensions": extensions}
-        )
+        return web.json_response({"name": "forerec", "version": RELEASE, "extensions": extensions})
 
     async def model_metadata(self, request: web.Request) -> web.Response:
         return web.json_response(describe_model(self.settings.name, self._loaded().signature))
