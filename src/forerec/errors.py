@@ -20,7 +20,7 @@ class PlanError(InputError):
 
 
 class StorageError(ForerecError, OSError):
-    """Stored rows, a checkpoint or a run cannot be read or written."""
+    """Stored rows, a checkpoint, a run or an export cannot be read or written."""
 
 
 class CollectiveError(ForerecError, RuntimeError):

@@ -52,9 +52,8 @@ class Pass:
         for path in self._paths:
             path.watchers.append(self)
         try:
-            self._loop_task(
-                "update", writes=[self._tables]
-            )  # Whatever the caller has done to the tables so far.
+            # Whatever the caller has done to the tables so far.
+            self._loop_task("update", writes=[self._tables])
             while True:
                 self._submit(self._schedule.before)
                 self._to_step = {c.data_path() for c in self._collections if c.optimizer is not None}
@@ -85,9 +84,8 @@ class Pass:
                 reads, writes = self._resources(item, stage.reads), self._resources(item, stage.writes)
                 # Every stage waits to hear that the batch exists, and the batch's end waits for every stage.
                 (writes if stage.name == "load" else reads).append(item.resources[""])
-                if (
-                    TABLES in stage.reads
-                ):  # A torch optimizer changes weights unannounced, on the loop's lane.
+                # A torch optimizer changes weights unannounced, on the loop's lane.
+                if TABLES in stage.reads:
                     reads.append(so_far := Resource())
                     self._loop_task("so far", writes=[so_far])
                 uses = functools.partial(item.tensors, stage.reads)

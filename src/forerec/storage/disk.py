@@ -12,9 +12,8 @@ from forerec.storage.backing import Backing
 from forerec.storage.files import PAGE, DirectFile, mapped_zeros, page_buffer
 from forerec.storage.places import Places
 
-_KEY = (
-    8  # Bytes before each record. They tell the cleaner whose it is, and a reader that it has the right one.
-)
+# Bytes before each record. They tell the cleaner whose it is, and a reader that it has the right one.
+_KEY = 8
 _SLACK = 1.5  # The log is cleaned when it is this many times its live records, plus the spare segments.
 _SPARE_SEGMENTS = 4
 _READ_ROWS = 16_384  # At a time, which bounds the read buffer.

@@ -2,7 +2,7 @@
 
 Each round takes one Newton step, then moves every penalty to where the evidence is highest (MacKay's
 update: the number of weights that the data determine, over their squared norm). That needs no held-out rows
-and no grid. The number comes from random probes, which share the Newton step's conjugate gradients.
+and no grid. The number comes from random probes, solved by conjugate gradients as the Newton step is.
 """
 
 import warnings
