@@ -18,6 +18,7 @@ from benchmarks import (
     planner,
     serving,
     start,
+    table_profile,
     tables,
 )
 from benchmarks.harness import Options
@@ -26,6 +27,7 @@ from benchmarks.sides import BenchmarkError
 
 BENCHMARKS = {
     "tables": (tables.tables, tables.CASES),
+    "profile": (table_profile.profile, tables.CASES),
     "shapes": (tables.shapes, tables.SHAPES),
     "growth": (tables.growth, tables.GROWTH),
     "dlrm": (dlrm.dlrm, dlrm.CASES),
