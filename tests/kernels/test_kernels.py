@@ -130,3 +130,17 @@ def test_a_buffer_serves_again_only_after_its_last_view_is_gone():
     assert second.data_ptr() != address
     del view
     assert cpu.empty((299_000,)).data_ptr() == address
+
+
+def test_with_no_writable_cache_kernels_still_compile_and_say_so():
+    script = """
+from numba.core import caching
+def refuse(self):
+    raise PermissionError
+caching._CacheLocator.ensure_cache_path = refuse
+import torch, forerec.data
+from forerec.kernels import cpu
+print(cpu.scan(torch.tensor([2, 3]), 1, 2)[0].tolist())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr.count("Set NUMBA_CACHE_DIR")) == ("[0, 2, 5]\n", 1), done.stderr

@@ -27,6 +27,7 @@ def doctor(as_json: options.Json = False) -> None:
     from llvmlite import binding
 
     from forerec.comm import ucc
+    from forerec.kernels.caching import can_cache
     from forerec.planner import Topology, format_size
 
     features = binding.get_host_cpu_features()
@@ -41,6 +42,8 @@ def doctor(as_json: options.Json = False) -> None:
         missing.append(f"UCC: {about_ucc}")
     if "cuda" in usable_devices() and not importlib.util.find_spec("triton"):
         missing.append("Triton: --device cuda needs it")
+    if not can_cache():
+        missing.append("a cache for compiled kernels: set NUMBA_CACHE_DIR to a writable folder")
     if not all(map(importlib.util.find_spec, ("aiohttp", "prometheus_client"))):
         missing.append("the server: pip install 'forerec[serve]'")
     facts: dict[str, Any] = {

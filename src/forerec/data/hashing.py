@@ -7,12 +7,14 @@ holds 0, or 1 + the key's place in an array of keys.
 import numpy as np
 from numba import njit
 
+from forerec.kernels.caching import can_cache
+
 
 def empty_index(capacity: int) -> np.ndarray:
     return np.zeros(1 << (2 * capacity).bit_length(), np.int32)
 
 
-@njit(cache=True, nogil=True, inline="always")
+@njit(cache=can_cache(), nogil=True, inline="always")
 def _mix(key: int) -> np.uint64:
     """SplitMix64's finaliser. Hashed columns get their rows from it, so it is part of the stored format."""
     bits = np.uint64(key)
@@ -21,7 +23,7 @@ def _mix(key: int) -> np.uint64:
     return bits ^ (bits >> np.uint64(31))
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def count_keys(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, counts: np.ndarray, size: int) -> int:
     """Add to the `size` keys known so far, and return the new size. Once full, count only known keys."""
     mask = np.uint64(len(slots) - 1)
@@ -38,7 +40,7 @@ def count_keys(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, counts: n
     return size
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def look_up(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, rows: np.ndarray) -> None:
     """1 + each key's place in `known`, or 0."""
     mask = np.uint64(len(slots) - 1)
@@ -52,13 +54,13 @@ def look_up(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, rows: np.nda
             rows[index] = slots[slot]
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def hash_keys(keys: np.ndarray, size: int, rows: np.ndarray) -> None:
     for index in range(len(keys)):
         rows[index] = _mix(keys[index]) % np.uint64(size)
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def _draw(seed: int, purpose: int, first: int, out: np.ndarray) -> None:
     base = _mix(np.int64(_mix(seed)) + purpose)
     for index in range(len(out)):

@@ -9,6 +9,8 @@ import math
 import numpy as np
 from numba import njit
 
+from forerec.kernels.caching import can_cache
+
 # DIGITS is an integer only in looks: it has leading zeros or is past 64 bits. LIST holds a vertical bar.
 MISSING, INTEGER, FRACTION, DIGITS, TIME, TEXT, LIST = range(7)
 KINDS = 7
@@ -29,13 +31,13 @@ _ABSENT = np.array(
 _TRUE, _FALSE = int.from_bytes(b"true"), int.from_bytes(b"false")
 
 
-@njit(cache=True, nogil=True, inline="always")
+@njit(cache=can_cache(), nogil=True, inline="always")
 def _absorb(state: int, byte: int) -> int:
     state = (state ^ byte) * 0x2545F4914F6CDD1D
     return state ^ (state >> 29)
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def _from_float(number: float) -> tuple[int, int, float]:
     if not math.isfinite(number):
         return MISSING, MISSING_KEY, math.nan
@@ -46,7 +48,7 @@ def _from_float(number: float) -> tuple[int, int, float]:
     return FRACTION, _absorb(_absorb(exponent, int(np.floor(fraction * 2.0**40 + 0.5))), 0), number
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def _digits(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     """The value of the run of digits at `at`, and where it ends."""
     value = 0
@@ -56,7 +58,7 @@ def _digits(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     return value, at
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def _word(data: np.ndarray, at: int, end: int, key: int) -> tuple[int, int, float]:
     """A cell with no digit."""
     at += data[at] == 43 or data[at] == 45
@@ -72,7 +74,7 @@ def _word(data: np.ndarray, at: int, end: int, key: int) -> tuple[int, int, floa
     return TEXT, key, math.nan
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def _number(data: np.ndarray, at: int, end: int, key: int) -> tuple[int, int, float]:
     """A cell of digits, signs, points and exponents. `key` is the hash of its text."""
     sign = -1 if data[at] == 45 else 1
@@ -118,7 +120,7 @@ def _number(data: np.ndarray, at: int, end: int, key: int) -> tuple[int, int, fl
     return DIGITS, key, number
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def _seconds(data: np.ndarray, at: int, end: int) -> float:
     """Seconds since 1970 of year-month-day[ hour:minute[:second[.fraction]]][zone], or NaN."""
     year, stop = _digits(data, at, end)
@@ -154,7 +156,7 @@ def _seconds(data: np.ndarray, at: int, end: int) -> float:
     )
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def parse_text(
     data: np.ndarray, offsets: np.ndarray, kinds: np.ndarray, keys: np.ndarray, numbers: np.ndarray
 ) -> None:
@@ -189,7 +191,7 @@ def parse_text(
         kinds[row], keys[row], numbers[row] = kind, key, number
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def parse_floats(values: np.ndarray, kinds: np.ndarray, keys: np.ndarray, numbers: np.ndarray) -> None:
     for row in range(len(kinds)):
         kinds[row], keys[row], numbers[row] = _from_float(values[row])

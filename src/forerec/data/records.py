@@ -3,11 +3,13 @@
 import numpy as np
 from numba import njit
 
+from forerec.kernels.caching import can_cache
+
 START, END, LINE, FIELDS, FILLED = range(5)
 OPEN_QUOTE = -1  # In place of a count of fields.
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def _closing_quote(data: np.ndarray, at: int) -> tuple[int, int]:
     """Where the field quoted at `at` closes, or len(data), and the line feeds inside it."""
     lines = 0
@@ -22,7 +24,7 @@ def _closing_quote(data: np.ndarray, at: int) -> tuple[int, int]:
     return at, lines
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def find_records(data: np.ndarray, separator: int, final: bool, records: np.ndarray) -> int:
     """Describe each record in a row of `records`, and count them. `data` ends in a line feed.
 
@@ -58,7 +60,7 @@ def find_records(data: np.ndarray, separator: int, final: bool, records: np.ndar
     return count
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def quote_json_scalars(data: np.ndarray, out: np.ndarray) -> tuple[int, int, int]:
     """Copy JSON with numbers, true and false as strings. `out` is three times as long.
 

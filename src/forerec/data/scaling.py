@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from numba import njit
 
+from forerec.kernels.caching import can_cache
+
 _LINEAR = 2.0  # Spreads from the median within which values stay linear. Past it they grow as a logarithm.
 _CLIP = 8.0
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def _scale(
     numbers: np.ndarray, centre: float, spread: float, mean: float, deviation: float, out: np.ndarray
 ) -> None:
@@ -22,7 +24,7 @@ def _scale(
         out[row] = 0 if math.isnan(numbers[row]) else min(max((value - mean) / deviation, -_CLIP), _CLIP)
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def _bucket(numbers: np.ndarray, edges: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(numbers)):
         out[row] = not math.isnan(numbers[row])

@@ -12,6 +12,7 @@ from forerec.data.cells import read_cells
 from forerec.data.chunk import Expected
 from forerec.data.parsing import TEXT
 from forerec.errors import InputError
+from forerec.kernels.caching import can_cache
 
 Packed = bytes | memoryview
 
@@ -38,7 +39,7 @@ def pack(name: str, datatype: str, data: list) -> bytes:
     return b"".join([len(cell).to_bytes(4, "little") + cell for cell in cells])
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=can_cache(), nogil=True)
 def _unpack(packed: np.ndarray, sizes: np.ndarray, rows: int, offsets: np.ndarray, data: np.ndarray) -> int:
     """Strip the lengths from consecutive BYTES tensors. Returns the first that is malformed, or -1.
 

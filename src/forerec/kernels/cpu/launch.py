@@ -23,6 +23,7 @@ import torch
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from forerec.kernels.caching import can_cache
 from forerec.kernels.cpu.memory import OPTIONS, fetch_add, inline
 from forerec.kernels.threads import openmp_team, thread_count
 
@@ -72,7 +73,9 @@ class Kernel:
                 names = {**globals(), "body": inline(self._body), "arguments": _unpacker(self._types)}
                 entry = types.FunctionType(_entry.__code__, names)
                 entry.__qualname__ = f"{self._name}_{_digest(self._body.__code__.co_filename)}"
-                self._compiled = numba.cfunc(numba.void(numba.types.voidptr), cache=True, **OPTIONS)(entry)
+                self._compiled = numba.cfunc(numba.void(numba.types.voidptr), cache=can_cache(), **OPTIONS)(
+                    entry
+                )
         return self._compiled
 
 
