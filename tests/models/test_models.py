@@ -141,7 +141,7 @@ def test_a_frozen_model_gives_the_same_logits_and_still_calls_hooks(kind):
     model, seen = randomised(kind(collection(), 3)), []
     expected = model(*inputs(3))
     model.top[1].register_forward_hook(lambda *_: seen.append(1))
-    model.freeze()
+    model._freeze()
     with torch.inference_mode():
         torch.testing.assert_close(model(*inputs(3)), expected, rtol=1e-4, atol=1e-4)
     assert seen == [1]

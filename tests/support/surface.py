@@ -12,7 +12,7 @@ from forerec.cli.app import app
 INTERNAL = {
     *("attach", "changing", "data_path", "drop_cleared_gradients", "install", "meta_twin", "routed_weights"),
     *("covered", "coverage", "rank_rows", "table_rows", "slow_links"),
-    *("settings_dict", "load_settings_dict", "rule", "common_width", "deep", "layers", "freeze", "through"),
+    *("settings_dict", "load_settings_dict", "rule", "common_width", "deep", "layers", "through"),
 }
 
 

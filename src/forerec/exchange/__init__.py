@@ -5,14 +5,14 @@ from forerec.exchange.devices import look_up_across
 from forerec.exchange.layout import Layout, output_names
 from forerec.exchange.path import DataPath, Ticket
 from forerec.exchange.selection import key_places
-from forerec.exchange.updates import SETTINGS
+from forerec.exchange.updates import Settings
 
 __all__ = [
-    "SETTINGS",
     "DataPath",
     "Layout",
     "Lookup",
     "Route",
+    "Settings",
     "Ticket",
     "key_places",
     "look_up",

@@ -1,8 +1,8 @@
 """Output gradients, kept with their ids from backward until the optimizer's step."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class Contribution:
     tables: np.ndarray  # bool [tables]: those that are not frozen, and not cleared since.
     scale: float
 
-    @cached_property
+    @functools.cached_property
     def received(self) -> tuple[Vectors, np.ndarray | bool, bool]:
         return self.receive()
 
@@ -75,10 +75,8 @@ class Gradients:
 
     def touched(self) -> np.ndarray:
         """Which tables have a gradient from any rank. All ranks get the same answer."""
-        tables = np.zeros(self._tables, bool)
-        for each in self._contributions:
-            tables |= each.tables & each.received[2]
-        return tables
+        heard = [each.tables for each in self._contributions if each.received[2]]
+        return functools.reduce(np.logical_or, heard) if heard else np.zeros(self._tables, bool)
 
     def _tensors(self) -> Tensors:
         for each in self._contributions:

@@ -58,6 +58,7 @@ class Layout:
         self.sequence, self.weighted = specs[0].pooling is None, specs[0].weighted
         # With one whole shard a table, requester and owner are one: nothing is packed, sent or combined.
         self.direct = world_size == 1 and all(len(placement.shards) == 1 for placement in placements)
+        self.last_keys: tuple[list[str] | None, Ints] = None, np.zeros(0, np.int64)  # For `key_places`.
         self._lay_out_lookups(specs, order)
         self._lay_out_rows()
         self._lay_out_pieces()

@@ -102,7 +102,8 @@ class Owner:
     def pool(self, request: Request, outputs: Vectors, keep_rows: bool) -> Snapshot | None:
         """Write each answered bag's vector. With `keep_rows`, returns the rows as they were read."""
         jobs = request.jobs(outputs, width=self.width[request.shard])
-        jobs["bags"] *= request.answered
+        if request.answered is not True:
+            jobs["bags"] *= request.answered
         if keep_rows or (self.caches and not self._fits(self.grouped(request).bounds)):
             snapshot = self._snapshot(request)
             self.kernels.pool(self._aim(jobs, request, snapshot))

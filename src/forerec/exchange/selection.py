@@ -8,7 +8,7 @@ import torch
 from forerec.errors import InputError
 from forerec.exchange.layout import Layout
 from forerec.kernels import kernels_for
-from forerec.kernels.jobs import Bags, Ints
+from forerec.kernels.jobs import Bags, Ints, copy_of
 from forerec.sparse import KeyedJaggedTensor
 
 MAX_IDS = 2**31 - 1  # In one call or one step: places in the sorted order are 32 bits wide.
@@ -26,6 +26,14 @@ class Selection:
 
 def key_places(layout: Layout, keys: list[str]) -> Ints:
     """Where each lookup's feature is among a batch's keys."""
+    known, found = layout.last_keys
+    if keys != known:
+        found = _find_keys(layout, keys)
+        layout.last_keys = list(keys), found  # One assignment, since lanes bring batches at the same time.
+    return found
+
+
+def _find_keys(layout: Layout, keys: list[str]) -> Ints:
     places = {key: place for place, key in enumerate(keys)}
     if missing := [feature for feature in dict.fromkeys(layout.features) if feature not in places]:
         raise InputError(f"the batch lacks the features {missing}; it has {keys}")
@@ -52,10 +60,10 @@ def select(layout: Layout, features: KeyedJaggedTensor, device: torch.device) ->
         raise _bad_lengths(keys, lengths, stride, len(values))
     if len(values) * len(places) > MAX_IDS and np.diff(edges)[places].sum() > MAX_IDS:
         raise InputError(f"one call takes at most {MAX_IDS:,} ids: use smaller batches")
-    jobs = layout.select_jobs.copy()
+    jobs = copy_of(layout.select_jobs)
     jobs["key"] = places
     bags, origin, faults = kernels.select(jobs, values, offsets, edges, weights, stride, layout.sequence)
-    if faults.any():
+    if any(faults.tolist()):
         lookup = int(faults.argmax())
         raise _bad_id(layout, lookup, values[edges[places[lookup]] : edges[places[lookup] + 1]])
     return Selection(bags, origin, stride)

@@ -11,11 +11,12 @@ from forerec.comm import Message
 from forerec.exchange.gradients import Contribution, Gradients, Summed
 from forerec.exchange.layout import Layout
 from forerec.exchange.owner import Owner
-from forerec.kernels.jobs import UPDATE, Jobs, address, bag_jobs, jobs_of
+from forerec.kernels.jobs import UPDATE, Jobs, address, bag_jobs, copy_of, jobs_of
 from forerec.specs import Rule
 from forerec.storage import Window
 
-SETTINGS = np.dtype([("noise", "i8")] + [(name, "f8") for name in ("lr", "eps", "beta1", "beta2")])
+Settings = tuple[int, float, float, float, float]  # A table's values of `_SETTINGS`.
+_SETTINGS = ("noise", "lr", "eps", "beta1", "beta2")
 
 
 class Updater:
@@ -35,6 +36,7 @@ class Updater:
             column=[shard.columns.start for _, _, shard in held],
             full_width=[layout.specs[table].width for table, _, _ in held],
         )
+        self._settings: list[Settings] = []  # Those that the jobs hold.
         self._numbers = np.arange(len(held) + 1)
         self._plain = [(store.device.type, store.capacity) for store in owner.stores] == [
             ("cpu", None)
@@ -47,11 +49,13 @@ class Updater:
                     sharing.setdefault((table, group), []).append((shard.columns.start, rank, number))
         self._siblings = [[entry[1:] for entry in sorted(shards)] for _, shards in sorted(sharing.items())]
 
-    def apply(self, rule: Rule, gradients: Gradients, settings: Jobs) -> None:
-        """Update every row that has a gradient. `settings` has a `SETTINGS` record for each table."""
-        owner, jobs = self._owner, self._jobs.copy()
-        for name in SETTINGS.names or ():
-            jobs[name] = settings[name][self.table]
+    def apply(self, rule: Rule, gradients: Gradients, settings: list[Settings]) -> None:
+        """Update every row that has a gradient."""
+        if settings != self._settings:
+            self._settings = settings
+            for name, values in zip(_SETTINGS, zip(*settings, strict=True), strict=True):
+                self._jobs[name] = np.array(values)[self.table]
+        owner, jobs = self._owner, copy_of(self._jobs)
         by_columns = rule == "rowwise_adagrad" and self._siblings
         if self._plain and not by_columns and (only := gradients.lone()) and self._at_once(rule, only, jobs):
             return
@@ -87,7 +91,7 @@ class Updater:
         return owner.kernels.group_and_update(rule, jobs, request.bags, segments, only.scale)
 
     def _squares(self, summed: Summed) -> torch.Tensor:
-        jobs, bounds = self._jobs.copy(), summed.groups.bounds
+        jobs, bounds = copy_of(self._jobs), summed.groups.bounds
         jobs["first"], jobs["last"] = bounds[:-1], bounds[1:]
         return self._owner.kernels.squares(jobs, summed.groups, summed.sources, summed.scales, summed.factor)
 

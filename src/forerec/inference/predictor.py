@@ -39,7 +39,7 @@ class Predictor:
         self._on_cpu = self.devices[0].type == "cpu"
         for module in model.modules():
             if type(module) in (DLRM, DCNv2, DeepFM):  # The replicas are ours alone, so they cannot change.
-                module.freeze()  # type: ignore[operator]
+                module._freeze()  # type: ignore[operator]
 
     @classmethod
     def load(

@@ -111,6 +111,11 @@ def bag_jobs(count: int, **fields: Any) -> Jobs:
     return jobs_of(BAGS, count, **{"length": 1, "scale": 1.0, **fields})
 
 
+def copy_of(jobs: Jobs) -> Jobs:
+    """NumPy's own copy goes field by field, which takes several times as long."""
+    return np.frombuffer(bytearray(jobs.tobytes()), jobs.dtype)
+
+
 def jobs_of(record: np.dtype[Any], count: int, /, **fields: Any) -> Jobs:
     jobs = np.zeros(count, record)
     for name, value in fields.items():

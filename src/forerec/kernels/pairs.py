@@ -1,11 +1,14 @@
-"""DLRM's pairwise dot products, by batched matrix products of full float32 precision."""
+"""DLRM's pairwise dot products, by batched matrix products of full float32 precision.
+
+These serve CUDA, and on any device whatever must be traced or differentiated again.
+"""
 
 import torch
 
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     # Turning TF32 off for a moment would turn it off for the user's other threads too.
-    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+    if left.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
         left, right = left.double(), right.double()
     return torch.bmm(left, right).float()
 

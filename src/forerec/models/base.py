@@ -50,7 +50,7 @@ class ClickModel(nn.Module):
             values = step(values)
         return values
 
-    def freeze(self) -> None:
+    def _freeze(self) -> None:
         """Promise that the layers never change and need no gradient, which makes small batches quick."""
         self._frozen = {
             part: frozen(self._modules_of(part)) for part in ("bottom", "top") if hasattr(self, part)

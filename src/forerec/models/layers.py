@@ -17,7 +17,7 @@ Layer = tuple[nn.Linear, bool]  # With whether a ReLU follows.
 
 def through(values: Tensor, modules: Iterable[nn.Module]) -> Tensor:
     """What the modules give, one after the other. One that has a hook or a subclass is simply called."""
-    for step in _steps(modules):
+    for step in modules if torch.compiler.is_compiling() else _steps(modules):
         if not isinstance(step, list):
             values = step(values)
         elif _work(step, values) >= _LEAST_WORK and _suit(step) and _fits(values, step[0][0].weight.shape[1]):
@@ -112,14 +112,30 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, relus: list[bool], *tensors: Tensor) -> Tensor:
         outputs = kernels_for(values.device).dense.Stack(tensors[::2], tensors[1::2], relus).outputs(values)
         ctx.relus = relus
-        ctx.save_for_backward(values, *outputs[:-1], outputs[-1] if relus[-1] else None, *tensors[::2])
+        ctx.save_for_backward(*tensors, values, *outputs[:-1], outputs[-1] if relus[-1] else None)
         return outputs[-1]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-        saved, count = ctx.saved_tensors, len(ctx.relus)
-        to_values, *rest = kernels_for(gradient.device).dense.backward(
-            saved[:-count], saved[-count:], ctx.relus, gradient, ctx.needs_input_grad[0]
-        )
+        saved, count = ctx.saved_tensors, 2 * len(ctx.relus)
+        if torch.is_grad_enabled():
+            to_values, *rest = _differentiable(saved[count], saved[:count], ctx.relus, gradient)
+        else:
+            to_values, *rest = kernels_for(gradient.device).dense.backward(
+                saved[count:], saved[:count:2], ctx.relus, gradient, ctx.needs_input_grad[0]
+            )
         return to_values, None, *rest
+
+
+def _differentiable(values: Tensor, tensors: Any, relus: list[bool], gradient: Tensor) -> list[Tensor]:
+    """The kernel's gradients from torch's operations, for `create_graph`."""
+    inputs = [values]
+    for weight, bias, relu in zip(tensors[::2], tensors[1::2], relus, strict=True):
+        sums = nn.functional.linear(inputs[-1], weight, bias)
+        inputs.append(sums.relu() if relu else sums)
+    results: list[Tensor] = []
+    for at in reversed(range(len(relus))):
+        gradient = gradient.masked_fill(inputs[at + 1] <= 0, 0) if relus[at] else gradient
+        results[:0] = gradient.T @ inputs[at], gradient.sum(0)
+        gradient = gradient @ tensors[2 * at]
+    return [gradient, *results]

@@ -4,15 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import nn
 
 from forerec.errors import InputError, UsageError
-from forerec.exchange import SETTINGS
+from forerec.exchange import Settings
 from forerec.specs import DataType, Rule
 from forerec.storage import derive_seed
 from forerec.tables import Collection, Table, named_collections, named_tables
+
+_EXACT = DataType.FP32
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -83,14 +84,23 @@ class TableOptimizer(torch.optim.Optimizer):
         collection.drop_cleared_gradients()
         path = collection.data_path()
         touched = path.gradients.touched().tolist()
-        settings = [
-            (_noise(table), *self._settings(groups[table], table.steps + 1)) for table in collection.routed
-        ]
+        settings = self._all_settings(collection.routed, groups)
         with path.changing(stepped=True):
             if any(touched):
-                path.updater.apply(self.rule, path.gradients, np.array(settings, SETTINGS))
+                path.updater.apply(self.rule, path.gradients, settings)
             for table, has_gradient in zip(collection.routed, touched, strict=True):
                 vars(table)["steps"] += has_gradient  # Past nn.Module's slow __setattr__.
+
+    def _all_settings(self, tables: list[Table], groups: dict[Table, dict[str, Any]]) -> list[Settings]:
+        """Neighbouring tables mostly have the very same options, which are then checked once."""
+        result, last = [], None
+        for table in tables:
+            group = groups[table]
+            options = id(group["lr"]), id(group.get("eps")), id(group.get("betas")), table.steps
+            if options != last:
+                last, numbers = options, self._settings(group, table.steps + 1)
+            result.append((_noise(table), *numbers))
+        return result
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for collection in self._collections:
@@ -140,4 +150,4 @@ def _shapes(states: dict[int, dict[str, Any]]) -> dict[int, dict[str, list[int]]
 
 def _noise(table: Table) -> int:
     """The key of this step's stochastic rounding."""
-    return 0 if table.spec.data_type is DataType.FP32 else derive_seed(~table.seed, table.steps)
+    return 0 if table.spec.data_type is _EXACT else derive_seed(~table.seed, table.steps)

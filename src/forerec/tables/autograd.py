@@ -18,11 +18,17 @@ def track(collection: "Collection", lookup: Lookup, features: KeyedJaggedTensor)
     tables = collection.routed_weights()
     trainable = np.array([weight.requires_grad for weight in tables])
     weights = features.weights() if lookup.route.learns_weights else None
-    if (
-        collection.optimizer is not None
-    ):  # Nothing flows to the tables: one of them is enough to be called back.
-        tables = [tables[int(trainable.argmax())]]
     return _Lookup.apply(collection, lookup, trainable, weights, *tables)
+
+
+def _asked_for(edges: Sequence[tuple[Any, int]]) -> np.ndarray:
+    try:
+        return np.array([node is not None and torch._C._will_engine_execute_node(node) for node, _ in edges])
+    except RuntimeError:
+        raise UsageError(
+            "torch.autograd.grad cannot give the gradient of a table that has a forerec.optim optimizer: "
+            "it exists only within step()"
+        ) from None
 
 
 class _Lookup(torch.autograd.Function):
@@ -32,26 +38,33 @@ class _Lookup(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.collection, ctx.lookup, ctx.trainable, ctx.tables = collection, lookup, trainable, len(tables)
+        ctx.deferred = collection.optimizer is not None
         ctx.weights = None if weights is None else len(weights)
         return tuple(lookup.take_outputs())
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[Any, ...]:
         collection, lookup, trainable = ctx.collection, ctx.lookup, ctx.trainable
         if lookup is None:
             raise UsageError("backward ran twice through one lookup: pass retain_graph=True the first time")
+        if torch.is_grad_enabled():
+            raise UsageError(
+                "a lookup has no second derivative: use create_graph=True with torch.autograd.grad, "
+                "and ask only for the gradients of dense parameters and dense inputs"
+            )
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.lookup = None  # A kept loss must not keep its batch's ids.
         deferred = collection.optimizer is not None
-        if trainable.any() and not deferred and (collection.sharded or ctx.tables < len(trainable)):
+        if not deferred and trainable.any() and (collection.sharded or ctx.deferred):
             raise UsageError(
                 f"nothing would train the tables {[table.spec.name for table in collection.tables]}: build a "
                 "forerec.optim optimizer for the model and keep it, or freeze them with requires_grad_(False)"
             )
+        if deferred and not torch.autograd._is_checkpoint_valid():  # Only some gradients were asked for.
+            trainable = _asked_for(ctx.next_functions[-ctx.tables :])
         contribution, selected = lookup.backward(given, trainable)
         path, tables = lookup.route.path, [None] * ctx.tables
-        if deferred and trainable.any():
+        if deferred and any(trainable.tolist()):
             collection.drop_cleared_gradients()
             path.gradients.add(contribution)
             for table in np.flatnonzero(trainable).tolist():

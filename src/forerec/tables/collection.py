@@ -187,6 +187,11 @@ class Collection(nn.Module):
             gradients.keep(np.array(marked))
 
     def _outputs(self, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
+        if torch.compiler.is_compiling():  # As a decorator, this would import the compiler in every process.
+            return torch.compiler.disable(self._look_up)(features)
+        return self._look_up(features)
+
+    def _look_up(self, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
         if not isinstance(features, KeyedJaggedTensor):
             raise InputError(f"a collection takes a forerec.KeyedJaggedTensor, not {type(features)}")
         if self.shortcut and (pooled := self.shortcut(features)) is not None:

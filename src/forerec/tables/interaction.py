@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from forerec.errors import InputError
-from forerec.kernels import kernels_for
+from forerec.kernels import kernels_for, pairs
 
 
 def dot_interaction(dense: torch.Tensor | None, sparse: torch.Tensor) -> torch.Tensor:
@@ -25,6 +25,8 @@ def dot_interaction(dense: torch.Tensor | None, sparse: torch.Tensor) -> torch.T
         lead, count = (0, sparse.shape[1]) if dense is None else (sparse.shape[2], sparse.shape[1] + 1)
         return sparse.new_empty(len(sparse), lead + count * (count - 1) // 2, dtype=torch.float32)
     dense, sparse = None if dense is None else dense.float().contiguous(), sparse.float().contiguous()
+    if torch.compiler.is_compiling():
+        return pairs.interact(dense, sparse)
     if not torch.is_grad_enabled():
         return kernels_for(sparse.device).interact(dense, sparse)
     return _Interaction.apply(dense, sparse)
@@ -37,6 +39,6 @@ class _Interaction(torch.autograd.Function):
         return kernels_for(sparse.device).interact(dense, sparse)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return kernels_for(gradient.device).interact_backward(*ctx.saved_tensors, gradient.contiguous())
+        kernels: Any = pairs if torch.is_grad_enabled() else kernels_for(gradient.device)  # For create_graph.
+        return kernels.interact_backward(*ctx.saved_tensors, gradient.contiguous())

@@ -1,7 +1,7 @@
 """One table of a collection."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -80,20 +80,20 @@ class Table(nn.Module):
         """Set `weight.grad` to an empty stand-in, so that any module's `zero_grad()` can be noticed."""
         weight: Any = self._parameters["weight"]
         mark = self._mark
-        if mark is None or (mark.shape, mark.device, mark._version) != (
-            weight.shape,
-            weight.device,
-            self._mark_version,
-        ):
-            indices = torch.empty(1, 0, dtype=torch.int64, device=weight.device)
-            values = weight.new_empty(0, weight.shape[1])
-            self._mark = mark = torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)
-            self._mark_version = mark._version
-        weight.grad = mark
+        if mark is not None and mark._version == self._mark_version:
+            try:
+                weight.grad = mark
+                return
+            except RuntimeError:  # The weight has another shape, type or device by now.
+                pass
+        indices = torch.empty(1, 0, dtype=torch.int64, device=weight.device)
+        values = weight.new_empty(0, weight.shape[1])
+        self._mark = mark = torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)
+        self._mark_version, weight.grad = mark._version, mark
 
     def has_gradient(self) -> bool:
-        mark, weight = self._mark, cast(torch.Tensor, self._parameters["weight"])
-        return mark is not None and weight.grad is mark and mark._version == self._mark_version
+        mark, weight = self._mark, self._parameters["weight"]
+        return mark is not None and weight.grad is mark and mark._version == self._mark_version  # type: ignore[union-attr]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_mark": None}

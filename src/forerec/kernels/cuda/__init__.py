@@ -6,13 +6,13 @@ import torch
 
 from forerec.kernels.cuda.group import group
 from forerec.kernels.cuda.initialise import initialise
-from forerec.kernels.cuda.interaction import interact, interact_backward
 from forerec.kernels.cuda.launch import Launcher
 from forerec.kernels.cuda.messages import split, unpack
 from forerec.kernels.cuda.moves import copy, move_rows
 from forerec.kernels.cuda.pool import dots, pool, spread
 from forerec.kernels.cuda.select import scan, select
 from forerec.kernels.cuda.update import squares, update
+from forerec.kernels.pairs import interact, interact_backward
 
 
 class Backend:
