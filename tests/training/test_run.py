@@ -117,6 +117,17 @@ def test_a_signal_and_a_resume_change_nothing(tmp_path, reference, log, step):
     np.testing.assert_array_equal(run_scores(None, tmp_path, log, SHORT, resume=True), reference[1])
 
 
+def test_a_resume_changes_no_weight_when_the_linear_term_alone_is_kept(tmp_path):
+    log = write_log(tmp_path / "log.csv", 1500, interaction=0.0)
+    run_until_signal(None, tmp_path / "stopped", log, SHORT, 3)
+    saved = []
+    for folder in (tmp_path / "stopped", tmp_path / "whole"):
+        metrics = train(Job(), folder / "run", [log], Settings.from_sections(SHORT), resume=True)
+        assert metrics["best"]["step"] == 0
+        saved.append({file.name: file.read_bytes() for file in (folder / "run/model").rglob("*.safetensors")})
+    assert saved[0] and saved[0] == saved[1]
+
+
 @pytest.mark.parametrize(
     "step", [5, 70, 89]
 )  # Before any checkpoint; past a newer best; as the refit begins.

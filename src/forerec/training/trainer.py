@@ -88,6 +88,8 @@ class Trainer:
         passes = Passes([self.prepared.train, self.prepared.valid], self.recipe.batch_size, self.seed)
         self.job.watcher.say("training again with the held-out rows included")
         if self.progress.step == 0 and self.recipe.solve_linear:
+            if not best["step"]:  # Or the unused deep part would be the last trial's, except after a resume.
+                checkpoint.load(self.folder.best, self.model)
             self._solve_linear(passes)
         if best["step"]:
             self._train(passes, best["penalty"], round(best["epoch"] * passes.steps_per_epoch), trial=False)
