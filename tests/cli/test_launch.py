@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from forerec.cli import main
 from forerec.cli.joining import unused_part
+from forerec.comm.ucc import library
 from forerec.training.stopping import Stopped, handling_signals, stop_now
 from tests.support.logs import read_scores, write_log
 
@@ -35,9 +36,11 @@ def test_local_ranks_checkpoint_on_a_signal_and_resume_like_one_process(tmp_path
     assert "Traceback" not in errors
 
     resumed = subprocess.run(
-        [*FOREREC, *train, "run", "--ranks", "2", "--backend", "gloo", "--resume"], capture_output=True, text=True
+        [*FOREREC, *train, "run", "--ranks", "2", "--backend", "gloo", "--resume"],
+        capture_output=True,
+        text=True,
     )
-    assert "resuming after step" in resumed.stderr
+    assert "2 ranks, over gloo" in resumed.stderr and "resuming after step" in resumed.stderr
     assert json.loads(resumed.stdout)["run"] == "run"
 
     assert main([*train, "alone"]) == 0
@@ -52,6 +55,13 @@ def test_bad_input_on_several_ranks_is_reported_once(tmp_path, capfd):
     assert errors.count("error:") == 1
     assert "absent.csv" in errors
     assert "Traceback" not in errors
+
+
+def test_a_named_ucc_library_that_is_missing_is_not_passed_over(tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv(library.SETTING, "typo.so")
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    assert main(["train", "log.csv", "--out", str(tmp_path / "run"), "--ranks", "2"]) == 2
+    assert "typo.so" in capfd.readouterr().err
 
 
 def test_restarted_ranks_do_not_see_what_dead_ones_left_in_the_store():

@@ -33,8 +33,9 @@ def check_usable(device: str, backend: str | None, local_ranks: int) -> None:
             f"--backend {backend} cannot be used with --device {device}; "
             f"choose from {', '.join(BACKENDS[device])}"
         )
-    if backend == ucc.NAME and not (status := ucc.status())[0]:
-        raise InputError(f"--backend {backend} cannot be used: {status[1]}")
+    named = backend is None and device == "cpu" and local_ranks > 1 and os.environ.get(ucc.library.SETTING)
+    if (backend == ucc.NAME or named) and not (status := ucc.status())[0]:
+        raise InputError(f"the backend {ucc.NAME} cannot be used: {status[1]}")
 
 
 def take_device(name: str) -> torch.device:

@@ -74,12 +74,16 @@ def run_job(
             if launched is None and ranks and ranks > 1:
                 _start_ranks(arguments, ranks)
                 return
+            from torch.distributed import get_backend
+
             from forerec.training.job import Job
 
             chosen = joining.take_device(device)
             with joining.join(launched or 1, chosen, backend, os.environ.get(FOLDER)) as group:
                 first = group is None or group.rank() == 0
                 with Display(visible=first) as display:
+                    if group is not None:
+                        display.say(f"{group.size()} ranks, over {get_backend()}")
                     result = work(Job(group, chosen, budget, display))
                 if first:
                     show(result, as_json)
