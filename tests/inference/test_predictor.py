@@ -73,7 +73,7 @@ def test_a_plan_for_absent_devices_is_checked_on_meta_and_refused_on_others(cust
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        (None, "custom model"),
+        (None, "built in Python"),
         ({"rows": 301}, "'pooled.c' is 300 × 21"),
         ({"pooling": fr.PoolingType.SUM}, "`pooling` of table 'pooled.a' is 'MEAN'"),
         ({"padding_idx": 0}, "`padding`"),

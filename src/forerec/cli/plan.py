@@ -64,13 +64,12 @@ def _from_run(path: Path) -> "Described":
     from forerec.planner.described import Described
     from forerec.tables import table_specs
     from forerec.training.folder import RunFolder
-    from forerec.training.job import access_statistics
 
     folder = RunFolder(path)
     with folder.reading_config() as config:
         specs = table_specs(build_model(config["description"]))
         batch_size = config["settings"]["train"]["batch_size"]
-    statistics = access_statistics(Encoder.load(folder.encoder))
+    statistics = Encoder.load(folder.encoder).access()
     return Described(
         specs, statistics, topology={"disk": shutil.disk_usage(path).total}, batch_size=batch_size
     )

@@ -22,6 +22,7 @@ from forerec.data.schema import Column, Feature, Role
 from forerec.data.spellings import Spellings
 from forerec.data.transforms import Transform, single_keys, to_seconds
 from forerec.errors import writing
+from forerec.planner import Access
 from forerec.specs import MAX_ROWS
 
 VERSION = 1
@@ -70,6 +71,10 @@ class Encoder:
             else:
                 transform.apply(numbers[feature.column], ids[index])
         return Block(dense.T, ids.T, bags, labels)
+
+    def access(self) -> dict[str, Access]:
+        """What the planner needs to know of each feature."""
+        return {f.name: Access.from_counts(f.counts, f.mean_length, total=f.total) for f in self.features}
 
     def encode(self, rows: pa.Table | pa.RecordBatch | Mapping[str, Any]) -> Batch:
         """A batch with no labels, from an Arrow table or a dict of columns. Unused columns are not read."""

@@ -104,11 +104,11 @@ class EncodedRows:
         encoder: Encoder,
         sizes: Sequence[int],
         positives: int,
-        checksums: Mapping[str, int] | None = None,
+        checksums: Mapping[str, int],
     ) -> None:
         self._folder, self._keys, self._type = folder, encoder.keys, _record_type(encoder)
         self._sizes = [int(size) for size in sizes]
-        self._checksums = dict(checksums or {})
+        self._checksums = dict(checksums)
         self.rows, self.positives = sum(self._sizes), int(positives)
 
     def batch_count(self, batch_size: int) -> int:
@@ -151,7 +151,7 @@ class EncodedRows:
         path = self._folder / name
         if path.is_file() and path.stat().st_size == count * dtype.itemsize:
             data = np.fromfile(path, np.uint8)
-            if name not in self._checksums or zlib.crc32(data.data) == self._checksums[name]:
+            if zlib.crc32(data.data) == self._checksums.get(name):
                 return data.view(dtype)
         raise StorageError(f"{path} is missing or damaged. Restore it from a copy, or start again.")
 

@@ -38,7 +38,7 @@ def skeleton(folder: ExportFolder, model: nn.Module | None, with_dense: bool) ->
     with folder.reading() as content:
         if model is None and content["description"] is None:
             raise InputError(
-                f"{folder.path} holds the weights of a custom model, and no code: load it in Python, "
+                f"{folder.path} holds the weights of a model built in Python, and no code: load it there, "
                 "with Predictor.load(path, model=your_module)"
             )
         model = build_model(content["description"]) if model is None else unwrap(model)

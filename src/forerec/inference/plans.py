@@ -9,7 +9,7 @@ from torch import nn
 
 from forerec.data import Encoder
 from forerec.errors import PlanError
-from forerec.planner import Access, Constraint, Plan, Topology
+from forerec.planner import Constraint, Plan, Topology
 from forerec.specs import Placement, Shard, TableSpec, whole_placement
 from forerec.tables import plan, table_specs
 
@@ -20,11 +20,7 @@ def plan_for(
     topology: Topology,
     constraints: Mapping[str, Constraint] | None,
 ) -> Plan:
-    features = encoder.features if encoder else ()
-    statistics = {
-        feature.name: Access.from_counts(feature.counts, feature.mean_length) for feature in features
-    }
-    return plan(model, topology, constraints, optimizer=None, statistics=statistics)
+    return plan(model, topology, constraints, optimizer=None, statistics=encoder.access() if encoder else {})
 
 
 def default_plan(model: nn.Module, encoder: Encoder | None, devices: list[torch.device]) -> Plan:

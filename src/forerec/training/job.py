@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from forerec.comm import Channel, Message, communicator
 from forerec.data import Encoder
-from forerec.planner import Access, Plan, Topology
+from forerec.planner import Plan, Topology
 from forerec.specs import Rule
 from forerec.tables import plan, shard
 
@@ -34,11 +34,6 @@ class Watcher(Protocol):
 
 class Silence(Watcher):
     """A watcher that shows nothing."""
-
-
-def access_statistics(encoder: Encoder) -> dict[str, Access]:
-    """What the planner needs to know of each feature."""
-    return {f.name: Access.from_counts(f.counts, f.mean_length, total=f.total) for f in encoder.features}
 
 
 @dataclass
@@ -115,7 +110,7 @@ class Job:
                 disk=shutil.disk_usage(folder).total,
             )
             return plan(
-                model, topology, optimizer=rule, batch_size=batch_size, statistics=access_statistics(encoder)
+                model, topology, optimizer=rule, batch_size=batch_size, statistics=encoder.access()
             ).to_json()
 
         chosen = Plan.from_json(self.on_first(make_plan))
