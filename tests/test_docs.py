@@ -1,10 +1,13 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
+from forerec.cli import main
+from tests.serving.support import Server
 from tests.support.torchrun import torchrun
 
 ROOT = Path(__file__).parents[1]
@@ -24,8 +27,46 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     exec(compile(program(page), page, "exec"), {"__name__": "example"})
 
 
-def test_the_example_for_ranks_runs_under_torchrun(tmp_path):
-    (tmp_path / "train.py").write_text(program("docs/ranks.md"))
+def test_the_planning_page_shows_what_its_example_prints(capsys):
+    exec(program("docs/planning.md"), {})
+    shown = re.search(r"```text\n(.*?)```", (ROOT / "docs/planning.md").read_text(), re.DOTALL)[1]
+    for line, printed in zip(shown.splitlines(), capsys.readouterr().out.splitlines(), strict=True):
+        assert printed.startswith(line.removesuffix(" ..."))
+
+
+def test_the_checkpoint_examples_carry_on_from_the_librarys(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    more = "step, scheduler = 2, torch.optim.lr_scheduler.StepLR(sparse, 10)"
+    exec("\n".join([program("docs/library.md"), more, program("docs/checkpoints.md")]), names := {})
+    assert names["extra"]["step"] == 2
+
+
+def test_the_inference_examples_run_up_to_the_gpus_that_they_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "tests/samples/export-v1", "model")
+    exec(program("docs/library.md").replace("Model", "MyModel") + "\ntrained = model", names := {})
+    lines = [line for line in program("docs/inference.md").splitlines() if '"cuda:0"' not in line]
+    exec("\n".join(lines), names)
+    assert names["logits"].shape == (2,)
+
+
+def test_the_client_example_gets_scores_from_a_server(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = "".join(f"{n % 7},{n % 5},Drama|g{n % 3},{n % 2}\n" for n in range(200))
+    Path("log.csv").write_text("userId,movieId,genres,y\n" + rows)
+    assert main(["train", "log.csv", "--out", "run", "--epochs", "1"]) == 0
+    assert main(["export", "run", "--out", "model"]) == 0
+    server = Server(tmp_path / "model", tmp_path)
+    with server.running():
+        exec(program("docs/serving.md").replace("localhost:8000", server.address), names := {})
+    assert names["scores"].shape == (2,)
+
+
+@pytest.mark.parametrize("page", ["docs/ranks.md", "docs/ucc.md"])
+def test_the_examples_for_ranks_run_under_torchrun(page, tmp_path, request):
+    if "ucc" in page:
+        request.getfixturevalue("ucc")
+    (tmp_path / "train.py").write_text(program(page))
     torchrun("train.py", cwd=tmp_path)
 
 
