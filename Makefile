@@ -12,7 +12,9 @@ needs = $(if $(filter .venv,$(VENV)),.venv/.has-$(1))
 UCC := $(CURDIR)/.ucc/lib/libucc.so.1
 WITH_UCC = $(if $(wildcard $(UCC)),FOREREC_UCC_LIBRARY=$${FOREREC_UCC_LIBRARY:-$(UCC)})
 
-.PHONY: test lint demo bench soak ucc test-gpu bench-gpu
+RATINGS := runs/bench/movielens
+
+.PHONY: test lint demo bench quality soak ucc test-gpu bench-gpu
 .NOTPARALLEL:
 
 test: lint $(call needs,peer) $(call needs,triton)
@@ -32,8 +34,24 @@ demo: $(call needs,demo)
 	$(BIN)/python -m forerec export runs/demo --out runs/demo-export --precision int8
 	$(BIN)/python examples/request.py runs/demo-export runs/demo-data/test.csv
 
+# With no ARGS: every speed figure, the chart, and the quality figures. That needs `make ucc` first.
 bench: $(call needs,peer)
-	$(WITH_UCC) $(BIN)/python -m benchmarks $(ARGS)
+	$(WITH_UCC) $(BIN)/python -m benchmarks --json runs/bench/figures.json $(ARGS)
+ifeq ($(ARGS),)
+	$(BIN)/python -m benchmarks.chart runs/bench/figures.json runs/bench/speed.svg
+	$(MAKE) quality
+endif
+
+quality: $(call needs,dev)
+	rm -rf $(RATINGS)
+	$(BIN)/python examples/movielens.py $(RATINGS)
+	$(BIN)/python -m benchmarks.quality --files $(RATINGS)/train.csv $(RATINGS)/test.csv --label y --seeds 3
+	$(BIN)/python -m benchmarks.quality
+	$(BIN)/python -m forerec train $(RATINGS)/train.csv --label y --out $(RATINGS)/run
+	for precision in fp32 fp16 int8 int4; do \
+	    $(BIN)/python -m forerec export $(RATINGS)/run --out $(RATINGS)/$$precision --precision $$precision \
+	        --data $(RATINGS)/test.csv --json || exit; \
+	done
 
 soak: $(call needs,dev)
 	$(BIN)/python -m soak $(ARGS)
