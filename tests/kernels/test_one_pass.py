@@ -72,3 +72,27 @@ def test_outputs_larger_than_the_caches_and_very_long_bags_equal_torchs(width, s
     weight = model.embedding_bags["t"].weight
     expected = torch.nn.functional.embedding_bag(batch.values(), weight, batch.offsets()[:-1], mode="sum")
     torch.testing.assert_close(model(batch).values(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_a_batch_in_the_tables_order_trains_as_one_in_any_other(accumulated, monkeypatch):
+    def after(order):
+        torch.manual_seed(0)
+        mean = fr.EmbeddingBagConfig(50, 6, "b", feature_names=["y", "z"], pooling=fr.PoolingType.MEAN)
+        model = fr.EmbeddingBagCollection([fr.EmbeddingBagConfig(9, 3, "a", feature_names=["x"]), mean])
+        optimizer = fr.optim.Adam(model, lr=0.1)
+        for seed in range(8):
+            batch = random_features(seed, {"x": 9, "y": 50, "z": 50}, 1 + seed % 3).permute(order)
+            output = model(batch).values()
+            batch.values().zero_()  # The user may reuse it.
+            output.backward(output.detach() - 1)
+            if seed % accumulated == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+                table = model.embedding_bags["a"]
+                table.weight.data = table.weight.data.clone()  # Or move a table.
+        return model.state_dict()
+
+    expected = after([2, 0, 1])
+    monkeypatch.delattr(cpu, "select")
+    torch.testing.assert_close(after([0, 1, 2]), expected, rtol=0, atol=0)

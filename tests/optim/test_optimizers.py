@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import forerec as fr
 from tests.ranks.reference import RowWiseAdagrad
@@ -259,3 +260,19 @@ def test_an_optimizer_that_was_replaced_refuses_to_step():
     with pytest.raises(fr.UsageError, match="newer optimizer"):
         old.step()
     assert model.optimizer is new
+
+
+def test_step_hooks_and_the_profiler_see_a_step():
+    optimizer, seen = fr.optim.SGD(one_table()), []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda given, *_: seen.append(given)):
+            assert optimizer.step(lambda: 7) == 7
+    assert seen == [optimizer] * 4

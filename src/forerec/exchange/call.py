@@ -78,10 +78,10 @@ class Route:
 class Lookup:
     """A route's rows as they are now, pooled; and the way back for their gradients."""
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Route, outputs: Vectors | None = None) -> None:
         self.route, self._path, self._layout = route, route.path, route.path.layout
         self.ticket = None if self._layout.direct else self._path.ticket("step", f"rows of {route.name}")
-        self._outputs: Vectors | None = None
+        self._outputs = outputs
         self._rows: Snapshot | None = None
         self._combined: tuple[Jobs, list[torch.Tensor]] | None = None
 
@@ -188,8 +188,15 @@ def look_up(route: Route) -> Lookup:
     return lookup
 
 
-def route_now(path: DataPath, features: KeyedJaggedTensor) -> Route:
+def look_up_now(path: DataPath, features: KeyedJaggedTensor) -> Lookup:
+    """The synchronous way."""
     route = Route(path)
-    route.send(lambda: features)
+    with path.rows_lock:
+        found = (direct := path.direct()) and direct.with_bags(features)
+    if not found:
+        route.send(lambda: features)
+        route.receive()
+        return look_up(route)
+    route.selection, route.learns_weights = Selection(found[1], None, features.stride()), False
     route.receive()
-    return route
+    return Lookup(route, outputs=vectors_of(path.layout, found[:1]))

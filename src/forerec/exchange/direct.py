@@ -1,33 +1,34 @@
-"""A shortcut for inference on the CPU, where a small batch would spend its time in routing."""
+"""A shortcut on the CPU, where a small batch would spend its time in routing."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from forerec.exchange.layout import Layout
-from forerec.exchange.selection import key_places
-from forerec.kernels.jobs import FORMATS, bag_jobs
+from forerec.exchange.selection import MAX_IDS, key_places
+from forerec.kernels import kernels_for
+from forerec.kernels.jobs import FORMATS, Bags, Ints, bag_jobs
 from forerec.sparse import KeyedJaggedTensor
-from forerec.storage.store import addresses_of
 
 if TYPE_CHECKING:
     from forerec.kernels.cpu.infer import BatchPooler
 
+_CPU = torch.device("cpu")
 _IDS, _LENGTHS, _WEIGHTS = (torch.int64,), (torch.int32, torch.int64), (torch.float32,)
 
 
 class DirectLookup:
-    """Pools from whole tables that never move, given in the layout's order, without copying the ids.
+    """Pools from whole tables. `addresses` has each one's address and stride, in the layout's order.
 
     It gives None for any batch that is not plainly right. The data path then converts it, or says what is
     wrong with it.
     """
 
-    def __init__(self, layout: Layout, matrices: Sequence[torch.Tensor]) -> None:
-        self._layout, self._matrices = layout, matrices
-        addresses = np.array([addresses_of(matrix, {}) for matrix in matrices])[layout.table]
+    def __init__(self, layout: Layout, addresses: Ints, owners: object = None) -> None:
+        self._layout, self.addresses, self._owners = layout, addresses, owners  # Which keep the tables alive.
+        addresses = addresses[layout.table]
+        self._first_bags = np.zeros(2, np.int64)
         self._jobs = bag_jobs(
             len(layout.table),
             width=layout.width,
@@ -44,7 +45,23 @@ class DirectLookup:
     def serves(layout: Layout) -> bool:
         return not layout.sequence and all(spec.padding is None for spec in layout.specs)
 
-    def __call__(self, features: KeyedJaggedTensor) -> torch.Tensor | None:
+    def with_bags(self, features: KeyedJaggedTensor) -> tuple[torch.Tensor, Bags] | None:
+        """Also what `select` would give, for an unweighted batch whose keys are the lookups' in order."""
+        count, stride, first_bags = len(self._layout.features), features.stride(), self._first_bags
+        if features.keys() != self._layout.features or not 0 < count * stride <= _bags_in(features):
+            return None
+        kernels = kernels_for(_CPU)
+        offsets = kernels.empty((count * stride + 1,), torch.int64)
+        ids = kernels.empty((features.values().numel(),), torch.int64)
+        if ids.numel() > MAX_IDS or (pooled := self(features, (offsets, ids))) is None:
+            return None
+        if first_bags[1] != stride:
+            self._first_bags = first_bags = np.arange(count + 1) * stride
+        return pooled, Bags(ids, offsets, None, first_bags, offsets.numpy()[::stride])
+
+    def __call__(
+        self, features: KeyedJaggedTensor, kept: tuple[torch.Tensor, torch.Tensor] | None = None
+    ) -> torch.Tensor | None:
         (known, pooler), keys, stride = self._last, features.keys(), features.stride()
         if keys != known:
             pooler = self._expect(keys)[1]
@@ -58,7 +75,7 @@ class DirectLookup:
             return None
         if self._layout.weighted and (weights is None or not _plain(weights, _WEIGHTS, count)):
             return None
-        return pooler(values, lengths, weights, stride)
+        return pooler(values, lengths, weights, stride, kept)
 
     def _expect(self, keys: list[str]) -> "tuple[list[str], BatchPooler]":
         from forerec.kernels.cpu.infer import BatchPooler  # It loads Numba.
@@ -68,6 +85,12 @@ class DirectLookup:
         # One assignment, since threads may bring batches with different keys.
         self._last = last = list(keys), BatchPooler(self._jobs, facts, len(keys), layout.total_width)
         return last
+
+
+def _bags_in(features: KeyedJaggedTensor) -> int:
+    """At most, without reading a tensor."""
+    lengths = features.lengths_or_none()
+    return (features.offsets() if lengths is None else lengths).numel()
 
 
 def _plain(tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...], size: int) -> bool:

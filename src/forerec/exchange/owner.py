@@ -12,7 +12,7 @@ from forerec.exchange.vectors import Vectors
 from forerec.kernels import kernels_for, streams_for
 from forerec.kernels.jobs import FORMATS, Bags, Groups, Ints, Jobs, address, bag_jobs, starts_of
 from forerec.kernels.streams import Tensors
-from forerec.storage import Store, Window
+from forerec.storage import ResidentStore, Store, Window
 
 
 def tensors_of(groups: Groups | None) -> Tensors:
@@ -68,6 +68,7 @@ class Owner:
         self.parts = [part for store in stores for part in store.parts]
         self.first_part = starts_of(np.array([len(store.parts) for store in stores], np.int64))
         self.caches = any(store.capacity is not None for store in stores)
+        self.plain = device.type == "cpu" and [type(store) for store in stores] == [ResidentStore]
         self.width = np.array([part.width for part in self.parts], np.int64)
         self.format = np.array([FORMATS[part.data_type] for part in self.parts], np.int64)
         self.limits = np.array([len(part.shard.rows) for part in self.parts], np.int64)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from forerec.comm import Communicator, Message
+from forerec.exchange.direct import DirectLookup
 from forerec.exchange.gradients import Gradients
 from forerec.exchange.layout import Layout
 from forerec.exchange.owner import Owner
@@ -75,6 +76,24 @@ class DataPath:
         self.rows_lock = threading.RLock()  # Keeps a lookup on a lane apart from a change.
         self.peers: list[DataPath] = []  # For inference in one process: every device's path.
         self.watchers: list[Watcher] = []
+        self._direct: DirectLookup | None = None
+        once = len(set(layout.features)) == len(layout.features)
+        self._plain = (
+            self.owner.plain
+            and layout.direct
+            and once
+            and not layout.weighted
+            and DirectLookup.serves(layout)
+        )
+
+    def direct(self) -> DirectLookup | None:
+        """The shortcut to the tables where they are now, if the collection has one."""
+        if not self._plain:
+            return None
+        addresses, direct = self.owner.stores[0].addresses(), self._direct
+        if direct is None or direct.addresses is not addresses:
+            self._direct = direct = DirectLookup(self.layout, addresses)
+        return direct
 
     def new_gradients(self) -> Gradients:
         return Gradients(self.owner, self.updater.table, len(self.layout.specs))

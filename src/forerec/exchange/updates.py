@@ -11,7 +11,7 @@ from forerec.comm import Message
 from forerec.exchange.gradients import Contribution, Gradients, Summed
 from forerec.exchange.layout import Layout
 from forerec.exchange.owner import Owner
-from forerec.kernels.jobs import UPDATE, Jobs, address, bag_jobs, copy_of, jobs_of
+from forerec.kernels.jobs import UPDATE, address, bag_jobs, copy_of, jobs_of
 from forerec.specs import Rule
 from forerec.storage import Window
 
@@ -37,10 +37,11 @@ class Updater:
             full_width=[layout.specs[table].width for table, _, _ in held],
         )
         self._settings: list[Settings] = []  # Those that the jobs hold.
-        self._numbers = np.arange(len(held) + 1)
-        self._plain = [(store.device.type, store.capacity) for store in owner.stores] == [
-            ("cpu", None)
-        ] and owner.limits.max(initial=0) <= 2**31
+        self._plain = owner.plain and owner.limits.max(initial=0) <= 2**31
+        self._aimed: tuple[Any, Any] = (
+            None,
+            None,
+        )  # The segments' shards and the addresses that `_whole` is for.
         # Every rank's column shards, by the rows that they share: (rank, place among that rank's shards).
         sharing: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
         for rank, shards in enumerate(layout.held):
@@ -52,14 +53,13 @@ class Updater:
     def apply(self, rule: Rule, gradients: Gradients, settings: list[Settings]) -> None:
         """Update every row that has a gradient."""
         if settings != self._settings:
-            self._settings = settings
+            self._settings, self._aimed = settings, (None, None)
             for name, values in zip(_SETTINGS, zip(*settings, strict=True), strict=True):
                 self._jobs[name] = np.array(values)[self.table]
-        owner, jobs = self._owner, copy_of(self._jobs)
         by_columns = rule == "rowwise_adagrad" and self._siblings
-        if self._plain and not by_columns and (only := gradients.lone()) and self._at_once(rule, only, jobs):
+        if self._plain and not by_columns and (only := gradients.lone()) and self._at_once(rule, only):
             return
-        summed = gradients.summed()
+        owner, jobs, summed = self._owner, copy_of(self._jobs), gradients.summed()
         groups, whole = summed.groups, self._whole_row_squares(summed) if by_columns else None
 
         def update(low: int, high: int, window: Window) -> None:
@@ -72,23 +72,18 @@ class Updater:
             visitor = functools.partial(update, low, high)
             store.visit(groups.rows, groups.bounds[low : high + 1], visitor, summed.leases.get(store), True)
 
-    def _at_once(self, rule: Rule, only: Contribution, jobs: Jobs) -> bool:
+    def _at_once(self, rule: Rule, only: Contribution) -> bool:
         """The usual step on a CPU, in which the kernel groups each table's ids for itself."""
         owner, request, vectors = self._owner, only.request, only.received[0]
-        segments = np.empty((len(request.shard), 5), np.int64)
-        columns = (
-            request.bags.offset_addresses,
-            request.bags.counts,
-            vectors.address,
-            vectors.stride,
-            request.mean,
-        )
-        for at, column in enumerate(columns):
-            segments[:, at] = column
-        edges = request.shard.searchsorted(self._numbers)
-        jobs["first"], jobs["last"], jobs["slots"] = edges[:-1], edges[1:], owner.limits
-        jobs["weights"], jobs["weight_stride"], jobs["state0"], jobs["state1"] = owner.stores[0].addresses().T
-        return owner.kernels.group_and_update(rule, jobs, request.bags, segments, only.scale)
+        addresses, bags = owner.stores[0].addresses(), request.bags
+        if self._aimed[0] is not request.shard or self._aimed[1] is not addresses:
+            self._aimed, self._whole = (request.shard, addresses), (jobs := copy_of(self._jobs))
+            edges = request.shard.searchsorted(np.arange(len(jobs) + 1))
+            jobs["first"], jobs["last"], jobs["slots"] = edges[:-1], edges[1:], owner.limits
+            jobs["weights"], jobs["weight_stride"], jobs["state0"], jobs["state1"] = addresses.T
+        segments = np.empty((len(request.shard), 3), np.int64)
+        segments[:, 0], segments[:, 1], segments[:, 2] = vectors.address, vectors.stride, request.mean
+        return owner.kernels.group_and_update(rule, self._whole, bags, segments, only.scale)
 
     def _squares(self, summed: Summed) -> torch.Tensor:
         jobs, bounds = copy_of(self._jobs), summed.groups.bounds

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from forerec.errors import InputError, UsageError
 from forerec.exchange import Settings
@@ -13,6 +14,7 @@ from forerec.specs import DataType, Rule
 from forerec.storage import derive_seed
 from forerec.tables import Collection, Table, named_collections, named_tables
 
+_GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 _EXACT = DataType.FP32
 
 
@@ -67,6 +69,14 @@ class TableOptimizer(torch.optim.Optimizer):
         return self._number(group, "lr", group["lr"]), self._number(group, "eps", group.get("eps", 0)), 0, 0
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
+        if hooked or torch.autograd._profiler_enabled():
+            return self.profile_hook_step(TableOptimizer._step)(self, closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]  # Torch's wrapper would add a tenth to a small step.
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         if hasattr(self, "found_inf"):
             raise UsageError("a GradScaler cannot see the gradients of tables: use forerec.optim.LossScaler")
         loss = None

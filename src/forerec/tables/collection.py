@@ -16,10 +16,9 @@ from forerec.exchange import (
     Layout,
     Lookup,
     key_places,
-    look_up,
     look_up_across,
+    look_up_now,
     output_names,
-    route_now,
 )
 from forerec.kernels import checked_device, kernels_for
 from forerec.sparse import KeyedJaggedTensor
@@ -205,7 +204,7 @@ class Collection(nn.Module):
             raise UsageError(f"the weights of the tables {empty} were never loaded: see load_full_state_dict")
         self.drop_cleared_gradients()
         prepared = features._prepared.get(path)
-        lookup: Lookup = (prepared and prepared.take(features)) or look_up(route_now(path, features))
+        lookup: Lookup = (prepared and prepared.take(features)) or look_up_now(path, features)
         outputs = track(self, lookup, features) if torch.is_grad_enabled() else lookup.take_outputs()
         if self.calls is not None and outputs[0].requires_grad:
             self.calls.append(outputs[0])

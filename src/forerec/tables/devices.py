@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,6 +16,7 @@ from forerec.exchange.direct import DirectLookup
 from forerec.planner import Plan
 from forerec.specs import Shard, TableSpec
 from forerec.storage import Part, ResidentStore, SparseStore, Store, StoredRows, stored_as, take_columns
+from forerec.storage.store import addresses_of
 from forerec.tables.collection import Collection
 from forerec.tables.model import dense_tensors, named_collections, named_tables, table_specs
 from forerec.tables.planning import check_plan
@@ -147,9 +149,9 @@ def _shortcut(layout: Layout, matrices: dict[Shard, Any]) -> DirectLookup | None
         if (len(shard.rows), len(shard.columns)) == (layout.specs[table].rows, layout.specs[table].width)
     }
     held = [whole[table] for table in sorted(whole) if whole[table] is not None]
-    return (
-        DirectLookup(layout, held) if len(held) == len(layout.specs) and DirectLookup.serves(layout) else None
-    )
+    if len(held) < len(layout.specs) or not DirectLookup.serves(layout):
+        return None
+    return DirectLookup(layout, np.array([addresses_of(matrix, {}) for matrix in held]), held)
 
 
 def _stores(

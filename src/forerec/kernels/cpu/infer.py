@@ -6,7 +6,7 @@ import torch
 
 from forerec.kernels.cpu.buffers import empty
 from forerec.kernels.cpu.launch import I64, address_in, kernel, parts_for, threads_for
-from forerec.kernels.cpu.memory import address_of, int32s, int64s, summon_span
+from forerec.kernels.cpu.memory import address_of, int32s, int64s, move, summon_span
 from forerec.kernels.cpu.pool import pool_kernels
 from forerec.kernels.jobs import BAGS, Ints, Jobs, address
 
@@ -17,7 +17,7 @@ _FIRST_ROWS = 24  # Of each lookup, asked for at once: pooling looks ahead only 
 @kernel(BAGS)
 def _aim(
     task: int, worker: int, jobs: Any, lookups: int, facts: I64, keys: int, stride: int, lengths: int,
-    wide: int, values: I64, count: int, weights: int, target: int, offsets: I64,
+    wide: int, values: I64, count: int, weights: int, target: int, offsets: I64, copy: I64,
 ) -> None:  # fmt: skip
     """Completes the jobs in order, and stops at a fault: the last has bags only if the batch is sound."""
     running = flags = 0
@@ -36,9 +36,11 @@ def _aim(
             flags |= values[j] | (rows - 1 - values[j])
         if flags < 0:
             return
+        if address_of(copy):
+            move(address_of(copy) + 8 * first, address_of(values) + 8 * first, 8 * (last - first))
         for j in range(first, min(last, first + _FIRST_ROWS)):
             summon_span(job.source + values[j] * job.source_stride, min(job.source_stride, 256))
-        job.bags, job.index, job.weights = stride, address_of(values), weights
+        job.bags, job.index, job.weights = stride, address_of(copy) or address_of(values), weights
         job.offsets = address_of(offsets) + 8 * first_bag
         job.mean *= job.offsets
         job.target += target
@@ -57,16 +59,25 @@ class BatchPooler:
         self._facts = torch.tensor(facts, dtype=torch.int64, device="cpu")
 
     def __call__(
-        self, values: torch.Tensor, lengths: torch.Tensor, weights: torch.Tensor | None, stride: int
+        self,
+        values: torch.Tensor,
+        lengths: torch.Tensor,
+        weights: torch.Tensor | None,
+        stride: int,
+        kept: tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> torch.Tensor | None:
-        """[stride, width], or None if a length or an id is out of range. The tensors are contiguous."""
+        """[stride, width], or None if a length or an id is out of range. The tensors are contiguous.
+
+        `kept` gets the bags' offsets, and a copy of the ids.
+        """
         # Plain bytes and addresses, since at one sample each array or tensor costs as much as the pooling.
-        own, offsets = bytearray(self._jobs), bytearray(8 * (self._keys * stride + 1))
+        own, offsets = bytearray(self._jobs), bytearray(0 if kept else 8 * (self._keys * stride + 1))
         jobs, pooled = address_in(own), empty((stride, self._width))
+        filled = map(address, kept) if kept else (address_in(offsets), 0)
         lookups = jobs, self._count, self._facts.data_ptr()
         bags = self._keys, stride, lengths.data_ptr(), int(lengths.dtype is torch.int64)
         ids = values.data_ptr(), values.numel(), address(weights)
-        _aim(1, *lookups, *bags, *ids, pooled.data_ptr(), address_in(offsets))
+        _aim(1, *lookups, *bags, *ids, pooled.data_ptr(), *filled)
         if not any(own[_LAST_BAGS]):
             return None
         threads = threads_for(4 * stride * self._count)

@@ -7,9 +7,6 @@ import numpy as np
 from forerec.kernels.cpu.memory import address_of, floats, inline, int32s, int64s, stack
 
 LOW = 0xFFFFFFFF
-SEGMENT = (
-    5  # Words: where its offsets start, its bags, its first gradient, their stride, and whether it is a mean.
-)
 ROOM = 40  # Bytes of scratch for each id or bag, whichever are more.
 _MAX_DIGIT = 11  # Bits a pass: 2,048 counters stay in the first-level cache.
 
@@ -54,7 +51,17 @@ def sort(keys: Any, spare: Any, count: int, bits: int) -> Any:
 
 
 @inline
-def group_gradients(ids: Any, segments: Any, low: int, high: int, limit: int, scratch: int, room: int) -> Any:
+def group_gradients(
+    ids: Any,
+    all_offsets: int,
+    first_bag: Any,
+    segments: Any,
+    low: int,
+    high: int,
+    limit: int,
+    scratch: int,
+    room: int,
+) -> Any:
     """What `group` and `spread` give for one table's unweighted segments, in scratch that stays in cache.
 
     That is the number of unique rows, the rows, their starts, and each id's gradient and factor.
@@ -63,10 +70,11 @@ def group_gradients(ids: Any, segments: Any, low: int, high: int, limit: int, sc
     starts, gradients = int64s(scratch + 16 * room), int64s(scratch + 24 * room)
     shares, scales = floats(scratch + 32 * room), floats(scratch + 36 * room)
     count = bags = means = 0
-    for segment in range(SEGMENT * low, SEGMENT * high, SEGMENT):
-        offsets, first, stride = int64s(segments[segment]), segments[segment + 2], segments[segment + 3]
-        shift, mean = count - offsets[0], segments[segment + 4]
-        for bag in range(segments[segment + 1]):
+    for segment in range(low, high):
+        offsets = int64s(all_offsets + 8 * first_bag[segment])
+        first, stride, mean = segments[3 * segment], segments[3 * segment + 1], segments[3 * segment + 2]
+        shift = count - offsets[0]
+        for bag in range(first_bag[segment + 1] - first_bag[segment]):
             begin, end = offsets[bag], offsets[bag + 1]
             gradients[bags] = first + bag * stride
             shares[bags] = np.float32(1) / np.float32(max(end - begin, 1)) if mean else np.float32(1)

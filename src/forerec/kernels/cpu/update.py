@@ -111,14 +111,15 @@ def _update_kernel(rule: Rule | None, form: int, fixed: int) -> Kernel:
 
     def update(
         task: int, worker: int, jobs: Any, parts: int, rows: I64, starts: I64, sources: I64, scales: F32,
-        factor: float, squares: F32, ids: I64, segments: I64, scratch: int, room: int,
+        factor: float, squares: F32, ids: I64, offsets: int, first_bag: I64, segments: I64, scratch: int,
+        room: int,
     ) -> None:  # fmt: skip
         job = jobs[task // parts]
         if not measure and job.format != form:
             return
         if scratch:  # Then a job's `first` and `last` count segments, and `slots` is its number of rows.
             own = (job.first, job.last, job.slots, scratch + ROOM * room * worker, room)
-            last, rows, starts, sources, scales = group_gradients(ids, segments, *own)
+            last, rows, starts, sources, scales = group_gradients(ids, offsets, first_bag, segments, *own)
             first, slots = 0, rows
         else:
             first, last = (
@@ -170,9 +171,7 @@ def _update_kernel(rule: Rule | None, form: int, fixed: int) -> Kernel:
 def _launch(chosen: Kernel, jobs: Jobs, groups: Groups, *arguments: Any) -> None:
     threads = threads_for(len(groups.place))
     parts = parts_for(int((jobs["last"] - jobs["first"]).max(initial=0)), threads)
-    chosen(
-        len(jobs) * parts, jobs, parts, groups.rows, groups.starts, *arguments, 0, 0, 0, 0, threads=threads
-    )
+    chosen(len(jobs) * parts, jobs, parts, groups.rows, groups.starts, *arguments, *[0] * 6, threads=threads)
 
 
 def update(
@@ -198,8 +197,9 @@ def update(
 def group_and_update(rule: Rule, jobs: Jobs, bags: Bags, segments: Ints, factor: float) -> bool:
     """`group`, `spread` and `update` in one task for each table, with the same bits and less memory traffic.
 
-    `segments` has a line of `sort.SEGMENT` words for each one of `bags`. A job's `first` and `last` give its
-    segments, and `slots` its number of rows, each in its own slot. False means that nothing was done, since
+    `segments` has three words for each of those of `bags`: its first gradient's address, the gradients'
+    stride, and whether it is a mean. A job's `first` and `last` give its segments, and `slots` its number of
+    rows, each in its own slot. False means that nothing was done, since
     whole tables would not share the threads evenly.
     """
     first_id, first_bag = bags.first_id.tolist(), bags.first_bag.tolist()
@@ -210,7 +210,22 @@ def group_and_update(rule: Rule, jobs: Jobs, bags: Bags, segments: Ints, factor:
         return False
     scratch = empty((threads, ROOM * room), torch.uint8)
     for form in set(jobs["format"].tolist()):
-        arguments = jobs, 1, 0, 0, 0, 0, factor, 0, bags.ids, segments, scratch, room
+        arguments = (
+            jobs,
+            1,
+            0,
+            0,
+            0,
+            0,
+            factor,
+            0,
+            bags.ids,
+            bags.offsets,
+            bags.first_bag,
+            segments,
+            scratch,
+            room,
+        )
         _update_kernel(rule, form, fixed_width(jobs))(len(jobs), *arguments, threads=threads)
     return True
 
