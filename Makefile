@@ -54,7 +54,7 @@ quality: $(call needs,dev)
 	done
 
 soak: $(call needs,dev)
-	$(BIN)/python -m soak $(ARGS)
+	$(WITH_UCC) $(BIN)/python -m soak $(ARGS)
 
 ucc:
 	test -e $(UCC) || micromamba create --yes --quiet --prefix $(CURDIR)/.ucc --channel conda-forge ucc=1.8.0

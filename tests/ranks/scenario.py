@@ -136,7 +136,7 @@ def head(configs):
 def reduce_sequences(rows, lengths):
     """One vector for each sample, in which every position counts differently."""
     owners = torch.repeat_interleave(lengths)
-    positions = torch.arange(len(rows)) - (lengths.cumsum(0) - lengths)[owners]
+    positions = torch.arange(len(rows), device=rows.device) - (lengths.cumsum(0) - lengths)[owners]
     return rows.new_zeros(len(lengths), rows.shape[1]).index_add(0, owners, rows / (1.0 + positions[:, None]))
 
 
