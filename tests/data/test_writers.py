@@ -1,5 +1,7 @@
 """Score files and synthetic logs, read back by other libraries."""
 
+import resource
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import OneHotEncoder
 
 from forerec.data import ScoreWriter, synth
-from forerec.errors import InputError
+from forerec.errors import InputError, StorageError
 from tests.data.logs import everything, prepared
 
 
@@ -35,6 +37,19 @@ def test_an_existing_file_survives_a_refusal_and_a_failure(tmp_path):
         writer.write(torch.ones(100_000))
         raise KeyError
     assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "old")]
+
+
+@pytest.mark.parametrize("room", [0, 100])
+@pytest.mark.parametrize("name", ["scores.csv", "scores.csv.gz", "scores.parquet"])
+def test_a_full_disk_leaves_nothing_even_before_the_header(name, room, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(StorageError, match="File too large"), ScoreWriter(tmp_path / name) as writer:
+            writer.write(torch.rand(1000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_seed_gives_one_log_in_every_format(tmp_path):

@@ -39,6 +39,7 @@ class TableWriter:
     def __enter__(self) -> Self:
         with writing(self.path), ExitStack() as stack:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            stack.push(self._discard)
             stream = stack.enter_context(pa.output_stream(self._partial, self._compression))
             if self._suffix in _SEPARATORS:
                 separator = "\t" if self._bare else _SEPARATORS[self._suffix]
@@ -54,6 +55,11 @@ class TableWriter:
                 self._writer = stack.enter_context(pyarrow.parquet.ParquetWriter(stream, self._schema))
             self._open = stack.pop_all()
         return self
+
+    def _discard(self, error_type: type | None, *details: Any) -> None:
+        """If even the header cannot be written, `__exit__` is not called."""
+        if error_type is not None:
+            self._partial.unlink(missing_ok=True)
 
     def write_columns(self, columns: list[pa.Array]) -> None:
         if not len(columns[0]):  # Arrow's CSV writer emits stray bytes for an empty chunk.
