@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import SignalException
 
 from forerec.cli import main
 from forerec.cli.joining import unused_part
@@ -79,11 +80,18 @@ def test_restarted_ranks_do_not_see_what_dead_ones_left_in_the_store():
             assert list(pool.map(address_of_rank_1, (0, 1), [address] * 2)) == [address] * 2
 
 
-def test_a_signal_during_a_finalizer_is_not_lost():
+def stop_as_torchs_launcher(number):
+    raise SignalException("a signal came", signal.Signals(number))
+
+
+@pytest.mark.parametrize(
+    ("handler", "error"), [(stop_now, Stopped), (stop_as_torchs_launcher, SignalException)]
+)
+def test_a_signal_during_a_finalizer_is_not_lost(handler, error):
     class Unlucky:
         def __del__(self):
             signal.raise_signal(signal.SIGTERM)
 
-    with pytest.raises(Stopped), handling_signals(stop_now):
+    with pytest.raises(error), handling_signals(handler):
         Unlucky()
         time.sleep(10)
