@@ -1,6 +1,7 @@
 """Real launches. Each costs seconds, so one run goes through all of them."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -95,3 +96,11 @@ def test_a_signal_during_a_finalizer_is_not_lost(handler, error):
     with pytest.raises(error), handling_signals(handler):
         Unlucky()
         time.sleep(10)
+
+
+def test_a_rank_whose_launcher_has_cleaned_up_ends_at_once(tmp_path):
+    script = "import sys, torch; from forerec.cli.joining import join\n"
+    script += "with join(2, torch.device('cpu'), 'gloo', sys.argv[1]): pass"
+    command = [sys.executable, "-c", script, tmp_path / "gone"]
+    done = subprocess.run(command, env={**os.environ, "RANK": "0"}, capture_output=True, timeout=100)
+    assert (done.returncode, done.stderr) == (1, b"")

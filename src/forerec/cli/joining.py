@@ -56,6 +56,9 @@ def join(
         return
     backend = backend or default_backend(device.type, os.environ.get("LOCAL_WORLD_SIZE") == str(world_size))
     rank = int(os.environ["RANK"])
+    if folder and not os.path.isdir(folder):
+        # A signal ended the launcher while it started this rank. The store would wait minutes with the GIL.
+        os._exit(1)
     try:
         store = (
             dist.FileStore(os.path.join(folder, "store"), -1)
