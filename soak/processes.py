@@ -7,16 +7,13 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
-
-from forerec.cli import main
+from forerec.cli import main, supervising
 
 PATIENCE = 300  # Seconds for any one command, compiling included.
 ORPHAN_SECONDS = 20  # For ranks to notice that their launcher has gone.
@@ -42,14 +39,14 @@ class Command:
         self.pid = self._process.pid
 
     def _run(self, arguments: list[str], setup: Callable[[], object]) -> None:
-        def start_rank(_: object, line: Sequence[str], environment: Mapping[str, str]) -> _Rank:
-            rank = _Rank(line[3:], environment)  # After `python -m forerec`.
+        def start_rank(line: Sequence[str], environment: Mapping[str, str]) -> _Rank:
+            rank = _Rank(line, environment)
             print(rank.pid, file=self._pids, flush=True)
             return rank
 
         for descriptor in (1, 2):
             os.dup2(self._output.fileno(), descriptor)
-        SubprocessHandler._popen = start_rank
+        supervising.start_rank = start_rank
         setup()
         sys.exit(main(arguments))
 
@@ -73,7 +70,7 @@ class Command:
 
 
 class _Rank:
-    """As much of a `subprocess.Popen` as torch's launcher uses."""
+    """As much of a `subprocess.Popen` as the launcher uses."""
 
     def __init__(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
         def run() -> None:
@@ -86,16 +83,12 @@ class _Rank:
         self._process = _FORK.Process(target=run)
         self._process.start()
         self.pid = self._process.pid
+        self.terminate, self.kill, self.wait = self._process.terminate, self._process.kill, self._process.join
         while self.poll() is None and os.getsid(self.pid) != self.pid:  # As Popen waits for the exec.
             self._process.join(0.001)
 
     def poll(self) -> int | None:
         return self._process.exitcode
-
-    def wait(self, timeout: float | None = None) -> None:
-        self._process.join(timeout)
-        if self.poll() is None:
-            raise subprocess.TimeoutExpired("a rank", timeout)
 
 
 def _text(file) -> str:

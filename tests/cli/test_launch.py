@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch.distributed as dist
-from torch.distributed.elastic.multiprocessing import SignalException
 
 from forerec.cli import main
 from forerec.cli.joining import unused_part
@@ -81,24 +80,17 @@ def test_restarted_ranks_do_not_see_what_dead_ones_left_in_the_store():
             assert list(pool.map(address_of_rank_1, (0, 1), [address] * 2)) == [address] * 2
 
 
-def stop_as_torchs_launcher(number):
-    raise SignalException("a signal came", signal.Signals(number))
-
-
-@pytest.mark.parametrize(
-    ("handler", "error"), [(stop_now, Stopped), (stop_as_torchs_launcher, SignalException)]
-)
-def test_a_signal_during_a_finalizer_is_not_lost(handler, error):
+def test_a_signal_during_a_finalizer_is_not_lost():
     class Unlucky:
         def __del__(self):
             signal.raise_signal(signal.SIGTERM)
 
-    with pytest.raises(error), handling_signals(handler):
+    with pytest.raises(Stopped), handling_signals(stop_now):
         Unlucky()
         time.sleep(10)
 
 
-def test_a_rank_whose_launcher_has_cleaned_up_ends_at_once(tmp_path):
+def test_a_rank_whose_meeting_place_is_gone_ends_at_once(tmp_path):
     script = "import sys, torch; from forerec.cli.joining import join\n"
     script += "with join(2, torch.device('cpu'), 'gloo', sys.argv[1]): pass"
     command = [sys.executable, "-c", script, tmp_path / "gone"]

@@ -57,7 +57,7 @@ def join(
     backend = backend or default_backend(device.type, os.environ.get("LOCAL_WORLD_SIZE") == str(world_size))
     rank = int(os.environ["RANK"])
     if folder and not os.path.isdir(folder):
-        # A signal ended the launcher while it started this rank. The store would wait minutes with the GIL.
+        # The launcher was killed, and a peer has cleaned up. The store would wait minutes with the GIL.
         os._exit(1)
     try:
         store = (

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import shutil
 import signal
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 
 # Set for the ranks that `--ranks` starts: a private folder to meet in, and the launcher's process id.
 FOLDER, PARENT = "FOREREC_LAUNCH_FOLDER", "FOREREC_LAUNCH_PARENT"
-SHUTDOWN_SECONDS = 3600  # A checkpoint of large tables takes a while. A second signal does not wait.
 
 
 class Ended(Exception):
@@ -101,9 +99,9 @@ def _follow_launcher(parent: int) -> None:
 
 def _start_ranks(arguments: list[str], ranks: int) -> None:
     import torch
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException, start_processes
 
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    from forerec.cli.supervising import supervise
+
     with tempfile.TemporaryDirectory(prefix="forerec-ranks-") as folder:
         shared = {
             FOLDER: folder,
@@ -114,36 +112,19 @@ def _start_ranks(arguments: list[str], ranks: int) -> None:
             "UCX_NET_DEVICES": "lo",
             "OMP_NUM_THREADS": str(max(torch.get_num_threads() // ranks, 1)),
         }
-        processes = None
-        try:
-            processes = start_processes(
-                name="forerec",
-                entrypoint=sys.executable,
-                args=dict.fromkeys(range(ranks), ("-m", "forerec", *arguments)),
-                envs={rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)},
-                logs_specs=DefaultLogsSpecs(log_dir=folder),
-            )
-            result = processes.wait(period=0.05)
-            failures = result.failures if result else {}
-            lost = [f"rank {rank} ended with code {failure.exitcode}" for rank, failure in failures.items()]
-            fallback = (1, f"error: {', '.join(lost)}") if lost else None
-        except SignalException as stopped:
-            fallback = (128 + stopped.sigval, "stopped")
-            if processes is not None:  # Or else those that have started end with this process.
-                try:
-                    processes.close(stopped.sigval, timeout=SHUTDOWN_SECONDS)
-                except SignalException:
-                    processes.close(signal.SIGKILL)
-        if fallback is not None:
-            raise Ended(*_cause(Path(folder), *fallback))
+        own = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+        number, failed = supervise(arguments, own)
+        if failed:
+            raise _cause(Path(folder), number, failed)
 
 
-def _cause(folder: Path, code: int, message: str) -> tuple[int, str]:
-    """The most telling failure: bad input, else the signal that came, else a rank's own words."""
+def _cause(folder: Path, number: int, failed: dict[int, int]) -> Ended:
+    """The most telling failure: bad input, else the signal that came, else the ranks that failed first."""
     failures = [json.loads(file.read_text()) for file in sorted(folder.glob("*.failure"))]
-    for wanted in (2, code) if code != 1 else (2,):
-        for failure in failures:
-            if failure[0] == wanted:
-                return failure[0], failure[1]
-    said = [text for _, text in failures]
-    return code, "\n".join([message, *said[:1]])
+    if bad_input := [text for code, text in failures if code == 2]:
+        return Ended(2, bad_input[0])
+    if number:  # A rank that wrote a checkpoint has more to say than one that did not get that far.
+        stops = [text for code, text in failures if code == 128 + signal.SIGTERM]
+        return Ended(128 + number, max(stops, key=len, default="stopped"))
+    lost = ", ".join(f"rank {rank} ended with code {code}" for rank, code in failed.items())
+    return Ended(1, "\n".join([f"error: {lost}", *(text for _, text in failures[:1])]))

@@ -26,9 +26,8 @@ def handling_signals(handler: Callable[[int], None]) -> Iterator[None]:
 
     def send_again(lost: Any) -> None:
         """Python drops an exception that is raised while a finalizer runs."""
-        error = lost.exc_value  # While ranks run, torch's launcher raises its own kind, which has `sigval`.
-        if number := error.number if isinstance(error, Stopped) else getattr(error, "sigval", 0):
-            threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
+        if isinstance(lost.exc_value, Stopped):
+            threading.Timer(0.01, os.kill, (os.getpid(), lost.exc_value.number)).start()
         else:
             report(lost)
 
