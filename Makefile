@@ -62,7 +62,7 @@ ucc:
 # These two install nothing: they run from the source tree, on the Python that has the machine's CUDA torch.
 test-gpu:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This torch finds no GPU.")'
-	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests/gpu tests/kernels/test_contract.py tests/comm/test_nccl.py $(ARGS)
+	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests/gpu tests/kernels tests/comm/test_nccl.py $(ARGS)
 
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)

@@ -13,10 +13,10 @@ from benchmarks.workloads import EPS, Workload, noise
 RATE = 1e-4
 
 
-def first_weights(workload: Workload, table: int) -> torch.Tensor:
+def first_weights(workload: Workload, table: int, device: torch.device | str = "cpu") -> torch.Tensor:
     """Overlapping windows: distinct rows that take little memory."""
     shape = workload.rows, workload.width
-    return noise([sum(shape)], table, 0.05).as_strided(shape, (1, 1))
+    return noise([sum(shape)], table, 0.05).to(device).as_strided(shape, (1, 1))
 
 
 class Side:
@@ -85,7 +85,7 @@ class Torch(Side):
     def __init__(self, workload: Workload, rule: str, device: torch.device) -> None:
         self.tables = torch.nn.ModuleList(
             torch.nn.EmbeddingBag.from_pretrained(
-                first_weights(workload, table).contiguous().to(device), freeze=False, mode="sum", sparse=True
+                first_weights(workload, table, device).contiguous(), freeze=False, mode="sum", sparse=True
             )
             for table in range(workload.tables)
         )
@@ -120,10 +120,11 @@ class Fbgemm(Side):
             eps=EPS,
             pooling_mode=ops.PoolingMode.NONE,
             cache_load_factor=(cache_rows or workload.rows) / workload.rows,
+            uvm_host_mapped=True,  # Pinned memory, like forerec's host tier, in place of managed memory.
             device=device,
         )
         for table, weights in enumerate(self.tables.split_embedding_weights()):
-            weights.copy_(first_weights(workload, table).contiguous())
+            weights.copy_(first_weights(workload, table, weights.device))
         self.offsets = torch.arange(workload.tables * workload.batch + 1, device=device)
 
     def look_up(self, batch: Any) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""A scenario in one process, on any device."""
+"""A scenario on any device."""
 
 import contextlib
 import random
@@ -26,11 +26,11 @@ def scenario(**fields):
     return Scenario(**{"world_size": 1, "local_sizes": (5,), **fields})
 
 
-def build(case, device):
+def build(case, device, group=None):
     torch.manual_seed(case.seed)
     model = product.Model(case)
-    plan = fr.plan(model, fr.Topology(1, device), case.constraints())
-    model = fr.shard(model, plan, storage_dir=tempfile.gettempdir())
+    plan = fr.plan(model, fr.Topology(case.world_size, device), case.constraints())
+    model = fr.shard(model, plan, group, storage_dir=tempfile.gettempdir())
     return model, [product.OPTIMIZERS[case.rule](model), dense_optimizer(fr.dense_parameters(model))]
 
 
@@ -47,12 +47,12 @@ def stream_delays(seed):
         yield
 
 
-def train(case, device):
+def train(case, device, group=None):
     """As `product.train`, with the results on the CPU."""
-    model, optimizers = build(case, device)
+    model, optimizers = build(case, device, group)
     start = {name: tensor.to("cpu", copy=True) for name, tensor in fr.full_state_dict(model).items()}
     with unwatched():
-        given = list(product.local_batches(None, case))
+        given = list(product.local_batches(group, case))
     if case.schedule is None:
         batches = (to_device(batch, next(model.parameters()).device) for batch in given)
     else:

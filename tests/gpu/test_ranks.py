@@ -1,12 +1,17 @@
-"""Lanes, caches and channel streams together, on two real ranks. Gloo stands in for NCCL."""
+"""Lanes, caches and channel streams together, on real ranks. Gloo stands in for NCCL."""
 
+import contextlib
 from unittest import mock
 
+import pytest
 import torch
 
 import forerec as fr
 from forerec.comm.engine import TorchEngine
+from tests.gpu import support
 from tests.gpu.stand_in import stand_in
+from tests.ranks import product
+from tests.ranks.scenario import Scenario
 from tests.support.tables import loss_of, one_table, random_features, train, weights_of
 from tests.support.workers import Workers
 
@@ -52,3 +57,22 @@ def test_two_ranks_order_their_transfers_and_train_as_one_process_does():
         assert transfers
         assert (races, reuses) == (set(), set())
         torch.testing.assert_close(weights, [weights_of(expected)] * len(CASES))
+
+
+def on_device(group, case, device):
+    with support.stream_delays(group.rank()) if device == "cuda" else contextlib.nullcontext():
+        return support.train(case, device, group)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"pooling": "weighted", "tier": "mixed", "schedule": "prefetch", "rule": "adam", "max_norm": 0.5},
+        {"pooling": "sequence", "tier": "host", "schedule": "early-lookup", "sharding": "row"},
+        {"pooling": "mean", "sharding": "grid", "world_size": 4, "accumulation": 2},
+    ],
+    ids=["mixed", "sequence", "grid"],
+)
+def test_ranks_that_share_one_device_match_plain_pytorch(ranks, device, fields):
+    case = Scenario(cache_rows=12, steps=4, **fields)
+    product.assert_matches_reference(case, ranks.run(case.world_size, on_device, case, device))

@@ -11,6 +11,7 @@ from forerec.exchange import Lookup, Route
 from forerec.exchange.gradients import Gradients
 from forerec.kernels.streams import CudaStreams
 from forerec.pipeline import stages, stream_lanes
+from forerec.storage import cached
 from forerec.storage.cache import Cache
 from forerec.storage.cached import CachedStore
 from forerec.storage.ordering import SlotOrder
@@ -102,8 +103,13 @@ def test_a_steady_step_never_waits_for_the_device(host_waits, kind, constraint, 
     model = bags if kind == "weighted" else fr.EmbeddingCollection([fr.EmbeddingConfig(90, 8, "x")])
     optimizer = fr.optim.RowWiseAdagrad(model := placed(model, **constraint))
     batches = [random_features(seed, {"x": 90}, 3, weighted=kind == "weighted") for seed in range(4)]
+    if kind == "weighted":  # Or autograd would copy the weights' gradients to the host, and wait for that.
+        batches = [batch.to("cuda") for batch in batches]
+        for batch in batches:
+            batch.weights().detach_().requires_grad_()
+    ahead = fr.prefetch(model, batches, schedule=schedule)
     host_waits.clear()
-    for batch in fr.prefetch(model, batches, schedule=schedule):
+    for batch in ahead:
         found = model(batch)
         fr.mean_loss(found.values() if kind == "weighted" else found["x"].values(), model).backward()
         optimizer.step()
@@ -158,13 +164,35 @@ def test_a_lookup_outside_the_pipeline_waits_for_rows_that_came_for_a_later_batc
         (Route, "tensors", ("select", "pool")),
         (Lookup, "tensors", ("empty", "sub")),
         (Gradients, "_tensors", ("group", "update")),
-        (CudaStreams, "hand_over", ("_to_copy", "update")),
+        (CudaStreams, "hand_over", ("pin", "update")),
     ],
 )
 def test_a_missing_hand_over_is_caught(recorder, monkeypatch, owner, name, reuse):
     monkeypatch.setattr(owner, name, nothing)
     run("early-lookup", streams=[torch.cuda.Stream() for _ in range(3)])
     assert reuse in recorder.early_reuses()
+
+
+def test_the_index_waits_for_keys_from_another_stream(recorder, monkeypatch):
+    indexing = Cache._indexing
+    monkeypatch.setattr(Cache, "_indexing", lambda cache, *_: indexing(cache))
+    run("prefetch")
+    assert ("announce", "shift") in recorder.races
+    assert ("shift", "announce") in recorder.early_reuses()
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_the_host_reads_pinned_rows_only_after_the_kernels_that_wrote_them(recorder, monkeypatch, waits):
+    if not waits:
+        monkeypatch.setattr(CudaStreams, "finish", nothing)
+    weights_of(run("prefetch"))
+    assert recorder.races == (set() if waits else {("host", "move_rows")})
+
+
+def test_a_host_tier_that_kernels_cannot_reach_is_staged(gpu, monkeypatch):
+    pinned = weights_of(run("prefetch"))
+    monkeypatch.setattr(cached, "reaches_host_memory", lambda device: False)
+    assert torch.equal(weights_of(run("prefetch")), pinned)
 
 
 def test_a_failed_device_raises_in_the_loop(recorder, monkeypatch):

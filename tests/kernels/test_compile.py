@@ -34,6 +34,8 @@ def launches(monkeypatch):
 def route(bench, tables):
     ids, edges = torch.zeros(tables, dtype=torch.int64), np.arange(tables + 1)
     offsets, kernels = torch.from_numpy(edges), bench.kernels
+    kernels.scan(ids, tables, 1)
+    kernels.group(ids, edges, edges[1:], True)
     kernels.select(
         jobs_of(SELECT, tables, key=edges[:-1], rows=1, groups=1), ids, offsets, edges, None, 1, False
     )
@@ -46,6 +48,16 @@ def move(bench, tables):
     bench.kernels.initialise(jobs_of(INITIALISE, tables, count=1, width=20))
     bench.kernels.copy(jobs_of(COPY, tables, bytes=3))
     bench.kernels.move_rows(jobs_of(MOVE, tables, count=1, bytes=512))
+
+
+def index(bench, tables):
+    keys = bench.kernels.shift(torch.arange(tables), np.arange(tables + 1), np.zeros(tables, np.int64))
+    slots, found = bench.kernels.SlotIndex(1), torch.full((1,), -1)
+    slots.announce(keys, 1)
+    slots.pin(keys, True)
+    for _ in range(3):
+        slots.insert(*slots.claim(keys[:1], found, 1, 0)[::-3])
+    slots.adjust(found, unpin=True, dirty=True)
 
 
 def look_up(data_type, width):
@@ -68,6 +80,7 @@ def train(rule, dtype, width):
 WORK = {
     "route": route,
     "move": move,
+    "index": index,
     "dots": weigh,
     "fp32": look_up(DataType.FP32, 128),
     "bf16": look_up(DataType.BF16, 128),
@@ -104,7 +117,10 @@ def test_kernels_compile(launches, monkeypatch, name, capability):
     for function, table, constants in launches:
         code = function.warmup(table, *table.shape, grid=(1,), **constants).asm
         assert code["cubin"] and f".target sm_{capability}" in code["ptx"]
-        assert not re.search(r"\b(atom|red)\.", code["ptx"]), "the order of atomic operations varies"
+        atomics = re.findall(r"\b(?:atom|red)\.\S*", code["ptx"])
+        assert all(name == "index" and not re.search(r"\.b?f\d", each) for each in atomics), (
+            "their order varies"
+        )
         if constants.get("aligned") and not constants.get("form"):
             assert "ld.global.v4" in code["ptx"]
         if function.__name__ == "_initialise":

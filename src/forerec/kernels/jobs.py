@@ -6,7 +6,7 @@ keeps its tensors alive until the kernel has run.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,46 +21,59 @@ FORMATS = {data_type: code for code, data_type in enumerate(DataType)}
 FP32, BF16, FP16, INT8, INT4 = FORMATS.values()
 
 
-def _record(integers: str, floats: str = "") -> np.dtype[Any]:
+def job_record(integers: str, floats: str = "") -> np.dtype[Any]:
     return np.dtype([(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()])
 
 
 # One feature's ids, checked and copied for one table. `key` is the feature's place in the batch. Ids from
 # 0 to `rows` pass, and `padding` (or -1) is dropped. With `groups` above 1, an id is renumbered as
 # (id % groups) * ceil(rows / groups) + id // groups, so that sorting gathers each strided row group.
-SELECT = _record("key rows padding groups first_bag")
+SELECT = job_record("key rows padding groups first_bag")
 
 # A run of bags. Bag b holds positions offsets[b] to offsets[b + 1], or `length` positions each if there
 # are no offsets. Position j stands for the row at source + index[j] * source_stride (j itself if there is
 # no index), times weights[j]. `mean` is a second offsets array, whose differences divide the sums. Bag b's
 # float32 vector, its sum or its gradient, is at target + b * target_stride.
-BAGS = _record(
+BAGS = job_record(
     "bags width source source_stride format index offsets length weights mean target target_stride", "scale"
 )
 
 # The unique rows `first` to `last` of a `Groups`, all of one shard. Row u sits in slot slots[u - first] of
 # `weights` and of the two state matrices. Its id in the table is row_start + rows[u] * row_step.
-UPDATE = _record(
+UPDATE = job_record(
     "first last slots width format weights weight_stride state0 state1 "
     "row_start row_step column full_width noise",
     "lr eps beta1 beta2",
 )
 
 # First values of `count` rows: ids row_start + rows[i] * row_step, or i itself if there are no rows.
-INITIALISE = _record("count width rows row_start row_step column seed target", "low high")
+INITIALISE = job_record("count width rows row_start row_step column seed target", "low high")
 
 # `bytes` bytes, from one address to another.
-COPY = _record("source target bytes")
+COPY = job_record("source target bytes")
 
 # `count` rows of `bytes` bytes. Row i is number index[i] on a side that has an index, and number i if not.
-MOVE = _record("count bytes source source_stride source_index target target_stride target_index")
+MOVE = job_record("count bytes source source_stride source_index target target_stride target_index")
 
 # One feature's bags, divided among the `groups` row groups whose unique rows start at edges[edge + g].
-SPLIT = _record("first_bag bags groups edge cell lengths")
+SPLIT = job_record("first_bag bags groups edge cell lengths")
 
 # One received run of bags. Position j is unique[positions[j]] - base. With no positions, each unique row
 # is a bag of one.
-UNPACK = _record("bags ids unique base positions lengths weights first_bag first_id")
+UNPACK = job_record("bags ids unique base positions lengths weights first_bag first_id")
+
+MAX_SLOTS = 2**29  # Of a cache.
+SLOT_SPREAD = 4  # Entries of its index's hash table for each slot.
+SLOT_CANDIDATES = 24  # Slots compared for one eviction.
+
+
+class Swap(NamedTuple):
+    """Slots of a cache that change their rows. An empty one has the key -1."""
+
+    slots: Ints
+    leaving: Ints  # Keys.
+    dirty: NDArray[np.bool_]
+    coming: Ints
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """What crosses between the host and a device, or between a device's streams."""
 
-from collections.abc import Iterable
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -35,6 +37,13 @@ class Streams:
 
     def hand_over(self, tensors: Tensors) -> None:
         """Let the current stream use tensors that another one made: their memory is not reused under it."""
+
+    def finish(self) -> None:
+        """Wait until the current stream's work has run."""
+
+    def new_stream(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        """Gives what makes the stream current. Its kernels go before those of the default stream."""
+        return contextlib.nullcontext
 
 
 class CudaStreams(Streams):
@@ -71,3 +80,9 @@ class CudaStreams(Streams):
         for tensor in tensors:
             if tensor is not None and tensor.device == self.device and tensor.layout == torch.strided:
                 tensor.record_stream(stream)
+
+    def finish(self) -> None:
+        torch.cuda.current_stream(self.device).synchronize()
+
+    def new_stream(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        return functools.partial(torch.cuda.stream, torch.cuda.Stream(self.device, priority=-1))

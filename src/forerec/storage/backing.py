@@ -1,13 +1,14 @@
 """What lies behind a cache: the rows that were written, as records of bytes."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 
 from forerec.kernels.cpu import zeros
 from forerec.kernels.jobs import Ints
+from forerec.kernels.pinning import PinnedMemory
 from forerec.storage.places import Places
 
 
@@ -52,22 +53,40 @@ def _zeroed(size: int) -> np.ndarray:
 class HostBacking(Backing):
     """Records in host memory, packed in the order of their first writing, so untouched rows cost nothing."""
 
-    def __init__(self, keys: int, size: int) -> None:
+    def __init__(self, keys: int, size: int, allocate: Callable[[int], np.ndarray] = _zeroed) -> None:
         self.places = Places(keys, _zeroed)
-        self._records = _zeroed(keys * size).reshape(keys, size)
+        self._records = allocate(keys * size).reshape(keys, size)
         self._used, self._free = 0, np.empty(0, np.int64)
 
     def read(self, places: Ints, keys: Ints) -> np.ndarray:
         return self._records.take(places, 0)
 
     def write(self, keys: Ints, records: np.ndarray) -> None:
+        self._records[self.place(keys)] = records
+
+    def place(self, keys: Ints) -> Ints:
+        """The places of records that are about to be written."""
         places = self.places.get(keys)
-        new = np.flatnonzero(places < 0)
-        reused, self._free = self._free[: len(new)], self._free[len(new) :]
-        places[new] = np.append(reused, self._used + np.arange(len(new) - len(reused)))
-        self._used += len(new) - len(reused)
-        self.places.set(keys[new], places[new])
-        self._records[places] = records
+        if len(new := np.flatnonzero(places < 0)):
+            reused, self._free = self._free[: len(new)], self._free[len(new) :]
+            places[new] = np.append(reused, self._used + np.arange(len(new) - len(reused)))
+            self._used += len(new) - len(reused)
+            self.places.set(keys[new], places[new])
+        return places
 
     def _vacate(self, places: Ints) -> None:
         self._free = np.append(self._free, places)
+
+
+class PinnedBacking(HostBacking):
+    """Kernels also move its records, at `address`. The host waits for those before it reads or writes."""
+
+    def __init__(self, keys: int, size: int, device: torch.device) -> None:
+        self._memory = PinnedMemory(keys * size, device)
+        self.address = self._memory.address
+        super().__init__(keys, size, lambda _: self._memory.array)
+
+    def place(self, keys: Ints) -> Ints:
+        places = super().place(keys)
+        self._memory.reach(self._used * self._records.shape[1])
+        return places

@@ -1,16 +1,18 @@
 """A cache's slots: which rows are in them, and the pins that keep them there."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+import torch
 
-from forerec.kernels.cpu.slots import SlotIndex
-from forerec.kernels.jobs import Ints
+from forerec.kernels import kernels_for, streams_for
+from forerec.kernels.jobs import Ints, Swap
 
 _POLL = 0.01  # Seconds between looks at whether a wait for room is still wanted.
+_HALF_LIFE = 32  # Use counts halve after this many uses for each slot, so that past favourites can leave.
 
 
 @dataclass(eq=False)
@@ -18,9 +20,9 @@ class Lease:
     """Pins taken ahead of time. The cache may revoke them, which sets `slots` to None."""
 
     cache: "Cache"
-    slots: Ints | None
-    uploaded: Any = None  # The slots, as a tensor on the device.
-    ready: Any = None  # The mark after which that tensor and the rows are there.
+    slots: torch.Tensor | None
+    dirty: bool = False  # Its rows have changed. The index hears of that when the pins end.
+    ready: Any = None  # The mark after which the slots and their rows are there.
 
     def release(self) -> None:
         with self.cache.using:
@@ -34,30 +36,49 @@ class Cache:
     in or go out, so a row that is missing cannot change on its way in. The last guards the index for
     moments, so a step whose rows are all here never waits for the disk.
 
-    `swap(slots, leaving keys, which are dirty, coming keys)` moves the rows.
+    Keys, slots and the index are on the device. The index has a stream of its own, so that asking it
+    waits neither for the loop's kernels nor for rows on their way. `swap` moves the rows.
     """
 
-    def __init__(self, capacity: int, swap: Callable[[Ints, Ints, np.ndarray, Ints], None]) -> None:
+    def __init__(self, capacity: int, device: torch.device, swap: Callable[[Swap], None]) -> None:
         self.using, self.filling, self._lock = threading.RLock(), threading.RLock(), threading.Condition()
-        self.index, self._swap = SlotIndex(capacity), swap
+        self._streams, self._swap = streams_for(device), swap
+        self._own_stream = self._streams.new_stream()
+        with self._own_stream():
+            self._index = kernels_for(device).SlotIndex(capacity)
         self._leases: list[Lease] = []
-        self._announced = self._served = 0
+        self._announced = self._served = self._releases = self._uses = 0
         self.hits = self.misses = 0
 
-    def announce(self, keys: Ints) -> int:
+    @contextlib.contextmanager
+    def _indexing(self, new_keys: torch.Tensor | None = None) -> Iterator[Any]:
+        """The index. `new_keys` were made on the caller's stream."""
+        made = None if new_keys is None else self._streams.mark()
+        with self._lock, self._own_stream():
+            if new_keys is not None:
+                self._streams.wait(made)
+                self._streams.hand_over((new_keys,))
+            yield self._index
+
+    @property
+    def pinned(self) -> int:
+        with self._indexing() as index:
+            return index.pinned
+
+    def announce(self, keys: torch.Tensor) -> int:
         """Protect the rows of a coming batch from eviction, as far as possible. Gives the batch's number."""
-        with self._lock:
+        with self._indexing(keys) as index:
             self._announced = self._announced % (2**31 - 1) + 1
-            self.index.announce(keys, self._announced)
+            index.announce(keys, self._announced)
             return self._announced
 
-    def reserve(self, keys: Ints, batch: int, cancelled: Callable[[], bool]) -> Lease | None:
-        """Pin the rows once earlier batches have left room for them, unless `cancelled()` before that."""
-        while len(keys) <= self.index.capacity:
+    def reserve(self, keys: torch.Tensor, batch: int, cancelled: Callable[[], bool]) -> Lease | None:
+        """Pin announced rows once earlier batches have left room, unless `cancelled()` before that."""
+        while len(keys) <= self._index.capacity:
             last_try = cancelled()
             with self.filling:
-                before = self.index.pinned
-                if (slots := self._bring(keys, counted=True)) is not None:
+                before = self._releases
+                if (slots := self._bring(keys, counted=True, announced=True)) is not None:
                     with self._lock:
                         self._leases.append(lease := Lease(self, slots))
                         self._served = batch
@@ -65,69 +86,77 @@ class Cache:
             if last_try:
                 break
             with self._lock:
-                while self.index.pinned >= before and not cancelled():
+                while self._releases == before and not cancelled():
                     self._lock.wait(_POLL)
         self._served = batch
         return None
 
-    def pin(self, keys: Ints, counted: bool) -> Ints:
+    def pin(self, keys: torch.Tensor, counted: bool) -> torch.Tensor:
         """Pin at most `capacity` rows now, revoking the latest leases if need be. The caller is `using`."""
         if not self.filling.acquire(blocking=False):  # Rather than wait for that fill, see if all are here.
-            with self._lock:
-                slots = self.index.pin(keys, counted)
-                if slots.min(initial=0) >= 0:
-                    self.hits += len(keys) * counted
-                    return slots
-                self.index.adjust(slots, unpin=True, dirty=False)
+            if (slots := self._bring(keys, counted, may_fill=False)) is not None:
+                return slots
             self.filling.acquire()
         try:
-            while (pinned := self._bring(keys, counted)) is None:
+            while (slots := self._bring(keys, counted)) is None:
                 self.revoke(self._leases[-1])
-            return pinned
+            return slots
         finally:
             self.filling.release()
 
-    def _bring(self, keys: Ints, counted: bool) -> Ints | None:
-        with self._lock:
-            slots = self.index.pin(keys, counted)
-            missing = np.flatnonzero(slots < 0)
-            if len(missing) > self.index.capacity - self.index.pinned:
-                self.index.adjust(slots, unpin=True, dirty=False)
+    def _bring(
+        self, keys: torch.Tensor, counted: bool, announced: bool = False, may_fill: bool = True
+    ) -> torch.Tensor | None:
+        """The rows' slots, pinned, for the current stream; or None, and no pins, if there is no room."""
+        with self._indexing(None if announced else keys) as index:
+            self._uses += len(keys) * counted
+            if self._uses > _HALF_LIFE * index.capacity:
+                index.age()
+                self._uses = 0
+            slots, missing = index.pin(keys, counted)
+            if missing and (not may_fill or missing > index.capacity - index.pinned):
+                index.adjust(slots, unpin=True, dirty=False)
                 return None
-            self.hits += (len(keys) - len(missing)) * counted
-            self.misses += len(missing) * counted
-            if not len(missing):
-                return slots
-            claimed, leaving, dirty = self.index.claim(len(missing), self._served)
-        slots[missing], coming = claimed, keys[missing]
-        try:
-            self._swap(claimed, leaving, dirty, coming)
-        except BaseException:
-            self.adjust(slots, unpin=True, dirty=False)
-            raise
-        with self._lock:
-            self.index.insert(coming, claimed)
+            self.hits += (len(keys) - missing) * counted
+            self.misses += missing * counted
+            swap = index.claim(keys, slots, missing, self._served) if missing else None
+            found = self._streams.mark()
+        self._streams.wait(found)
+        if swap is not None:
+            try:
+                self._swap(swap)
+            except BaseException:
+                self.unpin(slots, dirty=False)
+                raise
+            with self._indexing() as index:
+                index.insert(swap.coming, swap.slots)
         return slots
 
-    def adjust(self, slots: Ints, unpin: bool, dirty: bool) -> None:
-        with self._lock:
-            self.index.adjust(slots, unpin, dirty)
+    def unpin(self, slots: torch.Tensor, dirty: bool) -> None:
+        with self._indexing() as index:
+            index.adjust(slots, unpin=True, dirty=dirty)
+            self._releases += 1
             self._lock.notify_all()
 
     def revoke(self, lease: Lease) -> None:
         with self._lock:
             if lease.slots is not None:
-                self.adjust(lease.slots, unpin=True, dirty=False)
+                self.unpin(lease.slots, lease.dirty)
                 self._leases.remove(lease)
                 lease.slots = None
 
     def forget(self, low: int, high: int) -> None:
         """Drop the rows with these keys, dirty or not. The caller is `using` and `filling`."""
-        with self._lock:
+        with self._indexing() as index:
             while self._leases:
                 self.revoke(self._leases[-1])
-            self.index.forget(low, high)
+            index.forget(low, high)
 
     def take_dirty(self) -> tuple[Ints, Ints]:
-        with self._lock:
-            return self.index.take_dirty()
+        """The keys, ascending, and slots of the changed rows. The caller is `using`, and stores them."""
+        with self._indexing() as index:
+            for lease in self._leases:
+                if lease.dirty:
+                    index.adjust(lease.slots, unpin=False, dirty=True)
+                    lease.dirty = False
+            return index.take_dirty()

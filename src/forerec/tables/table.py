@@ -86,9 +86,9 @@ class Table(nn.Module):
                 return
             except RuntimeError:  # The weight has another shape, type or device by now.
                 pass
-        indices = torch.empty(1, 0, dtype=torch.int64, device=weight.device)
-        values = weight.new_empty(0, weight.shape[1])
-        self._mark = mark = torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)
+        # Torch 2.11 warns in `sparse_coo_tensor`, whatever it is told about checks.
+        mark = torch.empty(0, 0, dtype=weight.dtype, layout=torch.sparse_coo, device=weight.device)
+        self._mark = mark.sparse_resize_and_clear_(weight.shape, 1, 1)
         self._mark_version, weight.grad = mark._version, mark
 
     def has_gradient(self) -> bool:

@@ -1,14 +1,16 @@
 """A recording stand-in for a GPU, under which forerec's own CUDA code runs unchanged, kernels apart."""
 
 import contextlib
+import functools
 import threading
 from unittest import mock
 
 import torch
 
 from forerec.kernels import _backends
+from forerec.storage import backing, cached
 from tests.gpu.stand_in.clocks import Recorder, Stream
-from tests.gpu.stand_in.kernels import Backend
+from tests.gpu.stand_in.kernels import Backend, PinnedMemory
 from tests.gpu.stand_in.tensors import DEVICE, Accesses, Devices
 
 
@@ -32,6 +34,10 @@ def stand_in():
         thread.run = run
         start(thread)
 
+    def read(pinned, *arguments):
+        recorder.read_on_host(pinned.address)
+        return backing.HostBacking.read(pinned, *arguments)
+
     cuda = {
         "Stream": lambda *_, **__: Stream(recorder),
         "stream": use,
@@ -48,6 +54,9 @@ def stand_in():
         mock.patch.object(threading.Thread, "start", start),
         mock.patch.dict(_backends, {DEVICE: Backend(recorder)}),
         mock.patch.object(torch.Tensor, "record_stream", lambda t, s: recorder.block_of(t).safe_on.add(s)),
+        mock.patch.object(cached, "reaches_host_memory", lambda device: device.type == "cuda"),
+        mock.patch.object(backing, "PinnedMemory", functools.partial(PinnedMemory, recorder)),
+        mock.patch.object(backing.PinnedBacking, "read", read),
         Devices(recorder),
         Accesses(recorder),
     ):

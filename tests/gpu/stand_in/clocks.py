@@ -63,6 +63,7 @@ class Recorder:
         self.lock, self.thread = threading.RLock(), _Thread(Stream(self))
         self.races = set()  # Pairs of kernels or operations.
         self.host_waits = []  # Those of the main thread.
+        self.pinned = []
         self._blocks, self._by_address = {}, []
 
     def waited(self, name):
@@ -103,6 +104,12 @@ class Recorder:
                 if unordered and (rows is None or other.rows is None or rows & other.rows):
                     self.races.add(tuple(sorted((name, other.name))))
             block.accesses.append(Access(stream, stream.clock[stream], name, writes, rows))
+
+    def read_on_host(self, address):
+        """Of pinned memory, which kernels may have written."""
+        for other in self.block_at(address).accesses:
+            if other.writes and self.thread.known[other.stream] < other.time:
+                self.races.add(("host", other.name))
 
     def early_reuses(self):
         """(maker, user) of each freed block that the allocator could have given out under another stream."""

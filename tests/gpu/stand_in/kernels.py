@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import dataclasses
+import functools
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from forerec.kernels import cpu
 from tests.gpu.stand_in.tensors import unwatched
 
-_WAITING = {"scan", "select", "group", "split"}  # They give sizes to the host.
+_WAITING = {"scan", "select", "group", "split", "pin", "claim", "take_dirty"}  # They answer the host.
 READ, WRITE = False, True
 
 
@@ -78,9 +79,52 @@ _TOUCHED = {
 }
 
 
+class _SlotIndex:
+    """The CPU's. Every call writes the index's memory, and those that find slots write them."""
+
+    def __init__(self, recorder, capacity):
+        self._recorder, self._index, self.capacity = recorder, cpu.SlotIndex(capacity), capacity
+        self._memory = torch.zeros(1, device="cuda")
+
+    @property
+    def pinned(self):
+        self._recorder.waited("pinned")
+        return self._index.pinned
+
+    def __getattr__(self, name):
+        def call(*arguments, **named):
+            recorder = self._recorder
+            with unwatched():
+                if name in _WAITING:
+                    recorder.waited(name)
+                for place, tensor in enumerate([self._memory, *_tensors(arguments)]):
+                    recorder.access(recorder.block_of(tensor), name, writes=place in (0, 2))
+                result = getattr(self._index, name)(*arguments, **named)
+                for tensor in _tensors(result):
+                    recorder.allocated(tensor, name)
+                return result
+
+        return call
+
+
+class PinnedMemory:
+    """Kernels may use its addresses, as those of the device."""
+
+    def __init__(self, recorder, size, device):
+        with unwatched():
+            tensor = torch.zeros(size, dtype=torch.uint8)
+            recorder.allocated(tensor, "pinned")
+            recorder.pinned.append(tensor)  # The real one is freed only after a wait for the device.
+            self.array, self.address = tensor.numpy(), tensor.data_ptr()
+            recorder.block_of(tensor).accesses.clear()
+
+    def reach(self, end):
+        assert end <= len(self.array)
+
+
 class Backend:
     def __init__(self, recorder):
-        self._recorder = recorder
+        self._recorder, self.SlotIndex = recorder, functools.partial(_SlotIndex, recorder)
 
     def __getattr__(self, name):
         def kernel(*arguments):

@@ -13,9 +13,9 @@ from forerec.kernels.cpu.buffers import empty
 from forerec.kernels.cpu.launch import I32, I64, kernel, threads_for
 from forerec.kernels.cpu.memory import address_of, claim, int64s
 from forerec.kernels.cpu.sort import LOW, bits_below, sort
-from forerec.kernels.jobs import Groups, Ints
+from forerec.kernels.jobs import Groups, Ints, job_record
 
-_RANGE = np.dtype([(name, "i8") for name in ("first", "last", "low", "high", "whole")])
+_RANGE = job_record("first last low high whole")
 
 
 @kernel(_RANGE)
@@ -106,3 +106,8 @@ def _cut_large_tables(jobs: Any, ids: Ints, parts: Ints) -> tuple[Any, Ints]:
         own["low"][1:] = own["high"][:-1] = sample[np.arange(1, len(own)) * len(sample) // len(own)]
         own["whole"] = 0
     return cut, first_job
+
+
+def shift(ids: torch.Tensor, edges: Ints, bases: Ints) -> torch.Tensor:
+    """The ids from edges[0] on, with bases[k] added to those from edges[k] to edges[k + 1]."""
+    return torch.from_numpy(ids.numpy()[edges[0] : edges[-1]] + bases.repeat(np.diff(edges)))

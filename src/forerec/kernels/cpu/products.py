@@ -7,20 +7,18 @@ import functools
 import struct
 from typing import Any
 
-import numpy as np
 import torch
 
 from forerec.kernels.cpu.launch import Kernel, address_in
 from forerec.kernels.cpu.memory import floats, inline, prefetch
 from forerec.kernels.cpu.vector import ZERO, gated, load, load_some, multiply_add, splat, store, store_some
-from forerec.kernels.jobs import FP32
+from forerec.kernels.jobs import FP32, job_record
 
 # target [rows, columns] = left [rows, depth] @ right [depth, columns] + bias, all float32. `left` has any
 # strides, in bytes, and the others are contiguous. With a `gate` of the target's shape, the target is zero
 # wherever the gate is not positive: the target as its own gate is a ReLU.
-_FIELDS = "rows columns depth left row_stride depth_stride right bias gate target".split()  # noqa: SIM905
-_PRODUCT = np.dtype([(name, "i8") for name in _FIELDS])
-product = struct.Struct("q" * len(_FIELDS)).pack
+_PRODUCT = job_record("rows columns depth left row_stride depth_stride right bias gate target")
+product = struct.Struct("q" * (_PRODUCT.itemsize // 8)).pack
 
 # Six rows of sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 LANES = {"AVX512": 64, "AVX2": 16}.get(torch.backends.cpu.get_cpu_capability())

@@ -8,14 +8,10 @@ import torch
 from forerec.kernels.cpu.buffers import zeros
 from forerec.kernels.cpu.launch import I32, I64, U8, kernel
 from forerec.kernels.cpu.memory import address_of, inline, mix, prefetch
-from forerec.kernels.jobs import Ints
+from forerec.kernels.jobs import SLOT_CANDIDATES, SLOT_SPREAD, Ints, Swap
 
-MAX_SLOTS = 2**29
 # `wanted` numbers the last announced batch that needs the row. A slot without a row has the key -1.
 _SLOT = np.dtype([("key", "i8"), ("wanted", "i4"), ("pins", "i2"), ("uses", "u1"), ("dirty", "u1")])
-_SPREAD = 4  # Entries of the hash table for each slot.
-_CANDIDATES = 24  # Slots compared for one eviction.
-_HALF_LIFE = 32  # Use counts halve after this many uses for each slot, so that past favourites can leave.
 
 
 @inline
@@ -86,7 +82,7 @@ def _evict(
     at = hand[0]
     for i in range(count):
         best, lowest, seen = victims[i], 0, 0  # A victim that is given needs no search.
-        while victims[i] < 0 and (best < 0 or seen < _CANDIDATES):
+        while victims[i] < 0 and (best < 0 or seen < SLOT_CANDIDATES):
             slot = jobs[at]
             # A row that a coming batch needs goes last, and of those the one needed latest goes first.
             worth = (1 << 40) - slot.wanted if slot.wanted > now else np.int64(slot.uses) - (slot.key < 0)
@@ -118,67 +114,70 @@ class SlotIndex:
     """A fully associative index, sized by the cache alone. Its caller keeps threads apart."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self._used, self._uses = capacity, 0, 0
+        self.capacity, self._used = capacity, 0
         self._slots = zeros((capacity * _SLOT.itemsize,), torch.uint8).numpy().view(_SLOT)
         self._start = self._slots.ctypes.data
-        self._table = zeros((_SPREAD * capacity,), torch.int32), 1  # And how much of it is in use.
+        self._table = zeros((SLOT_SPREAD * capacity,), torch.int32), 1  # And how much of it is in use.
         self._hand, self._pinned = np.zeros(1, np.int64), np.zeros(1, np.int64)
 
     @property
     def pinned(self) -> int:
         return int(self._pinned[0])
 
-    def _find(self, keys: Ints, uses: int, wanted: int) -> Ints:
+    def _find(self, keys: torch.Tensor, uses: int, wanted: int) -> Ints:
         slots = np.empty(len(keys), np.int64)
         _find(1, self._start, self._start, *self._table, keys, len(keys), uses, wanted, slots, self._pinned)
         return slots
 
-    def pin(self, keys: Ints, counts_as_use: bool) -> Ints:
-        """Pin the rows that are here. Gives their slots, and -1 for the others."""
-        self._uses += len(keys) * counts_as_use
-        if self._uses > _HALF_LIFE * self.capacity:
-            self._slots["uses"] >>= 1
-            self._uses = 0
-        return self._find(keys, counts_as_use, 0)
+    def pin(self, keys: torch.Tensor, counts_as_use: bool) -> tuple[torch.Tensor, int]:
+        """Pin the rows that are here. Gives their slots, with -1 for the others, and how many those are."""
+        slots = self._find(keys, counts_as_use, 0)
+        return torch.from_numpy(slots), int(np.count_nonzero(slots < 0))
 
-    def announce(self, keys: Ints, batch: int) -> None:
+    def announce(self, keys: torch.Tensor, batch: int) -> None:
         """Note that the coming batch with this number, from 1 up, needs these rows."""
         self._find(keys, 0, batch)
 
-    def adjust(self, slots: Ints, unpin: bool, dirty: bool) -> None:
+    def adjust(self, slots: torch.Tensor, unpin: bool, dirty: bool) -> None:
         _adjust(1, self._start, self._start, slots, len(slots), unpin, dirty, self._pinned)
 
-    def claim(self, count: int, now: int) -> tuple[Ints, Ints, np.ndarray]:
-        """Empty and pin `count` slots, of which that many must be unpinned. `now` is the last batch served.
+    def age(self) -> None:
+        """Halve the use counts."""
+        self._slots["uses"] >>= 1
 
-        Gives the slots, the keys that were in them, and which of those rows were dirty.
+    def claim(self, keys: torch.Tensor, slots: torch.Tensor, missing: int, now: int) -> Swap:
+        """Empty and pin a slot for each key that `pin` missed, and write it into `slots`.
+
+        That many must be unpinned. `now` is the last batch served. The keys are found only after `insert`.
         """
-        fresh, victims = min(count, self.capacity - self._used), np.full(count, -1)
+        fresh, victims = min(missing, self.capacity - self._used), np.full(missing, -1)
         victims[:fresh] = np.arange(self._used, self._used + fresh)
         self._slots["key"][self._used : self._used + fresh] = -1
         self._used += fresh
-        if _SPREAD * self._used > self._table[1]:
+        if SLOT_SPREAD * self._used > self._table[1]:
             self._grow()
-        return self._empty(victims, now)
+        places, (leaving, dirty) = np.flatnonzero(slots.numpy() < 0), self._empty(victims, now)
+        slots.numpy()[places] = victims
+        return Swap(victims, leaving, dirty, keys.numpy()[places])
 
     def _grow(self) -> None:
         """Hashing touches every page of the table, so it spreads only as the slots fill."""
         table, size = self._table
         table.numpy()[:size] = 0
-        self._table = table, min(2 * _SPREAD * self._used, len(table))
+        self._table = table, min(2 * SLOT_SPREAD * self._used, len(table))
         for start in range(0, self._used, 1 << 20):
             slots = start + np.flatnonzero(
                 self._slots["key"][start : min(start + (1 << 20), self._used)] >= 0
             )
             self.insert(self._slots["key"][slots], slots)
 
-    def _empty(self, victims: Ints, now: int) -> tuple[Ints, Ints, np.ndarray]:
+    def _empty(self, victims: Ints, now: int) -> tuple[Ints, np.ndarray]:
         keys, dirty = np.empty(len(victims), np.int64), np.empty(len(victims), bool)
         _evict(
             1, self._start, self.capacity, *self._table, self._hand, now, len(victims), victims, keys, dirty
         )
         self._pinned += len(victims)
-        return victims, keys, dirty
+        return keys, dirty
 
     def insert(self, keys: Ints, slots: Ints) -> None:
         _insert(1, self._start, *self._table, keys, slots, len(keys))
@@ -186,7 +185,8 @@ class SlotIndex:
     def forget(self, low: int, high: int) -> None:
         """Drop the rows with keys from `low` to `high`, none of which is pinned."""
         keys = self._slots["key"][: self._used]
-        self.adjust(self._empty(np.flatnonzero((keys >= low) & (keys < high)), 0)[0], unpin=True, dirty=False)
+        self._empty(slots := np.flatnonzero((keys >= low) & (keys < high)), 0)
+        self.adjust(torch.from_numpy(slots), unpin=True, dirty=False)
 
     def take_dirty(self) -> tuple[Ints, Ints]:
         """The keys, ascending, and slots of the dirty rows, which count as clean from now on."""

@@ -7,7 +7,7 @@ from forerec.kernels.cuda.memory import find_job, optional, real, span
 from forerec.kernels.cuda.rows import classes, columns_of, noise, store_rows
 from forerec.kernels.jobs import Jobs
 
-_FILL = record("count width rows row_start row_step column seed target low high")
+_FILL = record("count width rows row_start row_step column seed target", "low high")
 
 
 @kernel

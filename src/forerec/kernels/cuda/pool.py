@@ -3,21 +3,16 @@
 import numpy as np
 import torch
 import triton.language as tl
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from forerec.kernels.cuda import sums
-from forerec.kernels.cuda.launch import Launcher, blocks, fields_of, inline, kernel, record
+from forerec.kernels.cuda.launch import Launcher, fields_of, inline, kernel, record
 from forerec.kernels.cuda.memory import BLOCK, array, find_job, optional, part_of, real, span, total
 from forerec.kernels.cuda.rows import FP32, are_aligned, classes, columns_of, load_rows, store_rows
-from forerec.kernels.cuda.sums import sum_bags, sum_pieces
+from forerec.kernels.cuda.sums import run_sums, sum_bags
 from forerec.kernels.jobs import Jobs, address
 
-_BAGS = record(f"{sums.FIELDS} mean target target_stride scale sources scales")
-_UNUSED = {"partials": 0, "slots": 0, "sources": 0, "scales": 0}
+_BAGS = record(f"{sums.FIELDS} mean target target_stride sources scales", "scale")
 _PARTIAL_VALUES = 1 << 22  # Of one launch's scratch space.
-
-# Whether all addresses that `spread` wrote to a tensor are aligned. The host cannot read them later.
-aligned_sources = WeakTensorKeyDictionary()
 
 
 @inline
@@ -47,22 +42,16 @@ def _pool(
 
 
 def _aligned(jobs: Jobs, form: int) -> bool:
-    return (
-        not (jobs["width"] % 4).any()
-        and are_aligned(jobs, "source source_stride", form)
-        and are_aligned(jobs, "target target_stride")
-    )
+    return are_aligned(jobs, "source source_stride", "target target_stride", form)
 
 
 def pool(launcher: Launcher, jobs: Jobs) -> None:
     for own, form, tile in classes(jobs, jobs["format"]):
         slots = max(_PARTIAL_VALUES // (len(own) * tile["breadth"]), 64)
         partials = launcher.empty((len(own), slots * tile["breadth"]))
-        starts = address(partials) + 4 * partials.shape[1] * np.arange(len(own))
-        fields = _UNUSED | fields_of(own) | {"partials": starts, "slots": slots}
-        constants = tile | {"form": form, "aligned": _aligned(own, form)}
-        sum_pieces(launcher, fields, **constants)
-        launcher.run(_pool, _BAGS, blocks(own["bags"], tile["height"]), fields, **constants)
+        starts = address(partials) + np.arange(0, partials.nbytes, 4 * partials.shape[1])
+        fields = fields_of(own) | {"partials": starts, "slots": slots}
+        run_sums(launcher, _pool, _BAGS, fields, tile | {"form": form, "aligned": _aligned(own, form)})
 
 
 @kernel
@@ -83,10 +72,9 @@ def _spread(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> None:
 
 
 def spread(launcher: Launcher, jobs: Jobs, sources: torch.Tensor, scales: torch.Tensor | None) -> None:
-    aligned_sources[sources] = aligned_sources.get(sources, True) and are_aligned(
-        jobs, "target target_stride"
-    )
-    fields = _UNUSED | fields_of(jobs) | {"sources": address(sources), "scales": address(scales)}
+    aligned = are_aligned(jobs, "", "target target_stride")
+    vars(sources)["aligned"] = aligned and vars(sources).get("aligned", True)  # The host cannot see it later.
+    fields = fields_of(jobs) | {"sources": address(sources), "scales": address(scales)}
     launcher.run(_spread, _BAGS, launcher.shares(jobs["bags"], BLOCK.value), fields)
 
 
@@ -118,4 +106,4 @@ def _dots(
 def dots(launcher: Launcher, jobs: Jobs) -> None:
     for own, form, tile in classes(jobs):
         tasks = launcher.shares(own["bags"], tile["height"])
-        launcher.run(_dots, _BAGS, tasks, _UNUSED | fields_of(own), aligned=_aligned(own, form), **tile)
+        launcher.run(_dots, _BAGS, tasks, fields_of(own), aligned=_aligned(own, form), **tile)

@@ -3,10 +3,10 @@
 In an `aligned` launch every width, and every row's address, is a multiple of four values.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import triton.language as tl
 
 from forerec.kernels import jobs as records
@@ -17,21 +17,34 @@ from forerec.specs import QUANTISED_HEADER
 
 FP32, BF16, FP16, INT8 = map(tl.constexpr, (records.FP32, records.BF16, records.FP16, records.INT8))
 _HEADER = tl.constexpr(QUANTISED_HEADER)
-_TILE = 2048  # Values: 16 for each thread.
+_TILE, _WARPS = 2048, 4  # Values, and the warps that share them.
+_ALIGNMENT = {records.FP32: 16, records.BF16: 8, records.FP16: 8}  # Bytes of four values, or else 4.
 
 
-def classes(jobs: Jobs, formats: Ints | int = records.FP32) -> Iterator[tuple[Jobs, int, dict[str, Any]]]:
+def classes(jobs: Jobs, formats: Ints | None = None) -> Iterator[tuple[Jobs, int, dict[str, Any]]]:
     """The jobs that one launch can serve, their format, and their tile's `height` and `breadth`."""
-    keys = np.frexp(np.maximum(jobs["width"], 8) - 1)[1] * len(records.FORMATS) + formats
-    for key in sorted(set(keys.tolist())):
-        bits, form = divmod(key, len(records.FORMATS))
-        yield jobs[keys == key], form, {"height": min(max(_TILE >> bits, 1), 64), "breadth": 1 << bits}
+    widths = jobs["width"].tolist()
+    kinds = list(
+        zip(widths, [records.FP32] * len(widths) if formats is None else formats.tolist(), strict=True)
+    )
+    keys = {(width, form): (max(width - 1, 7).bit_length(), form) for width, form in set(kinds)}
+    for bits, form in sorted(found := set(keys.values())):
+        own = jobs if len(found) == 1 else jobs[[keys[kind] == (bits, form) for kind in kinds]]
+        warps = min(max(_WARPS, (_WARPS << bits) // _TILE), 16)
+        yield own, form, {"height": min(max(_TILE >> bits, 1), 64), "breadth": 1 << bits, "num_warps": warps}
 
 
-def are_aligned(jobs: Jobs, names: str, form: int = records.FP32) -> bool:
-    """Whether these fields, addresses or strides of rows in this format, allow an aligned launch."""
-    size = {records.FP32: 16, records.BF16: 8, records.FP16: 8}.get(form, 4)
-    return not any((jobs[name] % size).any() for name in names.split())
+def are_aligned(jobs: Jobs, stored: str, floats: str, form: int = records.FP32) -> bool:
+    """Whether the widths, and these addresses or strides of stored and of float32 rows, are aligned."""
+    return not (
+        _divisor(jobs, "width") % 4
+        or _divisor(jobs, stored) % _ALIGNMENT.get(form, 4)
+        or _divisor(jobs, floats) % 16
+    )
+
+
+def _divisor(jobs: Jobs, names: str) -> int:
+    return math.gcd(*(value for name in names.split() for value in jobs[name].tolist()))
 
 
 @inline

@@ -13,11 +13,13 @@ from typing import Any
 
 import triton.language as tl
 
-from forerec.kernels.cuda.launch import Launcher, inline, kernel, record
+from forerec.kernels.cuda.launch import Launcher, blocks, inline, kernel, record
 from forerec.kernels.cuda.memory import array, find_job, largest, optional, part_of, span, total
 from forerec.kernels.cuda.rows import FP32, columns_of, load_rows
+from forerec.kernels.jobs import starts_of
 
-FIELDS = "bags width source source_stride index offsets length weights partials slots"
+# The first launch has tasks of its own, in the same table.
+FIELDS = "first_share shares bags width source source_stride index offsets length weights partials slots"
 CHUNK = tl.constexpr(64)
 _SUM = record(FIELDS)  # The record of a kernel that calls `sum_bags` starts like this.
 _PIECES = tl.constexpr(256)
@@ -64,9 +66,10 @@ def _sum_pieces(
     table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, form: tl.constexpr, height: tl.constexpr,
     breadth: tl.constexpr, aligned: tl.constexpr,
 ) -> None:  # fmt: skip
-    job, task = find_job(table, jobs, stride)
+    job, task = find_job(table + _SUM.first_share, jobs, stride)
+    job -= _SUM.first_share
     first, last, origin, chunk = _chunks(job)
-    offsets, tasks = array(job + _SUM.offsets, tl.int64), tl.load(job + _SUM.tasks)
+    offsets, tasks = array(job + _SUM.offsets, tl.int64), tl.load(job + _SUM.shares)
     columns, inside = columns_of(tl.load(job + _SUM.width), breadth, aligned)
     slot = (first - origin) // chunk + task
     while origin + (slot + 1) * chunk <= last:
@@ -98,10 +101,20 @@ def _sum_pieces(
         slot += _SLOTS_AT_ONCE * tasks
 
 
-def sum_pieces(launcher: Launcher, fields: dict[str, Any], **constants: Any) -> None:
-    """The first launch. A slot of `partials` is `breadth` floats. Bags without offsets count as short."""
-    tasks = launcher.shares(fields["bags"] * (fields["offsets"] != 0), CHUNK.value * _SLOTS_AT_ONCE.value)
-    launcher.run(_sum_pieces, _SUM, tasks, fields, **constants)
+def run_sums(
+    launcher: Launcher, second: Any, places: Any, fields: dict[str, Any], tile: dict[str, Any], **own: Any
+) -> None:
+    """Both launches. A slot of `partials` is `breadth` floats. Bags without offsets count as short.
+
+    `tile` has the constants of the first launch, and `own` those that differ for the second.
+    """
+    bags = fields["bags"]
+    shares = launcher.shares(bags * (fields["offsets"] != 0), CHUNK.value * _SLOTS_AT_ONCE.value)
+    starts = starts_of(shares)
+    fields = fields | {"first_share": starts[:-1], "shares": shares}
+    table = launcher.table(places, blocks(bags, tile["height"]), fields)
+    launcher.launch(_sum_pieces, int(starts[-1]), table.words, tile)
+    launcher.launch(second, table.tasks, table.words, tile | own)
 
 
 @inline

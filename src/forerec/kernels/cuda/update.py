@@ -4,18 +4,18 @@ import torch
 import triton.language as tl
 
 from forerec.kernels.cuda import sums
-from forerec.kernels.cuda.launch import Launcher, blocks, fields_of, inline, kernel, record
+from forerec.kernels.cuda.launch import Launcher, fields_of, inline, kernel, record
 from forerec.kernels.cuda.memory import array, find_job, optional, real, span, total
-from forerec.kernels.cuda.pool import aligned_sources
 from forerec.kernels.cuda.rows import FP32, are_aligned, classes, columns_of, load_rows, noise, store_rows
-from forerec.kernels.cuda.sums import CHUNK, sum_bags, sum_pieces
+from forerec.kernels.cuda.sums import CHUNK, run_sums, sum_bags
 from forerec.kernels.jobs import Groups, Jobs, address
 from forerec.specs import Rule
 
 # A unique row's gradients are a bag. Row i of a job is ids[i], in slot places[i] of `matrix`.
 _ROWS = record(
-    f"{sums.FIELDS} factor squares ids places matrix weight_stride state0 state1 "
-    "row_start row_step column full_width noise lr eps beta1 beta2"
+    f"{sums.FIELDS} squares ids places matrix weight_stride state0 state1 "
+    "row_start row_step column full_width noise",
+    "factor lr eps beta1 beta2",
 )
 
 
@@ -99,30 +99,22 @@ def update(
         first = own["first"]
         fields = fields_of(own) | {
             "bags": own["last"] - first,
-            "source": 0,
             "source_stride": 1,
             "index": address(sources),
             "offsets": address(groups.starts) + 8 * first,
-            "length": 0,
             "weights": address(scales),
             "partials": address(partials),
             "slots": 0,
-            "factor": float(factor),
+            "factor": factor,
             "squares": 0 if row_squares is None else address(row_squares) + 4 * first,
             "ids": address(groups.rows) + 8 * first,
             "places": own["slots"],
             "matrix": own["weights"],
         }
-        tile["aligned"] = (
-            aligned_sources.get(sources, False)
-            and not (own["width"] % 4).any()
-            and are_aligned(own, "weights weight_stride", form)
-            and are_aligned(own, "state0 state1")
-        )
-        sum_pieces(launcher, fields, form=FP32.value, **tile)
-        launcher.run(
-            _update, _ROWS, blocks(fields["bags"], tile["height"]), fields, rule=rule, form=form, **tile
-        )
+        aligned = vars(sources).get("aligned", False)  # As `spread` found.
+        aligned = aligned and are_aligned(own, "weights weight_stride", "state0 state1", form)
+        tile = tile | {"form": FP32.value, "aligned": aligned}
+        run_sums(launcher, _update, _ROWS, fields, tile, rule=rule, form=form)
 
 
 def squares(
