@@ -8,15 +8,21 @@ from typing import Any
 import torch
 
 import forerec as fr
-from benchmarks.workloads import EPS, Workload, noise
+from benchmarks.workloads import EPS, Workload
 
 RATE = 1e-4
 
 
-def first_weights(workload: Workload, table: int, device: torch.device | str = "cpu") -> torch.Tensor:
-    """Overlapping windows: distinct rows that take little memory."""
-    shape = workload.rows, workload.width
-    return noise([sum(shape)], table, 0.05).to(device).as_strided(shape, (1, 1))
+def new_tables(workload: Workload, device: torch.device | str) -> fr.EmbeddingCollection:
+    """Every side starts from these first values."""
+    torch.manual_seed(0)
+    span = {"weight_init_min": -0.05, "weight_init_max": 0.05}
+    configs = [fr.EmbeddingConfig(workload.rows, workload.width, key, **span) for key in workload.keys()]  # noqa: SIM118
+    return fr.EmbeddingCollection(configs, device=device)
+
+
+def first_weights(workload: Workload, device: torch.device) -> list[torch.Tensor]:
+    return [table.weight.detach() for table in new_tables(workload, device).embeddings.values()]
 
 
 class Side:
@@ -50,12 +56,8 @@ class Forerec(Side):
         ahead: bool,
     ) -> None:
         self.keys, self.ahead = workload.keys(), ahead
-        configs = [
-            fr.EmbeddingConfig(num_embeddings=workload.rows, embedding_dim=workload.width, name=key)
-            for key in self.keys
-        ]
         tier = "device" if cache_rows is None else "host" if device.type == "cuda" else "disk"
-        tables = fr.EmbeddingCollection(configs, device="meta")
+        tables = new_tables(workload, "meta")
         constraints = dict.fromkeys(self.keys, fr.Constraint(tier=tier, cache_rows=cache_rows))
         plan = fr.plan(
             tables, fr.Topology(1, device.type), constraints, optimizer=rule, batch_size=workload.batch
@@ -64,8 +66,6 @@ class Forerec(Side):
         self.optimizer = (
             fr.optim.SGD(self.tables, RATE) if rule == "sgd" else fr.optim.Adam(self.tables, RATE, eps=EPS)
         )
-        weights = {f"embeddings.{key}.weight": first_weights(workload, n) for n, key in enumerate(self.keys)}
-        fr.load_full_state_dict(self.tables, weights)
         self.lengths = torch.ones(workload.tables * workload.batch, dtype=torch.int32, device=device)
         self.counts = [workload.batch] * workload.tables
 
@@ -84,10 +84,8 @@ class Forerec(Side):
 class Torch(Side):
     def __init__(self, workload: Workload, rule: str, device: torch.device) -> None:
         self.tables = torch.nn.ModuleList(
-            torch.nn.EmbeddingBag.from_pretrained(
-                first_weights(workload, table, device).contiguous(), freeze=False, mode="sum", sparse=True
-            )
-            for table in range(workload.tables)
+            torch.nn.EmbeddingBag.from_pretrained(weights, freeze=False, mode="sum", sparse=True)
+            for weights in first_weights(workload, device)
         )
         weights = list(self.tables.parameters())
         self.optimizer = (
@@ -112,6 +110,7 @@ class Fbgemm(Side):
     def __init__(self, workload: Workload, rule: str, device: torch.device, cache_rows: int | None) -> None:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
+        self.adam = rule == "adam"
         place = ops.EmbeddingLocation.DEVICE if cache_rows is None else ops.EmbeddingLocation.MANAGED_CACHING
         self.tables = ops.SplitTableBatchedEmbeddingBagsCodegen(
             [(workload.rows, workload.width, place, ops.ComputeDevice.CUDA)] * workload.tables,
@@ -123,12 +122,18 @@ class Fbgemm(Side):
             uvm_host_mapped=True,  # Pinned memory, like forerec's host tier, in place of managed memory.
             device=device,
         )
-        for table, weights in enumerate(self.tables.split_embedding_weights()):
-            weights.copy_(first_weights(workload, table, weights.device))
+        for own, first in zip(
+            self.tables.split_embedding_weights(), first_weights(workload, device), strict=True
+        ):
+            own.copy_(first)
         self.offsets = torch.arange(workload.tables * workload.batch + 1, device=device)
 
     def look_up(self, batch: Any) -> list[torch.Tensor]:
-        return [self.tables(batch.flatten(), self.offsets)]
+        vectors = self.tables(batch.flatten(), self.offsets)
+        if not torch.is_grad_enabled() and self.adam:  # It counts every lookup as a step.
+            self.tables.iter_cpu -= 1
+            self.tables.iter -= 1
+        return [vectors]
 
     def step(self, batch: Any, gradient: torch.Tensor) -> None:
         self.look_up(batch)[0].backward(gradient.flatten(0, 1))

@@ -64,6 +64,10 @@ def look_up(data_type, width):
     return lambda bench, tables: bench.kernels.pool(pool_case(bench, data_type, width, [1])[0].repeat(tables))
 
 
+def gather(bench, tables):
+    bench.kernels.pool(bag_jobs(tables, bags=1, width=128, single=True))
+
+
 def weigh(bench, tables):
     bench.kernels.dots(bag_jobs(tables, bags=1, width=128))
 
@@ -81,6 +85,7 @@ WORK = {
     "route": route,
     "move": move,
     "index": index,
+    "single": gather,
     "dots": weigh,
     "fp32": look_up(DataType.FP32, 128),
     "bf16": look_up(DataType.BF16, 128),

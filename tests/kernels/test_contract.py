@@ -108,6 +108,35 @@ def test_a_bags_sum_has_the_same_bits_wherever_it_lies(bench):
     assert torch.equal(out[0], out[1])
 
 
+@pytest.mark.parametrize("data_type", DataType, ids=str)
+def test_a_promise_of_single_ids_changes_no_bit(bench, data_type):
+    job, out, expected = pool_case(bench, data_type, 12, [1] * 70, weighted=True, mean=True)
+    bench.kernels.pool(job)
+    summed = out.clone()
+    out[:-1, :12], job["single"] = 0, True
+    bench.kernels.pool(job)
+    close(out, expected)
+    assert torch.equal(out, summed)
+
+
+@pytest.mark.parametrize("name", BACK_ENDS[1:])
+@pytest.mark.parametrize(
+    ("lengths", "padding", "sequence", "single"),
+    [
+        ([1, 1, 1, 1], -1, False, True),
+        ([1, 1, 2, 0], -1, False, False),
+        ([1, 1, 2, 0], -1, True, True),
+        ([1, 1, 1, 1], 3, True, False),
+        ([1, 1, 1, 1], 4, False, True),
+    ],
+)
+def test_select_promises_single_ids_only_if_every_bag_has_one(name, lengths, padding, sequence, single):
+    bench, offsets = Bench(name), starts_of(np.array(lengths))
+    jobs = jobs_of(SELECT, 2, key=[1, 0], rows=5, padding=padding, groups=1)
+    given = bench.put(torch.arange(4)), bench.put(offsets), offsets[::2], None, 2, sequence
+    assert bench.kernels.select(jobs, *given)[0].single == single
+
+
 def test_pool_takes_fixed_lengths_and_whole_addresses(bench):
     rows, out = bench.put(bench.normal(12, 5)), bench.put(torch.zeros(2, 4, 5))
     picked = torch.tensor([11, 0, 3, 3])

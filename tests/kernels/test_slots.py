@@ -18,6 +18,7 @@ def bring(bench, index, keys, now=0):
     keys = bench.put(np.array(keys, np.int64))
     (slots, missing), left = index.pin(keys, True), {}
     if missing:
+        assert index.has_room(missing)
         absent = slots < 0
         swap = index.claim(keys, slots, missing, now)
         assert (swap.coming.tolist(), swap.slots.tolist()) == (keys[absent].tolist(), slots[absent].tolist())
@@ -73,6 +74,17 @@ def test_eviction_spares_coming_rows_first_and_frequent_rows_second(bench):
     index.announce(bench.put([1]), 2)
     index.announce(bench.put([2]), 3)
     assert [list(bring(bench, index, [key], now=1)[1]) for key in (5, 6, 7, 8)] == [[3], [4], [2], [1]]
+
+
+def test_rows_that_are_pinned_twice_take_their_room_once(bench):
+    index = bench.kernels.SlotIndex(3)
+    for _ in range(2):
+        bring(bench, index, [1, 2])
+    slots, missing = index.pin(bench.put([2, 3, 4]), True)
+    assert not index.has_room(missing)
+    index.adjust(slots, unpin=True, dirty=False)
+    assert bring(bench, index, [2, 3])[1] == {}
+    assert index.pinned == 3
 
 
 def test_a_past_favourite_leaves_once_its_count_has_aged(bench):

@@ -48,7 +48,7 @@ class DirectLookup:
     def with_bags(self, features: KeyedJaggedTensor) -> tuple[torch.Tensor, Bags] | None:
         """Also what `select` would give, for an unweighted batch whose keys are the lookups' in order."""
         count, stride, first_bags = len(self._layout.features), features.stride(), self._first_bags
-        if features.keys() != self._layout.features or not 0 < count * stride <= _bags_in(features):
+        if features.keys() != self._layout.features or not 0 < count * stride <= features._bags():
             return None
         kernels = kernels_for(_CPU)
         offsets = kernels.empty((count * stride + 1,), torch.int64)
@@ -85,12 +85,6 @@ class DirectLookup:
         # One assignment, since threads may bring batches with different keys.
         self._last = last = list(keys), BatchPooler(self._jobs, facts, len(keys), layout.total_width)
         return last
-
-
-def _bags_in(features: KeyedJaggedTensor) -> int:
-    """At most, without reading a tensor."""
-    lengths = features.lengths_or_none()
-    return (features.offsets() if lengths is None else lengths).numel()
 
 
 def _plain(tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...], size: int) -> bool:

@@ -41,6 +41,7 @@ class Request:
             mean=offsets * self.mean,
             target=vectors.address,
             target_stride=vectors.stride,
+            single=self.bags.single,
             **fields,
         )
 

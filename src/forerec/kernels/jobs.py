@@ -33,9 +33,11 @@ SELECT = job_record("key rows padding groups first_bag")
 # A run of bags. Bag b holds positions offsets[b] to offsets[b + 1], or `length` positions each if there
 # are no offsets. Position j stands for the row at source + index[j] * source_stride (j itself if there is
 # no index), times weights[j]. `mean` is a second offsets array, whose differences divide the sums. Bag b's
-# float32 vector, its sum or its gradient, is at target + b * target_stride.
+# float32 vector, its sum or its gradient, is at target + b * target_stride. `single` promises that the
+# offsets give every bag one position.
 BAGS = job_record(
-    "bags width source source_stride format index offsets length weights mean target target_stride", "scale"
+    "bags width source source_stride format index offsets length weights mean target target_stride single",
+    "scale",
 )
 
 # The unique rows `first` to `last` of a `Groups`, all of one shard. Row u sits in slot slots[u - first] of
@@ -85,6 +87,7 @@ class Bags:
     weights: torch.Tensor | None  # float32 [ids]
     first_bag: Ints  # [segments + 1]
     first_id: Ints  # [segments + 1]
+    single: bool = False  # Every bag is known to have one id.
 
     @property
     def counts(self) -> Ints:

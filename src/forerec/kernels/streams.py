@@ -47,7 +47,10 @@ class Streams:
 
 
 class CudaStreams(Streams):
-    """Copies go through torch's pool of pinned memory, which keeps a buffer until its copy has run."""
+    """Copies go through torch's pool of pinned memory, which keeps a buffer until its copy has run.
+
+    A caller that knows the current stream passes it, since asking torch takes as long as a launch.
+    """
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
         return self.bring(torch.from_numpy(array))
@@ -66,23 +69,24 @@ class CudaStreams(Streams):
             tensor = self._pinned_like(tensor).copy_(tensor)  # pin_memory() refuses an expanded tensor.
         return tensor.to(self.device, non_blocking=True)
 
-    def mark(self) -> Any:
-        stream = torch.cuda.current_stream(self.device)
+    def _current(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self.device.index)
+
+    def mark(self, stream: Any = None) -> Any:
+        stream = stream or self._current()
         return stream, stream.record_event()
 
-    def wait(self, mark: Any) -> None:
-        stream = torch.cuda.current_stream(self.device)
-        if mark is not None and mark[0] != stream:
+    def wait(self, mark: Any, stream: Any = None) -> None:
+        if mark is not None and mark[0] != (stream := stream or self._current()):
             stream.wait_event(mark[1])
 
-    def hand_over(self, tensors: Tensors) -> None:
-        stream = torch.cuda.current_stream(self.device)
+    def hand_over(self, tensors: Tensors, stream: Any = None) -> None:
         for tensor in tensors:
-            if tensor is not None and tensor.device == self.device and tensor.layout == torch.strided:
-                tensor.record_stream(stream)
+            if tensor is not None and tensor.device == self.device and tensor.layout is torch.strided:
+                tensor.record_stream(stream := stream or self._current())
 
     def finish(self) -> None:
-        torch.cuda.current_stream(self.device).synchronize()
+        self._current().synchronize()
 
     def new_stream(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         return functools.partial(torch.cuda.stream, torch.cuda.Stream(self.device, priority=-1))

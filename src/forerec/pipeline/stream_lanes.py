@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from forerec.kernels import streams_for
+from forerec.kernels.streams import CudaStreams
 from forerec.pipeline.lanes import Lane, ThreadLanes, Uses
 
 
@@ -27,8 +27,8 @@ class _Background:
         event = _Event()
 
         def launch() -> None:
-            with torch.cuda.stream(self.stream):
-                self._lanes.launch(waits, work, uses, event)
+            torch.cuda.set_stream(self.stream)  # For this thread, which is the lane's alone.
+            self._lanes.launch(waits, work, uses, event, self.stream)
 
         event.launched = self._thread.submit([each.launched for each in waits], launch, uses)
         return event
@@ -43,11 +43,11 @@ class _Compute:
 
     def submit(self, waits: Sequence[_Event], work: Callable[[], None], uses: Uses) -> _Event:
         lanes, event = self._lanes, _Event()
-        if (stream := torch.cuda.current_stream(lanes.device)) != self._stream:
+        if (stream := torch.cuda.current_stream(lanes.device.index)) != self._stream:
             stream.wait_stream(self._stream)
             self._stream = stream
         self._caller.submit(
-            [each.launched for each in waits], lambda: lanes.launch(waits, work, uses, event), uses
+            [each.launched for each in waits], lambda: lanes.launch(waits, work, uses, event, stream), uses
         )
         if lanes.failure is not None:
             raise lanes.failure
@@ -58,7 +58,7 @@ class StreamLanes:
     """A thread waits until the work that it needs is launched, and its stream until that work has run."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._streams, self._threads = device, streams_for(device), ThreadLanes()
+        self.device, self._streams, self._threads = device, CudaStreams(device), ThreadLanes()
         self._background: dict[str, _Background] = {}
         self._compute = _Compute(self, self._threads.current())
         self.failure: Exception | None = None  # Of the device. The loop raises it.
@@ -71,15 +71,17 @@ class StreamLanes:
     def current(self) -> Lane:
         return self._compute
 
-    def launch(self, waits: Sequence[_Event], work: Callable[[], None], uses: Uses, event: _Event) -> None:
+    def launch(
+        self, waits: Sequence[_Event], work: Callable[[], None], uses: Uses, event: _Event, stream: Any
+    ) -> None:
         try:
             try:
                 for each in waits:
-                    self._streams.wait(each.mark)
-                self._streams.hand_over(uses())
+                    self._streams.wait(each.mark, stream)
+                self._streams.hand_over(uses(), stream)
             finally:
                 work()  # Even on a failed device: other lanes and ranks wait to hear from it.
-            event.mark = self._streams.mark()
+            event.mark = self._streams.mark(stream)
         except Exception as error:
             self.failure = self.failure or error
 

@@ -114,7 +114,7 @@ class Cache:
                 index.age()
                 self._uses = 0
             slots, missing = index.pin(keys, counted)
-            if missing and (not may_fill or missing > index.capacity - index.pinned):
+            if missing and not (may_fill and index.has_room(missing)):
                 index.adjust(slots, unpin=True, dirty=False)
                 return None
             self.hits += (len(keys) - missing) * counted

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ from forerec.sparse import KeyedJaggedTensor
 from forerec.specs import DataType, EmbeddingConfig, PoolingType, Rule, TableSpec, whole_placement
 from forerec.storage import ResidentStore
 from forerec.tables.autograd import track
-from forerec.tables.table import Table
+from forerec.tables.table import Table, weights_of
 
 
 class Collection(nn.Module):
@@ -148,8 +149,8 @@ class Collection(nn.Module):
                     f"the tables {[table.spec.name for table in self.tables]} are still on the meta device: "
                     "pass the model through forerec.shard first"
                 )
-            weights = lambda: [table._parameters["weight"] for table in self.tables]  # noqa: E731
-            store = ResidentStore([table.whole_part() for table in self.tables], self.device, weights)  # type: ignore[arg-type]
+            weights = functools.partial(weights_of, self.tables)
+            store = ResidentStore([table.whole_part() for table in self.tables], self.device, weights)
             return self.install(DataPath(self._whole_layout(), [store], self.device))
         return self._path
 
@@ -178,7 +179,7 @@ class Collection(nn.Module):
         self.drop_cleared_gradients()
 
     def routed_weights(self) -> list[Any]:
-        return [table._parameters["weight"] for table in self.routed]  # Past nn.Module's slow __getattr__.
+        return weights_of(self.routed)
 
     def drop_cleared_gradients(self) -> None:
         gradients = self.data_path().gradients

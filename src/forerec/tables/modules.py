@@ -72,10 +72,11 @@ class EmbeddingCollection(Collection):
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """For each feature, float32 [ids, width] with the feature's lengths."""
         outputs = zip(self._names, self._features, self._outputs(features), strict=True)
-        given = {feature: features[feature] for feature in self._features}
+        lengths = features.lengths().reshape(len(features.keys()), features.stride()).unbind()
+        by_key = dict(zip(features.keys(), lengths, strict=True))
         return {
             name: JaggedTensor(
-                rows, given[feature].values() if self._need_indices else None, given[feature].lengths()
+                rows, features[feature].values() if self._need_indices else None, by_key[feature]
             )
             for name, feature, rows in outputs
         }

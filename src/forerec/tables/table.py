@@ -189,3 +189,7 @@ class Table(nn.Module):
 
 class DenseState(dict[str, Any]):
     """A state dict that tables leave themselves out of."""
+
+
+def weights_of(tables: list[Table]) -> list[Any]:
+    return [table._parameters["weight"] for table in tables]  # Past nn.Module's slow __getattr__.

@@ -41,6 +41,7 @@ def stand_in():
     cuda = {
         "Stream": lambda *_, **__: Stream(recorder),
         "stream": use,
+        "set_stream": lambda stream: setattr(recorder.thread, "stream", stream),
         "current_stream": lambda *_: recorder.thread.stream,
         "device_count": lambda: 1,
         "current_device": lambda: 0,

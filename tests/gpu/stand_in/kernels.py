@@ -12,7 +12,16 @@ from torch.utils._pytree import tree_leaves
 from forerec.kernels import cpu
 from tests.gpu.stand_in.tensors import unwatched
 
-_WAITING = {"scan", "select", "group", "split", "pin", "claim", "take_dirty"}  # They answer the host.
+_WAITING = {
+    "scan",
+    "select",
+    "group",
+    "split",
+    "pin",
+    "has_room",
+    "claim",
+    "take_dirty",
+}  # They answer the host.
 READ, WRITE = False, True
 
 

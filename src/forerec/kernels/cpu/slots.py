@@ -124,6 +124,10 @@ class SlotIndex:
     def pinned(self) -> int:
         return int(self._pinned[0])
 
+    def has_room(self, missing: int) -> bool:
+        """Whether `claim` can serve the last call of `pin`."""
+        return missing <= self.capacity - self.pinned
+
     def _find(self, keys: torch.Tensor, uses: int, wanted: int) -> Ints:
         slots = np.empty(len(keys), np.int64)
         _find(1, self._start, self._start, *self._table, keys, len(keys), uses, wanted, slots, self._pinned)

@@ -5,10 +5,10 @@ import torch
 import triton.language as tl
 
 from forerec.kernels.cuda import sums
-from forerec.kernels.cuda.launch import Launcher, fields_of, inline, kernel, record
+from forerec.kernels.cuda.launch import Launcher, blocks, fields_of, inline, kernel, record
 from forerec.kernels.cuda.memory import BLOCK, array, find_job, optional, part_of, real, span, total
 from forerec.kernels.cuda.rows import FP32, are_aligned, classes, columns_of, load_rows, store_rows
-from forerec.kernels.cuda.sums import run_sums, sum_bags
+from forerec.kernels.cuda.sums import run_sums, sum_bags, weighted_rows
 from forerec.kernels.jobs import Jobs, address
 
 _BAGS = record(f"{sums.FIELDS} mean target target_stride sources scales", "scale")
@@ -29,13 +29,17 @@ def _targets(job: tl.tensor, bags: tl.tensor) -> tl.tensor:
 @kernel
 def _pool(
     table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, form: tl.constexpr, height: tl.constexpr,
-    breadth: tl.constexpr, aligned: tl.constexpr,
+    breadth: tl.constexpr, aligned: tl.constexpr, single: tl.constexpr,
 ) -> None:  # fmt: skip
     job, task = find_job(table, jobs, stride)
     bags = span(task * height, height)
     live = bags < tl.load(job + _BAGS.bags)
     columns, inside = columns_of(tl.load(job + _BAGS.width), breadth, aligned)
-    vectors = sum_bags(job, bags, live, columns, inside, form, aligned)
+    if single:  # The same bits as a sum from zero.
+        first = tl.load(array(job + _BAGS.offsets, tl.int64))
+        vectors = 0.0 + weighted_rows(job, first + bags, live, columns, inside, form, aligned)
+    else:
+        vectors = sum_bags(job, bags, live, columns, inside, form, aligned)
     if tl.load(job + _BAGS.mean) != 0:
         vectors = tl.div_rn(vectors, _divisors(job, bags, live)[:, None])
     store_rows(_targets(job, bags), live, columns, inside, vectors, aligned)
@@ -47,11 +51,16 @@ def _aligned(jobs: Jobs, form: int) -> bool:
 
 def pool(launcher: Launcher, jobs: Jobs) -> None:
     for own, form, tile in classes(jobs, jobs["format"]):
+        tile |= {"form": form, "aligned": _aligned(own, form)}
+        if all(own["single"].tolist()):
+            tasks = blocks(own["bags"], tile["height"])
+            launcher.run(_pool, _BAGS, tasks, fields_of(own), single=True, **tile)
+            continue
         slots = max(_PARTIAL_VALUES // (len(own) * tile["breadth"]), 64)
         partials = launcher.empty((len(own), slots * tile["breadth"]))
         starts = address(partials) + np.arange(0, partials.nbytes, 4 * partials.shape[1])
         fields = fields_of(own) | {"partials": starts, "slots": slots}
-        run_sums(launcher, _pool, _BAGS, fields, tile | {"form": form, "aligned": _aligned(own, form)})
+        run_sums(launcher, _pool, _BAGS, fields, tile, single=False)
 
 
 @kernel

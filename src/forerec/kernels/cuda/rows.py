@@ -17,7 +17,7 @@ from forerec.specs import QUANTISED_HEADER
 
 FP32, BF16, FP16, INT8 = map(tl.constexpr, (records.FP32, records.BF16, records.FP16, records.INT8))
 _HEADER = tl.constexpr(QUANTISED_HEADER)
-_TILE, _WARPS = 2048, 4  # Values, and the warps that share them.
+_TILE, _WARPS = 1024, 4  # Values, and the warps that share them.
 _ALIGNMENT = {records.FP32: 16, records.BF16: 8, records.FP16: 8}  # Bytes of four values, or else 4.
 
 

@@ -16,7 +16,7 @@ from forerec.kernels.jobs import SLOT_CANDIDATES, SLOT_SPREAD, Ints, Swap, addre
 # whether it is dirty.
 _PIN, _USE, _DIRTY = map(tl.constexpr, (32, 48, 56))
 _ONE_PIN, _ONE_USE = tl.constexpr(2**_PIN.value), tl.constexpr(2**_USE.value)
-_INDEX = record("count records capacity entries size pinned keys slots order out amount hand batch missing")
+_INDEX = record("count records capacity entries size keys slots order out amount hand batch missing")
 
 
 @inline
@@ -38,11 +38,6 @@ def _next(job: tl.tensor, places: tl.tensor) -> tl.tensor:
     return tl.where(places + 1 == tl.load(job + _INDEX.size), 0, places + 1)
 
 
-@inline
-def _count(counter: tl.tensor, flags: tl.tensor, sign: tl.constexpr) -> None:
-    tl.atomic_add(counter, sign * total(flags.to(tl.int32), 0).to(tl.int64), sem="relaxed")
-
-
 @kernel
 def _find(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, pinning: tl.constexpr) -> None:
     job, at, live, records = _items(table, jobs, stride)
@@ -56,8 +51,7 @@ def _find(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, pinning: tl.cons
     state = tl.load(records + 2 * slots + 1, found, 0)
     if pinning:
         tl.store(array(job + _INDEX.slots, tl.int64) + at, slots, live)
-        _count(job + _INDEX.missing, live & (slots < 0), 1)
-        _count(array(job + _INDEX.pinned, tl.int64), found & (state >> _PIN & 0xFFFF == 0), 1)
+        tl.atomic_add(job + _INDEX.missing, total((live & (slots < 0)).to(tl.int64), 0), sem="relaxed")
         state += _ONE_PIN + tl.where(state >> _USE & 255 < 255, tl.load(job + _INDEX.amount) << _USE, 0)
     else:
         state = state >> _PIN << _PIN | tl.load(job + _INDEX.batch)
@@ -71,7 +65,6 @@ def _adjust(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, unpin: tl.cons
     state = tl.load(records + 2 * slots + 1, slots >= 0, 0) | tl.load(job + _INDEX.amount) << _DIRTY
     if unpin:
         state -= _ONE_PIN
-        _count(array(job + _INDEX.pinned, tl.int64), (slots >= 0) & (state >> _PIN & 0xFFFF == 0), -1)
     tl.store(records + 2 * slots + 1, state, slots >= 0)
 
 
@@ -110,7 +103,6 @@ def _evict(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> None:
     tl.debug_barrier()
     tl.store(records + 2 * slots, 0, live)
     tl.store(records + 2 * slots + 1, _ONE_PIN, live)
-    _count(array(job + _INDEX.pinned, tl.int64), live, 1)
 
 
 @kernel
@@ -133,18 +125,17 @@ def _insert(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, new: tl.conste
 
 
 class SlotIndex:
-    """All calls must be on one stream. `pinned`, `pin`, `claim` and `take_dirty` wait for it."""
+    """All calls must be on one stream. Those that answer the host wait for it."""
 
     def __init__(self, launcher: Launcher, capacity: int) -> None:
         self.capacity, self._launcher = capacity, launcher
         self._records = launcher.zeros((capacity, 2), torch.int64)
         self._entries = launcher.zeros((SLOT_SPREAD * capacity,), torch.int32)
-        self._counter = launcher.zeros((1,), torch.int64)
-        self._pinned: int | None = 0  # The counter, if the host knows it.
+        self._pins = 0  # Taken and not given back. No more slots than this are pinned.
         self._used = self._entered = self._hand = 0
         self._fields = {
             "records": address(self._records), "capacity": capacity, "entries": address(self._entries),
-            "size": len(self._entries), "pinned": address(self._counter),
+            "size": len(self._entries),
         }  # fmt: skip
 
     def _run(self, function: object, count: int, fields: dict[str, int], **constants: bool) -> torch.Tensor:
@@ -153,9 +144,10 @@ class SlotIndex:
 
     @property
     def pinned(self) -> int:
-        if self._pinned is None:
-            self._pinned = int(self._counter)
-        return self._pinned
+        return int(self._records.view(torch.int16)[:, 4 + _PIN.value // 16].count_nonzero())
+
+    def has_room(self, missing: int) -> bool:
+        return self._pins <= self.capacity or missing <= self.capacity - self.pinned
 
     def announce(self, keys: torch.Tensor, batch: int) -> None:
         self._run(_find, len(keys), {"keys": address(keys), "batch": batch}, pinning=False)
@@ -163,12 +155,12 @@ class SlotIndex:
     def pin(self, keys: torch.Tensor, counts_as_use: bool) -> tuple[torch.Tensor, int]:
         slots = self._launcher.empty((len(keys),), torch.int64)
         fields = {"keys": address(keys), "slots": address(slots), "amount": counts_as_use}
-        job, self._pinned = self._run(_find, len(keys), fields, pinning=True), None
-        return slots, job.tolist()[0][_INDEX.missing]
+        self._pins += len(keys)  # The missing ones too, which `claim` will pin.
+        return slots, self._run(_find, len(keys), fields, pinning=True).tolist()[0][_INDEX.missing]
 
     def adjust(self, slots: torch.Tensor, unpin: bool, dirty: bool) -> None:
         self._run(_adjust, len(slots), {"slots": address(slots), "amount": dirty}, unpin=unpin)
-        self._pinned = None
+        self._pins -= len(slots) * unpin
 
     def age(self) -> None:
         self._records.view(torch.uint8)[:, 8 + _USE.value // 8] >>= 1
@@ -183,13 +175,12 @@ class SlotIndex:
         out = self._launcher.empty((4, missing), torch.int64)
         tensors = {"keys": keys, "slots": slots, "order": order, "missing": places, "out": out}
         self._run(_evict, missing, {"hand": hand} | {name: address(each) for name, each in tensors.items()})
-        self._pinned = None
         claimed, leaving, dirty, coming = self._launcher.download(out)
         return Swap(claimed, leaving, dirty != 0, coming)
 
     def _least_worth(self, count: int, now: int) -> torch.Tensor:
         """How far past the hand the victims are. The slots compared are sure to have enough without pins."""
-        window = min(self.capacity, SLOT_CANDIDATES * count + self.pinned)
+        window = min(self.capacity, SLOT_CANDIDATES * count + self._pins)
         worth, shift = self._launcher.empty((window,), torch.int32), max(window.bit_length() - 14, 0)
         self._run(_weigh, window, {"hand": self._hand, "batch": now, "out": address(worth), "amount": shift})
         return worth.topk(count, largest=False, sorted=False).indices

@@ -46,7 +46,7 @@ def _cut(length: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @inline
-def _weighted_rows(
+def weighted_rows(
     job: tl.tensor,
     at: tl.tensor,
     live: tl.tensor,
@@ -92,7 +92,7 @@ def _sum_pieces(
             sums = tl.full((height, breadth), 0.0, tl.float32)
             while at < end:
                 positions = span(at, height)
-                sums += _weighted_rows(job, positions, positions < end, columns, inside, form, aligned)
+                sums += weighted_rows(job, positions, positions < end, columns, inside, form, aligned)
                 at += height
             partial = array(job + _SUM.partials, tl.float32) + chosen * breadth
             tl.store(partial + columns, total(sums, 0)[None, :], inside)
@@ -139,7 +139,7 @@ def sum_bags(
     most = largest(counts)
     while done < most:
         for step in tl.static_range(_IN_FLIGHT):
-            sums += _weighted_rows(
+            sums += weighted_rows(
                 job, low + done + step, done + step < counts, columns, inside, form, aligned
             )
         done += _IN_FLIGHT
