@@ -45,14 +45,7 @@ def _optimum(name: str, options: Options, cases: int) -> Result:
 def _criteo(name: str, options: Options, ranks: int) -> Result:
     """Estimates only: nothing runs."""
     model = Described.from_settings(tomllib.loads(CRITEO.read_text()))
-    topology = Topology(**model.topology | {"world_size": ranks})
-    plan = plan_tables(
-        model.specs,
-        topology,
-        optimizer=model.optimizer,
-        batch_size=model.batch_size,
-        statistics=model.statistics,
-    )
+    plan = model.plan(world_size=ranks)
     figures = {
         "step ms": 1000 * plan.step_seconds,
         "most GB on a GPU": max(rank.device_bytes for rank in plan.estimates) / 1e9,

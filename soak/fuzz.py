@@ -22,7 +22,6 @@ from forerec.data import Encoder, Prepared
 from forerec.data.manifest import digest
 from forerec.errors import ForerecError
 from forerec.models.description import build_model
-from forerec.planner import plan_tables
 from forerec.planner.described import Described
 from forerec.training.folder import RunFolder
 from forerec.training.settings import Settings
@@ -162,9 +161,7 @@ def _bounded() -> Iterator[None]:
 
 
 def _plan(problem: Any) -> fr.Plan:
-    given = Described.from_settings(problem)
-    options = {"optimizer": given.optimizer, "batch_size": given.batch_size, "statistics": given.statistics}
-    return plan_tables(given.specs, fr.Topology(**given.topology), given.constraints, **options)
+    return Described.from_settings(problem).plan()
 
 
 def _content(file: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from forerec.cli import options
 from forerec.cli.output import show
+from forerec.cli.serve import missing_packages
 from forerec.version import VERSION
 
 PACKAGES = ("torch", "numba", "numpy", "pyarrow", "safetensors")
@@ -44,7 +45,7 @@ def doctor(as_json: options.Json = False) -> None:
         missing.append("Triton: --device cuda needs it")
     if not can_cache():
         missing.append("a cache for compiled kernels: set NUMBA_CACHE_DIR to a writable folder")
-    if not all(map(importlib.util.find_spec, ("aiohttp", "prometheus_client"))):
+    if missing_packages():
         missing.append("the server: pip install 'forerec[serve]'")
     facts: dict[str, Any] = {
         "python": platform.python_version(),

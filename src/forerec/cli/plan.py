@@ -31,7 +31,6 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show where the tables would live, with memory and traffic estimates. Nothing is allocated."""
-    from forerec.planner import Topology, plan_tables
 
     if source.is_dir() or source.name == "config.json":
         described = _from_run(source if source.is_dir() else source.parent)
@@ -45,16 +44,10 @@ def plan(
         "device_memory": device_memory,
         "disk": disk,
     }
-    topology = described.topology | {name: value for name, value in flags.items() if value is not None}
+    if batch_size is not None:
+        described.batch_size = batch_size
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The plan itself lists them.
-        chosen = plan_tables(
-            described.specs,
-            Topology(**topology),
-            described.constraints,
-            optimizer=None if inference else described.optimizer,
-            batch_size=described.batch_size if batch_size is None else batch_size,
-            statistics=described.statistics,
-        )
+        chosen = described.plan(inference, **{name: each for name, each in flags.items() if each is not None})
     typer.echo(chosen.to_json() if as_json else str(chosen))
 
 

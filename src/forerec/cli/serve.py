@@ -51,7 +51,7 @@ def serve(
     as_json: options.Json = False,
 ) -> None:
     """Answer requests in the Open Inference Protocol. SIGHUP loads DIR again; SIGTERM drains and stops."""
-    if missing := [each for each in ("aiohttp", "prometheus_client") if not importlib.util.find_spec(each)]:
+    if missing := missing_packages():
         raise InputError(
             f"the server needs {' and '.join(missing)}. Install with: pip install 'forerec[serve]'"
         )
@@ -79,3 +79,8 @@ def serve(
     logging.basicConfig(handlers=[handler])
     logging.getLogger("forerec.serving").setLevel(logging.INFO)
     run(settings, lambda url: show({"url": url, "name": settings.name}, as_json))
+
+
+def missing_packages() -> list[str]:
+    """Of the extra `serve`."""
+    return [each for each in ("aiohttp", "prometheus_client") if not importlib.util.find_spec(each)]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +11,20 @@ from forerec.comm import Message
 from forerec.exchange.gradients import Contribution, Gradients, Summed
 from forerec.exchange.layout import Layout
 from forerec.exchange.owner import Owner
-from forerec.kernels.jobs import UPDATE, address, bag_jobs, copy_of, jobs_of
+from forerec.kernels.jobs import UPDATE, Ints, Jobs, address, bag_jobs, copy_of, jobs_of
 from forerec.specs import Rule
 from forerec.storage import Window
 
 Settings = tuple[int, float, float, float, float]  # A table's values of `_SETTINGS`.
 _SETTINGS = ("noise", "lr", "eps", "beta1", "beta2")
+
+
+class _Aimed(NamedTuple):
+    """Jobs that cover whole shards, for segments of these shards and tables at these addresses."""
+
+    shard: Ints
+    addresses: Ints
+    jobs: Jobs
 
 
 class Updater:
@@ -38,10 +46,7 @@ class Updater:
         )
         self._settings: list[Settings] = []  # Those that the jobs hold.
         self._plain = owner.plain and owner.limits.max(initial=0) <= 2**31
-        self._aimed: tuple[Any, Any] = (
-            None,
-            None,
-        )  # The segments' shards and the addresses that `_whole` is for.
+        self._aimed: _Aimed | None = None
         # Every rank's column shards, by the rows that they share: (rank, place among that rank's shards).
         sharing: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
         for rank, shards in enumerate(layout.held):
@@ -53,9 +58,11 @@ class Updater:
     def apply(self, rule: Rule, gradients: Gradients, settings: list[Settings]) -> None:
         """Update every row that has a gradient."""
         if settings != self._settings:
-            self._settings, self._aimed = settings, (None, None)
+            self._settings = settings
             for name, values in zip(_SETTINGS, zip(*settings, strict=True), strict=True):
                 self._jobs[name] = np.array(values)[self.table]
+                if self._aimed:
+                    self._aimed.jobs[name] = self._jobs[name]
         by_columns = rule == "rowwise_adagrad" and self._siblings
         if self._plain and not by_columns and (only := gradients.lone()) and self._at_once(rule, only):
             return
@@ -76,14 +83,15 @@ class Updater:
         """The usual step on a CPU, in which the kernel groups each table's ids for itself."""
         owner, request, vectors = self._owner, only.request, only.received[0]
         addresses, bags = owner.stores[0].addresses(), request.bags
-        if self._aimed[0] is not request.shard or self._aimed[1] is not addresses:
-            self._aimed, self._whole = (request.shard, addresses), (jobs := copy_of(self._jobs))
+        aimed = self._aimed
+        if not aimed or aimed.shard is not request.shard or aimed.addresses is not addresses:
+            self._aimed = aimed = _Aimed(request.shard, addresses, jobs := copy_of(self._jobs))
             edges = request.shard.searchsorted(np.arange(len(jobs) + 1))
             jobs["first"], jobs["last"], jobs["slots"] = edges[:-1], edges[1:], owner.limits
             jobs["weights"], jobs["weight_stride"], jobs["state0"], jobs["state1"] = addresses.T
         segments = np.empty((len(request.shard), 3), np.int64)
         segments[:, 0], segments[:, 1], segments[:, 2] = vectors.address, vectors.stride, request.mean
-        return owner.kernels.group_and_update(rule, self._whole, bags, segments, only.scale)
+        return owner.kernels.group_and_update(rule, aimed.jobs, bags, segments, only.scale)
 
     def _squares(self, summed: Summed) -> torch.Tensor:
         jobs, bounds = copy_of(self._jobs), summed.groups.bounds

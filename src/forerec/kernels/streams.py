@@ -53,7 +53,9 @@ class CudaStreams(Streams):
     """
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
-        return self.bring(torch.from_numpy(array))
+        pinned = self._pinned_like(torch.from_numpy(array))
+        np.copyto(pinned.numpy(), array)  # Torch's copy would wake all of its threads.
+        return pinned.to(self.device, non_blocking=True)
 
     def download(self, tensor: torch.Tensor, places: np.ndarray | None = None) -> np.ndarray:
         if places is not None:

@@ -9,6 +9,8 @@ from forerec.errors import PlanError
 from forerec.planner import checks
 from forerec.planner.access import Access
 from forerec.planner.constraint import Constraint
+from forerec.planner.plan import Plan
+from forerec.planner.planning import plan_tables
 from forerec.planner.problem import DEFAULT_BATCH_SIZE
 from forerec.planner.topology import Topology
 from forerec.specs import MAX_ROWS, MAX_WIDTH, DataType, PoolingType, Rule, TableSpec
@@ -49,6 +51,17 @@ class Described:
             except PlanError as error:
                 raise PlanError(f"[[tables]] number {number}: {error}") from None
         return described
+
+    def plan(self, inference: bool = False, **topology: Any) -> Plan:
+        """`topology` adds to the described one."""
+        return plan_tables(
+            self.specs,
+            Topology(**self.topology | topology),
+            self.constraints,
+            optimizer=None if inference else self.optimizer,
+            batch_size=self.batch_size,
+            statistics=self.statistics,
+        )
 
     def _add(self, table: Any) -> None:
         table = _known("it", table, ("name", "rows", "width", "pooling", "data_type", *_ACCESS, *_CONSTRAINT))

@@ -64,12 +64,13 @@ class _Lookup(torch.autograd.Function):
             trainable = _asked_for(ctx.next_functions[-ctx.tables :])
         contribution, selected = lookup.backward(given, trainable)
         path, tables = lookup.route.path, [None] * ctx.tables
-        if deferred and any(trainable.tolist()):
+        trained = np.flatnonzero(trainable).tolist()
+        if deferred and trained:
             collection.drop_cleared_gradients()
             path.gradients.add(contribution)
-            for table in np.flatnonzero(trainable).tolist():
+            for table in trained:
                 collection.routed[table].mark_gradient()
-        elif trainable.any() and contribution.received[2]:
+        elif trained and contribution.received[2]:
             alone = path.new_gradients()
             alone.add(contribution)
             tables = path.updater.dense_gradients(alone.summed(), trainable)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from forerec.kernels.cpu.buffers import empty
-from forerec.kernels.cpu.launch import I64, address_in, kernel, parts_for, threads_for
+from forerec.kernels.cpu.launch import I64, address_in, kernel
 from forerec.kernels.cpu.memory import address_of, int32s, int64s, move, summon_span
-from forerec.kernels.cpu.pool import pool_kernels
+from forerec.kernels.cpu.pool import pool_kernels, threads_and_parts
 from forerec.kernels.jobs import BAGS, Ints, Jobs, address
 
 _LAST_BAGS = slice(-BAGS.itemsize, 8 - BAGS.itemsize)  # The first field of the last job.
@@ -80,8 +80,7 @@ class BatchPooler:
         _aim(1, *lookups, *bags, *ids, pooled.data_ptr(), *filled)
         if not any(own[_LAST_BAGS]):
             return None
-        threads = threads_for(4 * stride * self._count)
-        parts = parts_for(stride, threads)
+        threads, parts = threads_and_parts(stride * self._count, stride)
         for chosen in self._kernels:
             chosen(self._count * parts, jobs, parts, threads=threads)
         return pooled

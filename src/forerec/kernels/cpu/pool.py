@@ -96,10 +96,15 @@ def _pool_kernel(form: int, fixed: int) -> Kernel:
     return Kernel(pool, BAGS, f"_{form}_{fixed}")
 
 
+def threads_and_parts(bags: int, most: int) -> tuple[int, int]:
+    """For jobs with this many bags in all, and at most this many each: the tasks to cut each into."""
+    threads = threads_for(4 * bags)
+    return threads, parts_for(most, threads)
+
+
 def _launch(chosen: Kernel, jobs: Jobs, *arguments: Any) -> None:
     bags = jobs["bags"].tolist()
-    threads = threads_for(4 * sum(bags))
-    parts = parts_for(max(bags, default=0), threads)
+    threads, parts = threads_and_parts(sum(bags), max(bags, default=0))
     chosen(len(jobs) * parts, jobs, parts, *arguments, threads=threads)
 
 

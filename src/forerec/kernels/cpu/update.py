@@ -199,8 +199,8 @@ def group_and_update(rule: Rule, jobs: Jobs, bags: Bags, segments: Ints, factor:
 
     `segments` has three words for each of those of `bags`: its first gradient's address, the gradients'
     stride, and whether it is a mean. A job's `first` and `last` give its segments, and `slots` its number of
-    rows, each in its own slot. False means that nothing was done, since
-    whole tables would not share the threads evenly.
+    rows, each in its own slot. False means that nothing was done, since whole tables would not share the
+    threads evenly.
     """
     first_id, first_bag = bags.first_id.tolist(), bags.first_bag.tolist()
     spans = list(zip(jobs["first"].tolist(), jobs["last"].tolist(), strict=True))
@@ -209,23 +209,9 @@ def group_and_update(rule: Rule, jobs: Jobs, bags: Bags, segments: Ints, factor:
     if (threads > 1 and 2 * threads * most > max(first_id[-1], first_bag[-1])) or most >= 2**31:
         return False
     scratch = empty((threads, ROOM * room), torch.uint8)
+    whole_tables = bags.ids, bags.offsets, bags.first_bag, segments, scratch, room
+    arguments = jobs, 1, 0, 0, 0, 0, factor, 0, *whole_tables
     for form in set(jobs["format"].tolist()):
-        arguments = (
-            jobs,
-            1,
-            0,
-            0,
-            0,
-            0,
-            factor,
-            0,
-            bags.ids,
-            bags.offsets,
-            bags.first_bag,
-            segments,
-            scratch,
-            room,
-        )
         _update_kernel(rule, form, fixed_width(jobs))(len(jobs), *arguments, threads=threads)
     return True
 

@@ -16,6 +16,7 @@ import torch
 import triton.language as tl
 from triton.runtime.jit import JITFunction
 
+from forerec.kernels import streams_for
 from forerec.kernels.jobs import Ints, Jobs, job_record
 
 _interpreting = threading.Lock()  # The interpreter patches Triton's modules while it runs.
@@ -83,7 +84,7 @@ class Launcher:
         self._compiled = device.type == "cuda"
         if self._compiled and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
-        self.device = device
+        self.device, self.streams = device, streams_for(device)
         self._programs = (
             32 * torch.cuda.get_device_properties(device).multi_processor_count if self._compiled else 2
         )
@@ -96,15 +97,10 @@ class Launcher:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def upload(self, array: Ints) -> torch.Tensor:
-        """Does not wait: torch keeps a pinned copy from reuse until the stream has read it."""
-        tensor = torch.from_numpy(array)
-        if self._compiled and array.nbytes > _SMALL_COPY:
-            tensor = tensor.pin_memory()
-        return tensor.to(self.device, non_blocking=True)
-
-    def download(self, tensor: torch.Tensor) -> Ints:
-        """For more than a few words: a copy to pinned memory is several times as fast."""
-        return torch.empty_like(tensor, device="cpu", pin_memory=self._compiled).copy_(tensor).numpy()
+        """Does not wait for the device."""
+        if array.nbytes > _SMALL_COPY:
+            return self.streams.upload(array)
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
 
     def shares(self, bags: Ints, size: int) -> Ints:
         """Tasks for jobs whose number of ids only the device knows. Even a few bags may hold many."""

@@ -175,7 +175,7 @@ class SlotIndex:
         out = self._launcher.empty((4, missing), torch.int64)
         tensors = {"keys": keys, "slots": slots, "order": order, "missing": places, "out": out}
         self._run(_evict, missing, {"hand": hand} | {name: address(each) for name, each in tensors.items()})
-        claimed, leaving, dirty, coming = self._launcher.download(out)
+        claimed, leaving, dirty, coming = self._launcher.streams.download(out)
         return Swap(claimed, leaving, dirty != 0, coming)
 
     def _least_worth(self, count: int, now: int) -> torch.Tensor:
