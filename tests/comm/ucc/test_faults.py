@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 
 from forerec.comm.ucc import team
+from forerec.comm.ucc.guard import Guard
 from forerec.errors import CollectiveError
 from tests.comm.test_faults import LOST_PEERS, assert_prints
+from tests.comm.ucc import kills
 from tests.comm.ucc.groups import throwaway
 
 
@@ -60,6 +62,12 @@ def test_unlike_collectives_fail_on_every_rank_and_so_does_later_work(ucc_ranks,
         assert "sequence number 1" in first and "the ranks disagree" in first
         assert "sequence number 2" in queued and "given up" in queued
         assert "earlier failure" in later
+
+
+def test_a_header_that_never_arrived_is_not_called_a_disagreement():
+    _, check = Guard(0, 2).header(1, "barrier", None)
+    with pytest.raises(CollectiveError, match="nothing arrived from rank 1"):
+        check()
 
 
 def late_peer(world):
@@ -139,6 +147,10 @@ def hold_the_gil(world, marker):
 
 def test_a_collective_advances_while_the_caller_holds_the_gil(ucc_ranks, tmp_path):
     assert ucc_ranks.beside_gloo(4, hold_the_gil, tmp_path / "done")[0]
+
+
+def test_a_peer_that_dies_amid_a_transfer_never_leaves_wrong_data_as_a_result(ucc, tmp_path):
+    assert_prints("tests.comm.ucc.kills", tmp_path, ["an error"] * kills.ROUNDS)
 
 
 def test_processes_drain_at_exit_and_survive_a_lost_peer(ucc, tmp_path):

@@ -40,6 +40,12 @@ def test_another_library_or_version_is_refused(ucc, monkeypatch):
         library.Library(library.locate())
 
 
+def test_a_log_level_that_would_hide_failed_transfers_is_refused(ucc, monkeypatch):
+    monkeypatch.setenv("UCC_TL_UCP_LOG_LEVEL", "FATAL")
+    with pytest.raises(InputError, match="UCC_TL_UCP_LOG_LEVEL=FATAL would hide"):
+        library.Library(library.locate())
+
+
 def test_ucc_is_the_default_only_for_cpu_ranks_of_one_host(ucc):
     jobs = [("cpu", True), ("cpu", False), ("cuda", True)]
     assert [default_backend(*job) for job in jobs] == [NAME, "gloo", "nccl"]

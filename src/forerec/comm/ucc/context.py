@@ -23,7 +23,6 @@ TEAM_PARAMETERS = struct.Struct("Q24xQ8xQ16x4Q2I88xQ")
 _TEAM_MASK = 1 << 2 | 1 << 4 | 1 << 7 | 1 << 11
 _LAST_TEAM = 30_000  # UCC's team ids have 15 bits.
 _RENDEZVOUS_PAUSE = 1e-3
-_FAILED = -6
 
 _idle: list["Context"] = []
 
@@ -124,7 +123,7 @@ class _OutOfBand:
             ctypes.memmove(target, b"".join(map(self.store.get, keys)), len(part) * self._size)
         except Exception as error:
             self.error = error
-            return _FAILED
+            return library.FAILED
         return 0
 
 

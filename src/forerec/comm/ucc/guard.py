@@ -13,6 +13,7 @@ from collections.abc import Callable
 from forerec.comm.protocol import Disagreement
 from forerec.comm.ucc import requests
 from forerec.comm.ucc.requests import Request
+from forerec.errors import CollectiveError
 
 _HEADER = struct.Struct("QQ112s")  # Sequence number, balance, description.
 _MODULUS = 2**64
@@ -40,6 +41,8 @@ class Guard:
         def check() -> None:
             sequences, balances, texts = zip(*_HEADER.iter_unpack(headers), strict=True)
             if len(set(sequences)) > 1 or len(set(texts)) > 1:
+                if silent := [rank for rank, text in enumerate(texts) if not any(text)]:
+                    raise CollectiveError(f"nothing arrived from rank {silent[0]}, which may have died")
                 raise Disagreement(_differences(sequences, texts))
             if sizes is not None and sum(balances) % _MODULUS:
                 raise Disagreement(

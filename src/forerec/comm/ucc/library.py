@@ -9,10 +9,15 @@ from collections.abc import Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from pathlib import Path
 
+import numpy as np
+
+from forerec.comm.progress import keep_forever
 from forerec.errors import CollectiveError, InputError
 
 SETTING = "FOREREC_UCC_LIBRARY"
 VERSION = (1, 8)  # Of the headers that the layouts in `requests` and `context` follow.
+
+FAILED = -6  # UCC's status for an error of no particular kind.
 
 _FILE = "libucc.so.1"
 _REMEDY = (
@@ -31,6 +36,8 @@ _DEFAULTS = {
     "UCC_CL_BASIC_TLS": "ucp,self",
     "UCC_TL_UCP_ALLREDUCE_KN_RADIX": "2",  # With more, each rank adds in its own order and gets its own bits.
 }
+_LOG_ERROR, _LOG_CONTINUE = 1, 1
+_LOG_HANDLER = ctypes.CFUNCTYPE(c_int, c_void_p, c_uint, c_void_p, c_int, c_void_p, c_void_p, c_void_p)
 _OUT = POINTER(c_void_p)
 _ARGUMENTS: dict[str, list[type]] = {
     "ucc_lib_config_read": [c_char_p, c_char_p, _OUT],
@@ -47,11 +54,16 @@ _ARGUMENTS: dict[str, list[type]] = {
     "ucc_collective_post": [c_void_p],
     "ucc_collective_finalize": [c_void_p],
     "ucc_status_string": [c_int],
+    "ucc_log_push_handler": [_LOG_HANDLER],
 }
 
 
 class Library:
-    """`brief` keeps the GIL in a call, since winning it back from busy Python takes 5 ms. `long` frees it."""
+    """`brief` keeps the GIL in a call, since winning it back from busy Python takes 5 ms. `long` frees it.
+
+    When a send or receive fails, as from a peer that has died, UCC 1.8 logs that and may still report the
+    collective as a success. So `complained` is set to `FAILED` whenever it logs an error.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -72,6 +84,17 @@ class Library:
             for name, arguments in _ARGUMENTS.items():
                 getattr(functions, name).argtypes = arguments
         self.brief.ucc_status_string.restype = c_char_p
+        for name, level in os.environ.items():
+            if name.startswith("UCC_") and name.endswith("LOG_LEVEL") and level.lower() == "fatal":
+                raise InputError(f"{name}={level} would hide failed transfers from forerec: use 'error'")
+        self.complained = np.zeros(1, np.int64)
+        keep_forever(handler := _LOG_HANDLER(self._note))
+        self.brief.ucc_log_push_handler(handler)
+
+    def _note(self, file: int, line: int, function: int, level: int, *_: int) -> int:
+        if level <= _LOG_ERROR:
+            self.complained[0] = FAILED
+        return _LOG_CONTINUE
 
     def check(self, status: int, what: str) -> None:
         if status < 0:

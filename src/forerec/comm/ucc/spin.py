@@ -16,12 +16,13 @@ SLEEP_SHARE = 1 / 16  # Of the time waited so far, which bounds what sleeping ad
 _CLOCK = time.CLOCK_MONOTONIC
 
 
-def compile_spin(progress: Any) -> Callable[..., int]:
+def compile_spin(progress: Any, complained: np.ndarray) -> Callable[..., int]:
     """`spin(watched, bell, eager, eager_until, deadline)` polls until a collective ends or the bell rings.
 
     It sleeps between polls, except before `eager_until` and for `eager` seconds after a first request ends.
     `watched` holds, for each team, its context and the first and last request of its oldest collective.
-    If a context reports an error, the result is the negative status times 2**16, plus the team's number.
+    If a context reports an error, or `complained` gets one while it works, the result is the negative status
+    times 2**16, plus the team's number.
     """
     libc = ctypes.CDLL(None)
     clock = ctypes.CFUNCTYPE(c_int, c_int, c_ssize_t)(("clock_gettime", libc))
@@ -29,17 +30,19 @@ def compile_spin(progress: Any) -> Callable[..., int]:
     copy = ctypes.CFUNCTYPE(c_ssize_t, c_ssize_t, c_ssize_t, c_ssize_t)(("memcpy", libc))
     now, status = np.zeros(2, np.int64), np.zeros(2, np.int32)
 
-    @numba.njit("i8(i8[::1], i4[::1], i8[::1], u1[::1], f8, f8, f8)", nogil=True)
+    @numba.njit("i8(i8[::1], i4[::1], i8[::1], i8[::1], u1[::1], f8, f8, f8)", nogil=True)
     def spin(
-        now: Any, status: Any, watched: Any, bell: Any, eager: float, eager_until: float, deadline: float
-    ) -> int:
+        now: Any, status: Any, complained: Any, watched: Any, bell: Any, eager: float, eager_until: float,
+        deadline: float,
+    ) -> int:  # fmt: skip
         begun = False
         while True:
             ended, under_way = False, False
             for team in range(len(watched) // 3):
+                complained[0] = 0
                 error = progress(watched[3 * team])
-                if error < 0:
-                    return error * 2**16 + team
+                if error < 0 or complained[0]:
+                    return (error if error < 0 else complained[0]) * 2**16 + team
                 copy(status.ctypes.data, watched[3 * team + 1], 4)
                 copy(status.ctypes.data + 4, watched[3 * team + 2], 4)
                 ended |= status[0] != IN_PROGRESS and status[1] != IN_PROGRESS
@@ -53,4 +56,4 @@ def compile_spin(progress: Any) -> Callable[..., int]:
             if seconds > eager_until:
                 sleep(int(min(SHORTEST_SLEEP + 1e6 * SLEEP_SHARE * (seconds - eager_until), LONGEST_SLEEP)))
 
-    return lambda *arguments: spin(now, status, *arguments)
+    return lambda *arguments: spin(now, status, complained, *arguments)

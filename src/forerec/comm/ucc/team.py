@@ -139,7 +139,9 @@ class Team:
         ucc, handle = self._ucc, self._request
         ucc.check(ucc.brief.ucc_collective_init(request.arguments, handle, self._handle), "prepare it")
         functions = ucc.brief if request.size <= BRIEF_BYTES else ucc.long
-        self._error = min(self._error, functions.ucc_collective_post(handle))  # The headers may explain it.
+        ucc.complained[0] = 0
+        status = functions.ucc_collective_post(handle)
+        self._error = min(self._error, status, int(ucc.complained[0]))  # The headers may explain it.
         if request.own[2]:
             (_brief_copy if request.size <= BRIEF_BYTES else ctypes.memmove)(*request.own)
         return handle.value or 0
@@ -175,7 +177,7 @@ _brief_copy = ctypes.PYFUNCTYPE(c_void_p, c_void_p, c_void_p, ctypes.c_size_t)((
 
 @functools.cache
 def _spin() -> Any:
-    return compile_spin(library.load().long.ucc_context_progress)
+    return compile_spin(library.load().long.ucc_context_progress, library.load().complained)
 
 
 def _poll(bell: np.ndarray, deadline: float) -> None:
