@@ -1,19 +1,20 @@
 """Tables on one GPU: `python -m benchmarks.gpu`, or `--tiny --device cpu` to try it out.
 
 A step looks up 1,048,570 unpooled power-law ids in 10 tables of width 128, and updates their rows. The tables
-are resident, or behind a cache that holds 80% of the rows that the batches touch. A side is timed only after
-its results have matched those of `nn.EmbeddingBag(sparse=True)`, and forerec's cached rows must equal its
-resident ones bit for bit. The sides take turns. Each result is printed as a line of JSON.
+are resident, or behind a cache that holds 80% of the rows that a pass of 32 batches touches. The sides take
+turns, on fresh batches in each round. Before that, each updates every row, and its results must match those
+of `nn.EmbeddingBag(sparse=True)`; forerec's cached rows must equal its resident ones bit for bit. Each result
+is printed as a line of JSON.
 """
 
 import argparse
 import copy
 import gc
 import json
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,40 @@ import torch
 
 from benchmarks.gpu_sides import RATE, Fbgemm, Forerec, Side, Torch, has_fbgemm
 from benchmarks.sides import BenchmarkError
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, zipf
 from forerec.errors import ForerecError
 from forerec.kernels import checked_device
 
 FULL = Workload(tables=10, features=10, rows=1_000_000, width=128, batch=104_857)
 TINY = Workload(tables=3, features=3, rows=2000, width=16, batch=100)
-BATCHES, PASSES, CACHED_SHARE = 32, 7, 0.8
+BATCHES, ROUNDS, CACHED_SHARE = 32, 7, 0.8
+REFERENCE, OURS, AHEAD = "nn.EmbeddingBag", "forerec", "forerec, prefetch"
+
+
+class Inputs:
+    """Ids are [batches, tables, batch], and are drawn on the device."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self._workload, self.device = workload, device
+        self._cumulative, self._shuffled = (
+            torch.from_numpy(each).to(device) for each in zipf(workload.tables, workload.rows)
+        )
+        # No sum of these is near zero, where Adam would magnify a difference in rounding.
+        self.gradient = 0.5 + self._uniform((workload.tables, workload.batch, workload.width), 0).float()
+
+    def _uniform(self, shape: tuple[int, ...], seed: int) -> torch.Tensor:
+        generator = torch.Generator(self.device).manual_seed(seed)
+        return torch.rand(shape, dtype=torch.float64, device=self.device, generator=generator)
+
+    def drawn(self, seed: int) -> torch.Tensor:
+        shape = self._workload.tables, BATCHES, self._workload.batch
+        ranks = torch.searchsorted(self._cumulative, self._uniform(shape, seed))
+        return self._shuffled.gather(1, ranks.flatten(1)).view(shape).transpose(0, 1).contiguous()
+
+    def every_row(self) -> torch.Tensor:
+        tables, rows, batch = self._workload.tables, self._workload.rows, self._workload.batch
+        ids = torch.arange(math.ceil(rows / batch) * batch, device=self.device) % rows
+        return ids.view(-1, 1, batch).repeat(1, tables, 1)
 
 
 def train(side: Side, ids: torch.Tensor, gradient: torch.Tensor) -> None:
@@ -36,54 +64,51 @@ def train(side: Side, ids: torch.Tensor, gradient: torch.Tensor) -> None:
         side.step(batch, gradient)
 
 
-def evidence(side: Side, ids: torch.Tensor, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first batch's vectors, and their change in a pass over all batches, which also fills the caches."""
+def evidence(side: Side, ahead: Side, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
+    """A batch's vectors, and their change by training in both ways, which also fills the caches."""
+    ids = inputs.drawn(1)
     with torch.no_grad():
         before = torch.cat(side.look_up(side.inputs(ids[0])))
-    train(side, ids, gradient)
+    for way, part in zip((side, side, ahead), (inputs.every_row(), *ids.chunk(2)), strict=True):
+        train(way, part, inputs.gradient)
     with torch.no_grad():
         return before, torch.cat(side.look_up(side.inputs(ids[0]))) - before
 
 
 def milliseconds(work: Callable[[], None], device: torch.device) -> float:
-    if device.type == "cpu":
-        began = time.perf_counter()
-        work()
-        return 1000 * (time.perf_counter() - began)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
-    start.record()
+    finish = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    finish()
+    began = time.perf_counter()
     work()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
+    finish()
+    return 1000 * (time.perf_counter() - began)
 
 
 def kernel_milliseconds(work: Callable[[], None]) -> float:
     """The sum of the GPU's kernels and copies. What a step takes beyond that, the GPU waits for the host."""
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
-    ) as profile:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         work()
         torch.cuda.synchronize()
     return sum(event.self_device_time_total for event in profile.key_averages()) / 1000
 
 
-def compare(sides: dict[str, Side], ids: torch.Tensor, gradient: torch.Tensor) -> Iterator[dict[str, Any]]:
+def compare(sides: dict[str, Side], inputs: Inputs) -> Iterator[dict[str, Any]]:
     """Milliseconds a step, a pipeline's start and end included; and forerec's speed over the best peer's."""
-    passes = {name: partial(train, side, ids, gradient) for name, side in sides.items()}
-    times = torch.tensor(
-        [[milliseconds(work, ids.device) for work in passes.values()] for _ in range(PASSES)]
-    )
-    by_name = dict(zip(sides, times.T / len(ids), strict=True))
-    peers = [name for name, side in sides.items() if not isinstance(side, Forerec)]
-    peer = min(peers, key=lambda name: by_name[name].median(), default=None)
-    for name, own in by_name.items():
+
+    def one_pass(name: str, number: int) -> Callable[[], None]:
+        """forerec's two ways share their tables, so the second gets batches of its own."""
+        return partial(train, sides[name], inputs.drawn(2 + 2 * number + (name == AHEAD)), inputs.gradient)
+
+    rounds = [[milliseconds(one_pass(name, n), inputs.device) for name in sides] for n in range(ROUNDS)]
+    times = dict(zip(sides, torch.tensor(rounds).T / BATCHES, strict=True))
+    peer = min(times.keys() - {OURS, AHEAD}, key=lambda name: times[name].median(), default=None)
+    for name, own in times.items():
         result: dict[str, Any] = {"side": name, "ms_a_step": _spread(own)}
-        if ids.is_cuda:
-            result["kernel_ms"] = round(kernel_milliseconds(passes[name]) / len(ids), 3)
-        if peer and name not in peers:
-            result |= {"against": peer, "speed_up": _spread(by_name[peer] / own)}
+        if inputs.device.type == "cuda":
+            result["kernel_ms"] = round(kernel_milliseconds(one_pass(name, ROUNDS)) / BATCHES, 3)
+        if peer and name in (OURS, AHEAD):
+            result |= {"against": peer, "speed_up": _spread(times[peer] / own)}
         yield result
 
 
@@ -97,45 +122,37 @@ def build_sides(
 ) -> dict[str, Side]:
     setting, sides = (workload, rule, device), {}
     if cache_rows is None:
-        sides["nn.EmbeddingBag"] = Torch(*setting)
+        sides[REFERENCE] = Torch(*setting)
     if has_fbgemm(device):
         sides["FBGEMM"] = Fbgemm(*setting, cache_rows)
-    sides["forerec"] = Forerec(*setting, cache_rows, folder, ahead=cache_rows is not None)
+    sides[OURS] = Forerec(*setting, cache_rows, folder, ahead=False)
+    sides[AHEAD] = copy.copy(sides[OURS])
+    sides[AHEAD].ahead = True
     return sides
 
 
-def inputs(workload: Workload, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """All batches' ids, and the gradient of every step."""
-    workload.ids(0)  # Builds the distribution, once.
-    with ThreadPoolExecutor() as pool:
-        ids = [torch.from_numpy(each[..., 0]).to(device) for each in pool.map(workload.ids, range(BATCHES))]
-    # No sum of these is near zero, where Adam would magnify a difference in rounding.
-    generator = torch.Generator(device).manual_seed(0)
-    shape = workload.tables, workload.batch, workload.width
-    return torch.stack(ids), 0.5 + torch.rand(shape, device=device, generator=generator)
+def check(sides: dict[str, Side], inputs: Inputs, first: dict[str, Any], case: str) -> None:
+    """`first` keeps each side's evidence from resident tables."""
+    for name in [name for name in sides if name != AHEAD]:
+        found = evidence(sides[name], sides[AHEAD if name == OURS else name], inputs)
+        resident, (vectors, change) = first.setdefault(name, found), first[REFERENCE]
+        if not (torch.equal(found[0], vectors) and found[1].allclose(change, 1e-2, RATE / 100)):
+            raise BenchmarkError(f"{name} ({case}) and {REFERENCE} computed different rows")
+        if name == OURS and not torch.equal(found[1], resident[1]):
+            raise BenchmarkError(f"forerec's rows ({case}) differ from its resident ones")
 
 
 def measure(workload: Workload, device: torch.device, folder: Path) -> Iterator[dict[str, Any]]:
-    ids, gradient = inputs(workload, device)
-    touched = sum(len(table.unique()) for table in ids.unbind(1))
+    inputs = Inputs(workload, device)
+    touched = sum(len(table.unique()) for table in inputs.drawn(1).unbind(1))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     yield {"device": name, "torch": torch.__version__, **vars(workload), "touched_rows": touched}
     for rule in ("sgd", "adam"):
-        first: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        first: dict[str, Any] = {}
         for tables, rows in (("resident", None), ("cached", int(CACHED_SHARE * touched / workload.tables))):
             sides = build_sides(workload, rule, device, rows, folder)
-            for name in sides:
-                found = evidence(sides[name], ids, gradient)
-                own, (vectors, change) = first.setdefault(name, found), first["nn.EmbeddingBag"]
-                if not (torch.equal(found[0], vectors) and found[1].allclose(change, 1e-2, RATE / 100)):
-                    raise BenchmarkError(
-                        f"{name} ({rule}, {tables}) and nn.EmbeddingBag computed different rows"
-                    )
-                if name == "forerec" and not torch.equal(found[1], own[1]):
-                    raise BenchmarkError(f"forerec's cached and resident rows differ ({rule})")
-            sides["forerec, prefetch"] = copy.copy(sides["forerec"])  # The same tables.
-            sides["forerec"].ahead, sides["forerec, prefetch"].ahead = False, True
-            for result in compare(sides, ids, gradient):
+            check(sides, inputs, first, f"{rule}, {tables}")
+            for result in compare(sides, inputs):
                 yield {"rule": rule, "tables": tables, **result}
             del sides
             gc.collect()  # The old tables go before the new ones come.
@@ -149,9 +166,8 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         with tempfile.TemporaryDirectory(prefix="forerec-bench-") as folder:
-            for result in measure(
-                TINY if arguments.tiny else FULL, checked_device(arguments.device), Path(folder)
-            ):
+            workload, device = TINY if arguments.tiny else FULL, checked_device(arguments.device)
+            for result in measure(workload, device, Path(folder)):
                 print(json.dumps(result), flush=True)
     except (BenchmarkError, ForerecError) as error:
         raise SystemExit(f"error: {error}") from error

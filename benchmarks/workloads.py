@@ -49,7 +49,7 @@ class Workload:
         shape = (self.features, self.batch, self.bag)
         if not self.zipf:
             return random.integers(self.rows, size=shape)
-        cumulative, shuffled = _zipf(self.tables, self.rows)
+        cumulative, shuffled = zipf(self.tables, self.rows)
         table = np.arange(self.features).reshape(-1, 1, 1) % self.tables
         return shuffled[table, cumulative.searchsorted(random.random(shape))]
 
@@ -60,7 +60,7 @@ class Workload:
 
 
 @functools.lru_cache(maxsize=1)
-def _zipf(tables: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
+def zipf(tables: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Cumulative probability by rank, and each table's row of each rank."""
     cumulative = (np.arange(1, rows + 1) ** -ZIPF_EXPONENT).cumsum()
     random = np.random.default_rng(0)

@@ -120,21 +120,18 @@ def test_a_promise_of_single_ids_changes_no_bit(bench, data_type):
 
 
 @pytest.mark.parametrize("name", BACK_ENDS[1:])
-@pytest.mark.parametrize(
-    ("lengths", "padding", "sequence", "single"),
-    [
-        ([1, 1, 1, 1], -1, False, True),
-        ([1, 1, 2, 0], -1, False, False),
-        ([1, 1, 2, 0], -1, True, True),
-        ([1, 1, 1, 1], 3, True, False),
-        ([1, 1, 1, 1], 4, False, True),
-    ],
-)
-def test_select_promises_single_ids_only_if_every_bag_has_one(name, lengths, padding, sequence, single):
-    bench, offsets = Bench(name), starts_of(np.array(lengths))
-    jobs = jobs_of(SELECT, 2, key=[1, 0], rows=5, padding=padding, groups=1)
-    given = bench.put(torch.arange(4)), bench.put(offsets), offsets[::2], None, 2, sequence
-    assert bench.kernels.select(jobs, *given)[0].single == single
+@pytest.mark.parametrize("sequence", [False, True])
+def test_select_promises_single_ids_just_if_every_bag_has_one(name, sequence):
+    bench, promises = Bench(name), set()
+    for lengths in itertools.product([1, 2], [0, 1], [1, 2], [1]):
+        offsets = starts_of(np.array(lengths))
+        given = bench.put(torch.arange(offsets[-1])), bench.put(offsets), offsets[::2], None, 2, sequence
+        for padding in (-1, 0):
+            jobs = jobs_of(SELECT, 2, key=[0, 1], rows=9, padding=padding, groups=1)
+            bags = bench.kernels.select(jobs, *given)[0]
+            assert bags.single == bool(bags.offsets.diff().eq(1).all())
+            promises.add(bags.single)
+    assert promises == {False, True}
 
 
 def test_pool_takes_fixed_lengths_and_whole_addresses(bench):

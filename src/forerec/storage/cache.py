@@ -37,18 +37,22 @@ class Cache:
     moments, so a step whose rows are all here never waits for the disk.
 
     Keys, slots and the index are on the device. The index has a stream of its own, so that asking it
-    waits neither for the loop's kernels nor for rows on their way. `swap` moves the rows.
+    waits neither for the loop's kernels nor for rows on their way.
+
+    `swap` moves the rows, and calls `saved` once those that leave are safe.
     """
 
     def __init__(self, capacity: int, device: torch.device, swap: Callable[[Swap], None]) -> None:
         self.using, self.filling, self._lock = threading.RLock(), threading.RLock(), threading.Condition()
         self._streams, self._swap = streams_for(device), swap
         self._own_stream = self._streams.new_stream()
-        with self._own_stream():
+        with self._own_stream(), torch.inference_mode(False):  # Lanes change it outside that mode.
             self._index = kernels_for(device).SlotIndex(capacity)
         self._leases: list[Lease] = []
         self._announced = self._served = self._releases = self._uses = 0
         self.hits = self.misses = 0
+        self._changed = self._unsaved = False
+        self.lost = False  # An error came while changed rows may have been neither here nor saved.
 
     @contextlib.contextmanager
     def _indexing(self, new_keys: torch.Tensor | None = None) -> Iterator[Any]:
@@ -108,33 +112,43 @@ class Cache:
         self, keys: torch.Tensor, counted: bool, announced: bool = False, may_fill: bool = True
     ) -> torch.Tensor | None:
         """The rows' slots, pinned, for the current stream; or None, and no pins, if there is no room."""
-        with self._indexing(None if announced else keys) as index:
-            self._uses += len(keys) * counted
-            if self._uses > _HALF_LIFE * index.capacity:
-                index.age()
-                self._uses = 0
-            slots, missing = index.pin(keys, counted)
-            if missing and not (may_fill and index.has_room(missing)):
-                index.adjust(slots, unpin=True, dirty=False)
-                return None
-            self.hits += (len(keys) - missing) * counted
-            self.misses += missing * counted
-            swap = index.claim(keys, slots, missing, self._served) if missing else None
-            found = self._streams.mark()
-        self._streams.wait(found)
-        if swap is not None:
-            try:
+        slots = swap = None
+        try:
+            with self._indexing(None if announced else keys) as index:
+                self._uses += len(keys) * counted
+                if self._uses > _HALF_LIFE * index.capacity:
+                    index.age()
+                    self._uses = 0
+                slots, missing = index.pin(keys, counted)
+                if missing and not (may_fill and index.has_room(missing)):
+                    refused, slots = slots, None
+                    index.adjust(refused, unpin=True, dirty=False)
+                    return None
+                self.hits += (len(keys) - missing) * counted
+                self.misses += missing * counted
+                if missing:
+                    self._unsaved = self._changed
+                    swap = index.claim(keys, slots, missing, self._served)
+                found = self._streams.mark()
+            self._streams.wait(found)
+            if swap is not None:
                 self._swap(swap)
-            except BaseException:
+                with self._indexing() as index:
+                    index.insert(swap.coming, swap.slots)
+            return slots
+        except BaseException:
+            self.lost |= may_fill and self._unsaved
+            if slots is not None:
                 self.unpin(slots, dirty=False)
-                raise
-            with self._indexing() as index:
-                index.insert(swap.coming, swap.slots)
-        return slots
+            raise
+
+    def saved(self) -> None:
+        self._unsaved = False
 
     def unpin(self, slots: torch.Tensor, dirty: bool) -> None:
         with self._indexing() as index:
             index.adjust(slots, unpin=True, dirty=dirty)
+            self._changed |= dirty
             self._releases += 1
             self._lock.notify_all()
 

@@ -89,6 +89,11 @@ class CachedStore(Store):
     def _check(self) -> None:
         if self._failure is not None:
             raise self._failure
+        if self._cache.lost:
+            raise StorageError(
+                f"{self._name} were interrupted while rows left their cache, and some may be lost. "
+                "Checkpoints are not affected: resume from the last one."
+            )
 
     def matrices(self, part: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         return self._weights, self._state
@@ -141,8 +146,10 @@ class CachedStore(Store):
     def _swap(self, swap: Swap) -> None:
         slots, leaving, dirty, coming = swap
         with self._order.moving():
-            with self._disk_errors(loses_rows=bool(dirty.any())):
-                self._write_back(leaving[dirty], slots[dirty])
+            if dirty.any():
+                with self._disk_errors(loses_rows=True):
+                    self._write_back(leaving[dirty], slots[dirty])
+            self._cache.saved()
             places = self._backing.places.get(coming)
             if (new := places < 0).any():
                 self._transfers.start(self.parts, self._first_key, coming[new], slots[new])

@@ -63,7 +63,7 @@ def shard(
             if tensor.device != device:
                 tensor.data = tensor.data.to(device)
         for key, table in tables.items():
-            if table.weight.is_meta and table.weight._version:
+            if table.weight.is_meta and not table.weight.is_inference() and table.weight._version:
                 raise UsageError(
                     f"table {key!r} was written while on meta, to no effect: use its config's init_fn"
                 )

@@ -11,7 +11,7 @@ from forerec.kernels.jobs import Bags, Ints, Jobs, address, starts_of
 # A feature's `size` ids start at `first` in the batch, and at `start` among those of all jobs. If any job
 # drops its padding, `before` counts the kept ids before each of the latter. A sequence has no `offsets`.
 _SELECT = record(
-    "rows padding groups first size start bags values weights offsets before ids ends kept origin "
+    "rows padding groups first_bag first size start bags values weights offsets before ids ends kept origin "
     "fault uneven"
 )
 # A key's `size` lengths, and the offsets of their ends. `end` reports the last of those.
@@ -72,7 +72,8 @@ def _select(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, counting: tl.c
         ends = optional(job + _SELECT.offsets, tl.int64, at + 1, at < bags, first + at + 1) - first + start
         ends = optional(job + _SELECT.before, tl.int64, ends, at < bags, ends)
         tl.store(array(job + _SELECT.ends, tl.int64) + at + 1, ends, at < bags)
-        tl.store(job + _SELECT.uneven, 1, largest(((at < bags) & (ends != start + at + 1)).to(tl.int32)) > 0)
+        uneven = (at < bags) & (ends != tl.load(job + _SELECT.first_bag) + at + 1)
+        tl.store(job + _SELECT.uneven, 1, largest(uneven.to(tl.int32)) > 0)
         tl.store(array(job + _SELECT.ends, tl.int64), 0, tl.program_id(0) == 0)
 
 

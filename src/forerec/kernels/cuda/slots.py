@@ -156,7 +156,12 @@ class SlotIndex:
         slots = self._launcher.empty((len(keys),), torch.int64)
         fields = {"keys": address(keys), "slots": address(slots), "amount": counts_as_use}
         self._pins += len(keys)  # The missing ones too, which `claim` will pin.
-        return slots, self._run(_find, len(keys), fields, pinning=True).tolist()[0][_INDEX.missing]
+        job = self._run(_find, len(keys), fields, pinning=True)
+        try:
+            return slots, job.tolist()[0][_INDEX.missing]
+        except KeyboardInterrupt:  # It comes where the host waits.
+            self.adjust(slots, unpin=True, dirty=False)
+            raise
 
     def adjust(self, slots: torch.Tensor, unpin: bool, dirty: bool) -> None:
         self._run(_adjust, len(slots), {"slots": address(slots), "amount": dirty}, unpin=unpin)
