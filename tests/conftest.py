@@ -4,6 +4,13 @@ import pytest
 
 from tests.support.workers import Workers
 
+# These go first. They compile each kernel once, where several ranks would each compile it at the same time.
+ONE_PROCESS = {"data", "kernels", "models", "optim", "storage", "tables"}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name not in ONE_PROCESS)
+
 
 @pytest.fixture(scope="session")
 def ranks():

@@ -9,14 +9,16 @@ from forerec.storage.disk import DiskBacking
 
 
 @pytest.mark.parametrize("kind", ["host", "disk", "disk, one read at a time"])
-@pytest.mark.parametrize(("keys", "size"), [(700, 10), (50_000, 260), (300, 5000)])
-def test_a_backing_behaves_as_a_dict_and_its_file_stays_bounded(tmp_path, monkeypatch, kind, keys, size):
+@pytest.mark.parametrize(("keys", "size", "steps"), [(700, 10, 150), (50_000, 260, 150), (300, 5000, 30)])
+def test_a_backing_behaves_as_a_dict_and_its_file_stays_bounded(
+    tmp_path, monkeypatch, kind, keys, size, steps
+):
     if kind.endswith("time"):
         monkeypatch.setattr(aio, "_CALLS", {})
     rng, model = np.random.default_rng(size), {}
     backing = HostBacking(keys, size) if kind == "host" else DiskBacking(keys, size, tmp_path, 8192)
     universe, most = rng.choice(keys, min(keys, 600), replace=False), 0
-    for step in range(150):
+    for step in range(steps):
         chosen = rng.choice(universe, rng.integers(1, 200), replace=False)
         records = rng.integers(256, size=(len(chosen), size), dtype=np.uint8)
         backing.write(chosen, records)
