@@ -17,8 +17,9 @@ RATINGS := runs/bench/movielens
 .PHONY: test lint demo bench quality soak ucc test-gpu bench-gpu
 .NOTPARALLEL:
 
+# Two files at a time (ARGS="-n 0" for one), so idle OpenMP threads must not spin.
 test: lint $(call needs,peer) $(call needs,triton)
-	$(WITH_UCC) $(BIN)/python -m pytest $(ARGS)
+	$(WITH_UCC) OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(call needs,dev)
 	$(BIN)/ruff check
