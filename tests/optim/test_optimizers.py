@@ -276,3 +276,18 @@ def test_step_hooks_and_the_profiler_see_a_step():
         with register(lambda given, *_: seen.append(given)):
             assert optimizer.step(lambda: 7) == 7
     assert seen == [optimizer] * 4
+
+
+@pytest.mark.parametrize("method", ["share_memory", "cpu", "float"])
+def test_a_modules_own_conversions_neither_lose_nor_revive_a_gradient(method):
+    batch, plain, converted = random_features(0, {"x": 10}), one_table(), one_table()
+    for model, convert in ((plain, lambda: None), (converted, getattr(converted, method))):
+        optimizer = fr.optim.SGD(model, 0.1)
+        loss_of(model, batch).backward()
+        convert()
+        optimizer.step()
+        model.zero_grad(set_to_none=False)
+        convert()
+        optimizer.step()
+    assert torch.equal(weights_of(converted), weights_of(plain))
+    assert not torch.equal(weights_of(converted), weights_of(one_table()))

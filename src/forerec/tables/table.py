@@ -95,6 +95,16 @@ class Table(nn.Module):
         mark, weight = self._mark, self._parameters["weight"]
         return mark is not None and weight.grad is mark and mark._version == self._mark_version  # type: ignore[union-attr]
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """The stand-in is kept from `fn`: it has no storage to share or convert."""
+        if waiting := self._mark is not None and self.weight.grad is self._mark:
+            waiting, self.weight.grad = self.has_gradient(), None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            if waiting:
+                self.mark_gradient()
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_mark": None}
 
