@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from forerec.cli import main
+from forerec.data.writers import TableWriter
 from forerec.models import DLRM
 from forerec.models.description import build_model
 from forerec.training.folder import RunFolder
@@ -134,6 +136,15 @@ def test_nothing_is_overwritten(forerec):
     assert forerec("train log.csv --out run --epochs 1 --resume") == first
     assert "exists" in forerec("predict run log.csv --out log.csv", code=2)
     assert "click" in pd.read_csv("log.csv")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("line", ["synth --rows 10", "predict run log.csv"])
+def test_a_signal_leaves_no_half_written_file(forerec, monkeypatch, line, number):
+    forerec("train log.csv --out run --epochs 1")
+    monkeypatch.setattr(TableWriter, "write_columns", lambda *_: signal.raise_signal(number))
+    assert forerec(f"{line} --out new.csv", code=128 + number).endswith("stopped\n")
+    assert {path.name for path in Path().iterdir()} == {"log.csv", "run"}
 
 
 def test_two_commands_cannot_write_one_run(forerec):

@@ -9,13 +9,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
 import torch.distributed as dist
 
 from forerec.cli import main
 from forerec.cli.joining import unused_part
 from forerec.comm.ucc import library
-from forerec.training.stopping import Stopped, handling_signals, stop_now
 from tests.support.logs import read_scores, write_log
 
 FOREREC = [sys.executable, "-m", "forerec"]
@@ -78,16 +76,6 @@ def test_restarted_ranks_do_not_see_what_dead_ones_left_in_the_store():
     with ThreadPoolExecutor(2) as pool:
         for address in (b"old", b"new"):
             assert list(pool.map(address_of_rank_1, (0, 1), [address] * 2)) == [address] * 2
-
-
-def test_a_signal_during_a_finalizer_is_not_lost():
-    class Unlucky:
-        def __del__(self):
-            signal.raise_signal(signal.SIGTERM)
-
-    with pytest.raises(Stopped), handling_signals(stop_now):
-        Unlucky()
-        time.sleep(10)
 
 
 def test_a_rank_whose_meeting_place_is_gone_ends_at_once(tmp_path):

@@ -1,6 +1,5 @@
 """The commands under one name, and what becomes of their errors."""
 
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from forerec.cli.serve import serve
 from forerec.cli.synth import synth
 from forerec.cli.train import train
 from forerec.errors import ForerecError, InputError
+from forerec.training.stopping import Stopped, handling_signals, stop_now
 
 app = typer.Typer(
     help="Train recommendation models on click logs, and score logs with them.",
@@ -37,15 +37,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        with warnings.catch_warnings():
+        with handling_signals(stop_now), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             app(arguments, prog_name="forerec", obj=arguments)
     except SystemExit as exit:
         return int(exit.code or 0)
     except launch.Ended as ended:
         return launch.fail(ended.code, str(ended))
-    except KeyboardInterrupt:
-        return launch.fail(128 + signal.SIGINT, "stopped")
+    except Stopped as stopped:
+        return launch.fail(128 + stopped.number, str(stopped))
     except (InputError, OSError) as error:
         return launch.fail(2, f"error: {error}")
     except ForerecError as error:

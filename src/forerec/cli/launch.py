@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from forerec.cli.output import Display, printable, show
 from forerec.errors import InputError
+from forerec.training.stopping import Stopped
 
 if TYPE_CHECKING:
     from forerec.training.job import Job
@@ -56,7 +57,6 @@ def run_job(
     """Do `work` on every rank and show its result, starting the ranks first if that is asked for."""
     from forerec.cli import joining
     from forerec.planner import parse_size
-    from forerec.training.stopping import Stopped, handling_signals, stop_now
 
     if FOLDER in os.environ:
         threading.Thread(target=_follow_launcher, args=(int(os.environ[PARENT]),), daemon=True).start()
@@ -68,24 +68,23 @@ def run_job(
         device, backend, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else ranks or 1
     )
     try:
-        with handling_signals(stop_now):
-            if launched is None and ranks and ranks > 1:
-                _start_ranks(arguments, ranks)
-                return
-            from torch.distributed import get_backend
+        if launched is None and ranks and ranks > 1:
+            _start_ranks(arguments, ranks)
+            return
+        from torch.distributed import get_backend
 
-            from forerec.training.job import Job
+        from forerec.training.job import Job
 
-            chosen = joining.take_device(device)
-            with joining.join(launched or 1, chosen, backend, os.environ.get(FOLDER)) as group:
-                first = group is None or group.rank() == 0
-                with Display(visible=first) as display:
-                    if group is not None:
-                        display.say(f"{group.size()} ranks, over {get_backend()}")
-                    result = work(Job(group, chosen, budget, display))
-                if first:
-                    show(result, as_json)
-    except Stopped as stopped:
+        chosen = joining.take_device(device)
+        with joining.join(launched or 1, chosen, backend, os.environ.get(FOLDER)) as group:
+            first = group is None or group.rank() == 0
+            with Display(visible=first) as display:
+                if group is not None:
+                    display.say(f"{group.size()} ranks, over {get_backend()}")
+                result = work(Job(group, chosen, budget, display))
+            if first:
+                show(result, as_json)
+    except Stopped as stopped:  # Typer would drop its signal and message.
         raise Ended(128 + stopped.number, str(stopped)) from None
 
 

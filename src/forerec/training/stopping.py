@@ -1,12 +1,19 @@
-"""Turn SIGTERM and Ctrl-C into a request that the training loop answers with a checkpoint."""
+"""Turn SIGTERM and Ctrl-C into a request that the training loop answers with a checkpoint, or into a stop."""
 
 import contextlib
 import os
 import signal
 import sys
 import threading
+import traceback
+import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
+
+# An exception at a chance line of these can leave a lock held, or a native object or module half made.
+_FRAGILE = ("llvmlite.binding", "importlib._bootstrap")
+_RETRY_SECONDS = 0.01
 
 
 class Stopped(KeyboardInterrupt):
@@ -15,29 +22,6 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, number: int, message: str = "stopped") -> None:
         super().__init__(message)
         self.number = number
-
-
-@contextlib.contextmanager
-def handling_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """Off the main thread, where Python allows no handlers, this does nothing."""
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, lambda received, _: handler(received)) for number in numbers}
-    report = sys.unraisablehook
-
-    def send_again(lost: Any) -> None:
-        """Python drops an exception that is raised while a finalizer runs."""
-        if isinstance(lost.exc_value, Stopped):
-            threading.Timer(0.01, os.kill, (os.getpid(), lost.exc_value.number)).start()
-        else:
-            report(lost)
-
-    sys.unraisablehook = send_again if numbers else report
-    try:
-        yield
-    finally:
-        sys.unraisablehook = report
-        for number, before in previous.items():
-            signal.signal(number, before)
 
 
 def stop_now(number: int) -> None:
@@ -53,3 +37,82 @@ class StopRequest:
         if self.number and number == signal.SIGINT:
             stop_now(number)
         self.number = number
+
+
+@contextlib.contextmanager
+def handling_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    """Once `handler` has raised `Stopped`, the block ends with one, whatever code the signal interrupted.
+
+    Off the main thread, where Python allows no handlers, this does nothing.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    delivery = _Delivery(handler)
+    previous = {number: signal.signal(number, delivery) for number in (signal.SIGTERM, signal.SIGINT)}
+    report = sys.unraisablehook
+
+    def report_unless_stopping(lost: Any) -> None:
+        """A stop makes finalizers fail: the one that it interrupts, and those of half-built objects."""
+        if not delivery.number:
+            report(lost)
+
+    sys.unraisablehook = report_unless_stopping
+    try:
+        yield
+    except BaseException as error:
+        if not delivery.number:
+            raise
+        _release_locals(error)
+    finally:
+        delivery.open = False  # Not in `close`: a signal can interrupt a call, but not an assignment.
+        delivery.close()
+        sys.unraisablehook = report
+        for number, before in previous.items():
+            signal.signal(number, before)
+    if delivery.number:
+        raise Stopped(delivery.number)
+
+
+class _Delivery:
+    """Calls a handler. If its `Stopped` must wait, or other code drops it, the signal is sent again."""
+
+    def __init__(self, handler: Callable[[int], None]) -> None:
+        self.number, self.open = 0, True
+        self._handler = handler
+        self._callers = {frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
+        self._retries: list[threading.Timer] = []
+
+    def __call__(self, number: int, interrupted: FrameType | None) -> None:
+        try:
+            self._handler(number)
+        except Stopped as stopped:
+            self.number = number
+            weakref.finalize(stopped, self._retry)
+            if self.open and not self._is_fragile(interrupted):
+                raise
+
+    def _is_fragile(self, interrupted: FrameType | None) -> bool:
+        return any(
+            frame not in self._callers and str(frame.f_globals.get("__name__")).startswith(_FRAGILE)
+            for frame, _ in traceback.walk_stack(interrupted)
+        )
+
+    def _retry(self) -> None:
+        if self.open:
+            retry = threading.Timer(_RETRY_SECONDS, os.kill, (os.getpid(), self.number))
+            retry.start()
+            self._retries.append(retry)
+
+    def close(self) -> None:
+        for retry in self._retries:
+            retry.cancel()
+            retry.join()
+        self._callers.clear()
+
+
+def _release_locals(error: BaseException | None) -> None:
+    """Of the calls that `error` and its causes cut short, so that their finalizers run now."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
