@@ -126,3 +126,16 @@ def test_errors_are_left_alone_when_no_signal_came(monkeypatch):
         Broken()
         raise ValueError
     assert (printed, signal.getsignal(signal.SIGTERM)) == ([KeyError], before)
+
+
+@pytest.mark.parametrize("signalled", [in_a_finalizer, where_it_is_swallowed])
+def test_a_stop_that_is_under_way_is_not_handed_to_a_more_patient_handler(signalled):
+    def work():
+        signalled()
+        with handling_signals(StopRequest()):
+            time.sleep(0.2)
+            finished.append(True)
+
+    finished = []
+    check_stops(work)
+    assert not finished

@@ -48,6 +48,9 @@ def handling_signals(handler: Callable[[int], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
+    outer = signal.getsignal(signal.SIGTERM)
+    if isinstance(outer, _Delivery) and outer.number:  # Or `handler` would get the signal that is sent again.
+        raise Stopped(outer.number)
     delivery = _Delivery(handler)
     previous = {number: signal.signal(number, delivery) for number in (signal.SIGTERM, signal.SIGINT)}
     report = sys.unraisablehook
