@@ -4,16 +4,20 @@ A step looks up 1,048,570 unpooled power-law ids in 10 tables of width 128, and 
 are resident, or behind a cache that holds 80% of the rows that a pass of 32 batches touches. The sides take
 turns, on fresh batches in each round. Before that, each updates every row, and its results must match those
 of `nn.EmbeddingBag(sparse=True)`; forerec's cached rows must equal its resident ones bit for bit. Each result
-is printed as a line of JSON.
+is printed as a line of JSON as soon as it is known, and `--profiles` keeps what the host and the GPU did.
 """
 
 import argparse
 import copy
+import cProfile
 import gc
+import io
 import json
 import math
+import pstats
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -21,7 +25,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu_sides import RATE, Fbgemm, Forerec, Side, Torch, has_fbgemm
+from benchmarks.gpu_sides import RATE, Fbgemm, Forerec, Graphed, Side, Torch, has_fbgemm
 from benchmarks.sides import BenchmarkError
 from benchmarks.workloads import Workload, zipf
 from forerec.errors import ForerecError
@@ -30,7 +34,7 @@ from forerec.kernels import checked_device
 FULL = Workload(tables=10, features=10, rows=1_000_000, width=128, batch=104_857)
 TINY = Workload(tables=3, features=3, rows=2000, width=16, batch=100)
 BATCHES, ROUNDS, CACHED_SHARE = 32, 7, 0.8
-REFERENCE, OURS, AHEAD = "nn.EmbeddingBag", "forerec", "forerec, prefetch"
+REFERENCE, OURS, AHEAD, GRAPHED = "nn.EmbeddingBag", "forerec", "forerec, prefetch", "forerec, graphed"
 
 
 class Inputs:
@@ -84,32 +88,45 @@ def milliseconds(work: Callable[[], None], device: torch.device) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-def kernel_milliseconds(work: Callable[[], None]) -> float:
-    """The sum of the GPU's kernels and copies. What a step takes beyond that, the GPU waits for the host."""
+def kernel_milliseconds(work: Callable[[], None]) -> dict[str, float]:
+    """A step's kernels and copies, longest first. What a step takes beyond them, the GPU waits for the host."""
     activities = [torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         work()
         torch.cuda.synchronize()
-    return sum(event.self_device_time_total for event in profile.key_averages()) / 1000
+    times: Counter[str] = Counter()
+    for event in profile.key_averages():
+        times[event.key[:70]] += event.self_device_time_total / 1000 / BATCHES
+    return {name: round(time, 4) for name, time in times.most_common() if time}
+
+
+def host_profile(work: Callable[[], None]) -> str:
+    text, profile = io.StringIO(), cProfile.Profile()
+    profile.runcall(work)
+    pstats.Stats(profile, stream=text).strip_dirs().sort_stats("tottime").print_stats(40)
+    return text.getvalue()
 
 
 def compare(sides: dict[str, Side], inputs: Inputs) -> Iterator[dict[str, Any]]:
     """Milliseconds a step, a pipeline's start and end included; and forerec's speed over the best peer's."""
+    ours = [name for name in sides if name.startswith(OURS)]
 
     def one_pass(name: str, number: int) -> Callable[[], None]:
-        """forerec's two ways share their tables, so the second gets batches of its own."""
-        return partial(train, sides[name], inputs.drawn(2 + 2 * number + (name == AHEAD)), inputs.gradient)
+        """forerec's ways share their tables, so each gets batches of its own."""
+        seed = 2 + 3 * number + (ours.index(name) if name in ours else 0)
+        return partial(train, sides[name], inputs.drawn(seed), inputs.gradient)
 
     rounds = [[milliseconds(one_pass(name, n), inputs.device) for name in sides] for n in range(ROUNDS)]
     times = dict(zip(sides, torch.tensor(rounds).T / BATCHES, strict=True))
-    peer = min(times.keys() - {OURS, AHEAD}, key=lambda name: times[name].median(), default=None)
+    peer = min(times.keys() - set(ours), key=lambda name: times[name].median(), default=None)
     for name, own in times.items():
         result: dict[str, Any] = {"side": name, "ms_a_step": _spread(own)}
-        if inputs.device.type == "cuda":
-            result["kernel_ms"] = round(kernel_milliseconds(one_pass(name, ROUNDS)) / BATCHES, 3)
-        if peer and name in (OURS, AHEAD):
+        if peer and name in ours:
             result |= {"against": peer, "speed_up": _spread(times[peer] / own)}
-        yield result
+        kernels = kernel_milliseconds(one_pass(name, ROUNDS)) if inputs.device.type == "cuda" else {}
+        result["kernel_ms"] = round(sum(kernels.values()), 3)
+        lines = [f"{time:9.4f} ms  {kernel}" for kernel, time in kernels.items()]
+        yield result | {"profile": "\n".join([*lines, host_profile(one_pass(name, ROUNDS + 1))])}
 
 
 def _spread(values: torch.Tensor) -> list[float]:
@@ -125,7 +142,7 @@ def build_sides(
         sides[REFERENCE] = Torch(*setting)
     if has_fbgemm(device):
         sides["FBGEMM"] = Fbgemm(*setting, cache_rows)
-    sides[OURS] = Forerec(*setting, cache_rows, folder, ahead=False)
+    sides[OURS] = Forerec(*setting, cache_rows, folder)
     sides[AHEAD] = copy.copy(sides[OURS])
     sides[AHEAD].ahead = True
     return sides
@@ -142,18 +159,23 @@ def check(sides: dict[str, Side], inputs: Inputs, first: dict[str, Any], case: s
             raise BenchmarkError(f"forerec's rows ({case}) differ from its resident ones")
 
 
-def measure(workload: Workload, device: torch.device, folder: Path) -> Iterator[dict[str, Any]]:
+def measure(
+    workload: Workload, device: torch.device, folder: Path, cases: list[str]
+) -> Iterator[dict[str, Any]]:
     inputs = Inputs(workload, device)
     touched = sum(len(table.unique()) for table in inputs.drawn(1).unbind(1))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     yield {"device": name, "torch": torch.__version__, **vars(workload), "touched_rows": touched}
-    for rule in ("sgd", "adam"):
+    for rule in cases:
         first: dict[str, Any] = {}
         for tables, rows in (("resident", None), ("cached", int(CACHED_SHARE * touched / workload.tables))):
             sides = build_sides(workload, rule, device, rows, folder)
             check(sides, inputs, first, f"{rule}, {tables}")
             for result in compare(sides, inputs):
                 yield {"rule": rule, "tables": tables, **result}
+            if rows is None:  # Last, since after a capture a plain call also asks how the replays went.
+                sides = {REFERENCE: sides[REFERENCE], GRAPHED: Graphed(sides[OURS], inputs.gradient)}
+                yield {"rule": rule, "tables": tables, **list(compare(sides, inputs))[1]}
             del sides
             gc.collect()  # The old tables go before the new ones come.
             torch.cuda.empty_cache()
@@ -163,11 +185,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="small shapes, whose times mean nothing")
+    parser.add_argument("--rule", action="append", choices=["sgd", "adam"], help="by default both")
+    parser.add_argument("--profiles", type=Path, default=Path("runs/bench/gpu-profiles.txt"), metavar="FILE")
     arguments = parser.parse_args()
+    arguments.profiles.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix="forerec-bench-") as folder:
+        with (
+            tempfile.TemporaryDirectory(prefix="forerec-bench-") as folder,
+            arguments.profiles.open("w") as file,
+        ):
             workload, device = TINY if arguments.tiny else FULL, checked_device(arguments.device)
-            for result in measure(workload, device, Path(folder)):
+            for result in measure(workload, device, Path(folder), arguments.rule or ["sgd", "adam"]):
+                profile = result.pop("profile", "")
+                print(json.dumps(result), profile, sep="\n", file=file, flush=True)
                 print(json.dumps(result), flush=True)
     except (BenchmarkError, ForerecError) as error:
         raise SystemExit(f"error: {error}") from error

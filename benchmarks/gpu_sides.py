@@ -53,9 +53,8 @@ class Forerec(Side):
         device: torch.device,
         cache_rows: int | None,
         folder: Path,
-        ahead: bool,
     ) -> None:
-        self.keys, self.ahead = workload.keys(), ahead
+        self.keys, self.ahead = workload.keys(), False
         tier = "device" if cache_rows is None else "host" if device.type == "cuda" else "disk"
         tables = new_tables(workload, "meta")
         constraints = dict.fromkeys(self.keys, fr.Constraint(tier=tier, cache_rows=cache_rows))
@@ -79,6 +78,20 @@ class Forerec(Side):
 
     def look_up(self, batch: Any) -> list[torch.Tensor]:
         return [rows.values() for rows in self.tables(batch).values()]
+
+
+class Graphed(Side):
+    """The step of a `Forerec` side through `graphed` and `prefetch`."""
+
+    def __init__(self, side: Forerec, gradient: torch.Tensor) -> None:
+        self.inputs, self.tables = side.inputs, side.tables
+        self._step = fr.graphed(side.tables, lambda batch: side.step(batch, gradient))
+
+    def batches(self, inputs: Iterable[Any]) -> Iterable[Any]:
+        return fr.prefetch(self.tables, inputs)
+
+    def step(self, batch: Any, gradient: torch.Tensor) -> None:
+        self._step(batch)
 
 
 class Torch(Side):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from forerec import optim
 from forerec.checkpoint import full_state_dict, load, load_full_state_dict, save
 from forerec.errors import CollectiveError, ForerecError, InputError, PlanError, StorageError, UsageError
+from forerec.graphs import graphed
 from forerec.metrics import BinaryMetrics
 from forerec.optim.gradients import clip_grad_norm_
 from forerec.pipeline import Schedule, Stage, prefetch
@@ -58,6 +59,7 @@ __all__ = [
     "dot_interaction",
     "export",
     "full_state_dict",
+    "graphed",
     "load",
     "load_full_state_dict",
     "mean_loss",

@@ -49,3 +49,13 @@ def host_waits(request):
         warnings.showwarning = note
         yield waits
     torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=ON_GPU)])
+def graphs(request):
+    """A real GPU, or the stand-in with Triton's own kernels, on which graphs can be captured."""
+    if request.param == "cuda":
+        yield None
+        return
+    with stand_in(triton=True) as recorder:
+        yield recorder

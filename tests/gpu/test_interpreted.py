@@ -83,7 +83,7 @@ def test_ctrl_c_while_rows_leave_a_cache_loses_none_unnoticed_and_leaves_no_pin(
         if trained:
             train(model, fr.optim.SGD(model, 0.1), [first])
         with torch.no_grad():
-            expected, (store,) = model(first).values(), model.data_path().owner.stores
+            expected, (store,) = model(first).values(), model.program().owner.stores
             index = store._cache._index
 
             def interrupted(*arguments, claim=index.claim):

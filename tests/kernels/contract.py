@@ -4,13 +4,27 @@ import numpy as np
 import pytest
 import torch
 
+from forerec.kernels import jobs as records
 from forerec.kernels import kernels_for
-from forerec.kernels.jobs import FORMATS, UPDATE, address, bag_jobs, jobs_of, starts_of
+from forerec.kernels.jobs import (
+    FORMATS,
+    GROUP,
+    POOL,
+    SETTINGS,
+    UPDATE,
+    Bags,
+    Window,
+    address,
+    jobs_of,
+    starts_of,
+)
+from forerec.lookup.vectors import vectors_at
 from forerec.storage.formats import pack, unpack
 from tests.support.peer import import_triton
 
 BACK_ENDS = ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
 LR, EPS, BETAS, FACTOR, NOISE = 0.1, 1e-3, (0.9, 0.99), 0.5, -(2**62) - 12345
+SEED, STEPS = 2**61 + 5, 6
 
 
 class Bench:
@@ -35,6 +49,19 @@ class Bench:
 
     def at(self, values):
         return address(self.put(values))
+
+    def bags(self, ids, lengths, weights=None):
+        """`lengths` has a list for each segment."""
+        first_bag = starts_of(np.array([len(own) for own in lengths], np.int64))
+        offsets = starts_of(np.array([length for own in lengths for length in own], np.int64))
+        weights = None if weights is None else self.put(weights)
+        return Bags(
+            self.put(ids), self.put(offsets), weights, self.put(first_bag), first_bag, offsets[first_bag]
+        )
+
+    def vectors(self, matrices):
+        places = np.array([(address(each), 4 * each.stride(0)) for each in matrices], np.int64)
+        return vectors_at(self.kernels, *places.T, matrices)
 
     def normal(self, *shape):
         return torch.from_numpy(self.random.standard_normal(shape, np.float32))
@@ -72,74 +99,77 @@ def owners(lengths):
     return torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths, dtype=torch.int64))
 
 
-def pool_case(bench, data_type, width, lengths, *, weighted=False, mean=False, lead=3):
-    """A job whose positions start at `lead`; its output, with a margin of 7s; and what that should become."""
-    stored = pack(bench.normal(23, width), data_type, "table")
-    ids, weights = bench.integers(23, lead + sum(lengths)), bench.normal(lead + sum(lengths))
-    offsets = bench.at(lead + starts_of(np.array(lengths, np.int64)))
-    expected = torch.full((len(lengths) + 1, width + 4), 7.0, dtype=torch.float64)
-    out = bench.put(expected.float())
-    job = bag_jobs(
-        1, bags=len(lengths), width=width, source=bench.at(stored), source_stride=stored[0].nbytes,
-        format=FORMATS[data_type], index=bench.at(ids), offsets=offsets, weights=bench.at(weights) * weighted,
-        mean=offsets * mean, target=address(out), target_stride=out[0].nbytes,
-    )  # fmt: skip
-    rows = unpack(stored, data_type, width).double()[ids] * (weights[:, None] if weighted else 1)
-    sums = rows.new_zeros(len(lengths), width).index_add_(0, owners(lengths), rows[lead:])
-    expected[:-1, :width] = sums / (torch.tensor(lengths).clamp(min=1)[:, None] if mean else 1)
-    return job, out, expected
+def check_pool(bench, cases, *, weighted=False, single=False):
+    """Pool a segment for each (data type, width, lengths, mean), into outputs with a margin of 7s."""
+    lengths = [case[2] for case in cases]
+    ids = bench.integers(23, sum(map(sum, lengths)))
+    weights = bench.normal(len(ids)) if weighted else torch.ones(len(ids))
+    bags = bench.bags(ids, lengths, weights if weighted else None)
+    bags.single, jobs, outs, expected = single, [], [], []
+    for s, (data_type, width, own, mean) in enumerate(cases):
+        stored, part = pack(bench.normal(23, width), data_type, "table"), slice(*bags.first_id[s : s + 2])
+        expected.append(torch.full((len(own) + 1, width + 4), 7.0, dtype=torch.float64))
+        outs.append(bench.put(expected[-1].float()))
+        fields = {"format": FORMATS[data_type], "source": bench.at(stored), "source_stride": stored[0].nbytes}
+        jobs.append(jobs_of(POOL, 1, segment=s, place=s, width=width, mean=mean, **fields))
+        rows = unpack(stored, data_type, width).double()[ids[part]] * weights[part, None]
+        sums = rows.new_zeros(len(own), width).index_add_(0, owners(own), rows)
+        expected[-1][:-1, :width] = sums / (torch.tensor(own).clamp(min=1)[:, None] if mean else 1)
+    bench.kernels.pooler(np.concatenate(jobs))(bags, bench.vectors(outs))
+    for out, wanted in zip(outs, expected, strict=True):
+        close(out, wanted)
+    return outs
 
 
 class Step:
-    """A gradient for each id of some tables, grouped and spread. Row r is in slot ROWS - 1 - r."""
+    """A gradient for each bag of some tables, whose ids are in bags of `size`. Row r is in slot ROWS - 1 - r."""
 
     ROWS = 90
 
-    def __init__(self, bench, widths, ids, dtype=torch.float32, *, weighted=True, margin=0):
-        self.bench, self.ids, count = bench, ids, len(widths)
-        edges = starts_of(np.array([len(each) for each in ids]))
-        self.groups = bench.kernels.group(bench.put(torch.cat(ids)), edges, np.full(count, self.ROWS), False)
-        gradients = [bench.normal(len(each), width + margin) for each, width in zip(ids, widths, strict=True)]
-        weights = bench.normal(edges[-1]) if weighted else torch.ones(edges[-1])
-        self.sources = bench.kernels.empty((int(edges[-1]),), torch.int64)
-        self.scales = bench.kernels.empty((int(edges[-1]),)) if weighted else None
-        spread = bag_jobs(
-            count, bags=np.diff(edges), offsets=bench.at(np.arange(edges[-1] + 1)) + 8 * edges[:-1],
-            index=address(self.groups.place), weights=bench.at(weights),
-            target=[bench.at(each) for each in gradients], target_stride=4 * (np.array(widths) + margin),
-        )  # fmt: skip
-        bench.kernels.spread(spread, self.sources, self.scales)
-        self.sums = [
-            torch.zeros(self.ROWS, width, dtype=torch.float64).index_add_(
-                0, ids[t], FACTOR * gradients[t][:, :width].double() * weights[edges[t] : edges[t + 1], None]
-            )
-            for t, width in enumerate(widths)
+    def __init__(self, bench, widths, ids, dtype=torch.float32, *, weighted=True, margin=0, size=1):
+        self.bench, self.ids, count, kernels = bench, ids, len(widths), bench.kernels
+        lengths = [[len(bag) for bag in each.split(size)] if len(each) else [] for each in ids]
+        weights = bench.normal(sum(map(len, ids))) if weighted else torch.ones(sum(map(len, ids)))
+        self.bags = bench.bags(torch.cat(ids), lengths, weights if weighted else None)
+        self.shards = jobs_of(GROUP, count, first=range(count), last=range(1, count + 1), rows=self.ROWS)
+        self.groups = kernels.grouper(self.shards)(self.bags, True, False)
+        gradients = [
+            bench.normal(len(own), width + margin) for own, width in zip(lengths, widths, strict=True)
         ]
+        self.gradients, self.sums = bench.vectors([bench.put(each) for each in gradients]), []
+        for t, width in enumerate(widths):
+            means = (gradients[t][:, :width].double() / torch.tensor(lengths[t])[:, None])[owners(lengths[t])]
+            means *= FACTOR * weights[slice(*self.bags.first_id[t : t + 2]), None]
+            self.sums.append(means.new_zeros(self.ROWS, width).index_add_(0, ids[t], means))
         self.before = [
-            [
-                bench.normal(self.ROWS, w).to(dtype),
-                bench.normal(self.ROWS, w).abs(),
-                bench.normal(self.ROWS, w).abs(),
-            ]
+            [bench.normal(self.ROWS, w).to(dtype), *(bench.normal(self.ROWS, w).abs() for _ in range(2))]
             for w in widths
         ]
         self.after = [[bench.put(matrix) for matrix in table] for table in self.before]
-        matrices, bounds = np.array([[address(m) for m in table] for table in self.after]), self.groups.bounds
+        matrices = np.array([[address(m) for m in table] for table in self.after])
         self.jobs = jobs_of(
-            UPDATE, count, first=bounds[:-1], last=bounds[1:], width=widths, format=dtype == torch.bfloat16,
-            slots=bench.at(self.ROWS - 1 - self.groups.rows) + 8 * bounds[:-1], weights=matrices[:, 0],
+            UPDATE, count, first=range(count), last=range(1, count + 1), rows=self.ROWS, shard=range(count),
+            mean=size > 1, width=widths, format=dtype == torch.bfloat16, weights=matrices[:, 0],
             weight_stride=np.array(widths) * dtype.itemsize, state0=matrices[:, 1], state1=matrices[:, 2],
-            row_start=2**33, row_step=3, column=6, full_width=2 * np.array(widths), noise=NOISE,
-            lr=LR, eps=EPS, beta1=BETAS[0], beta2=BETAS[1],
+            table=1, row_start=2**33, row_step=3, column=6, full_width=2 * np.array(widths),
         )  # fmt: skip
+        self.unique = sum(len(each.unique()) for each in ids)
+        self.window = Window(0, self.unique, self.ROWS - 1 - self.groups.rows[: self.unique], None)
+        self.settings = jobs_of(SETTINGS, 2, seed=SEED, lr=[0, LR], eps=EPS, beta1=BETAS[0], beta2=BETAS[1])
+
+    def run(self, action, window=None, squares=None, grouped=True):
+        step = records.Step(
+            self.bench.put(records.words_of(self.settings)), self.bench.put([0, STEPS - 2]), 2
+        )
+        kernel = self.bench.kernels.updater(action, self.jobs, self.shards)
+        kernel(self.bags, self.groups if grouped else None, self.gradients, FACTOR, window, step, squares)
 
     def update(self, rule, row_squares=None):
-        self.bench.kernels.update(
-            rule, self.jobs, self.groups, self.sources, self.scales, FACTOR, row_squares
-        )
+        self.run(rule, self.window, row_squares)
 
     def squares(self):
-        return self.bench.kernels.squares(self.jobs, self.groups, self.sources, self.scales, FACTOR)
+        self.run("squares", squares=(result := self.bench.kernels.zeros((self.unique,))))
+        return result
 
     def expected(self, rule, table, square_factor=1):
         """The weights and both state matrices. Row-wise state is the start of the first."""
@@ -156,6 +186,7 @@ class Step:
             first[slots] = BETAS[0] * first[slots] + (1 - BETAS[0]) * step
             second[slots] = BETAS[1] * second[slots] + (1 - BETAS[1]) * step**2
             step = first[slots] / (second[slots].sqrt() + EPS)
+            step *= (1 - BETAS[1] ** (STEPS + 1)) ** 0.5 / (1 - BETAS[0] ** (STEPS + 1))
         weights[slots] -= LR * step
         return weights, first, second
 

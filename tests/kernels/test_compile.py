@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from forerec.kernels.jobs import COPY, INITIALISE, MOVE, SELECT, SPLIT, UNPACK, Bags, bag_jobs, jobs_of
+from forerec.kernels.jobs import COPY, FORMATS, GROUP, INITIALISE, MOVE, POOL, SELECT, SPLIT, UNPACK, jobs_of
 from forerec.specs import DataType
-from tests.kernels.contract import Bench, Step, pool_case
+from tests.kernels.contract import Bench, Step
 from tests.support.peer import import_triton
 
 triton = import_triton()
@@ -17,6 +17,8 @@ triton = import_triton()
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from forerec.kernels.cuda.launch import Launcher  # noqa: E402
+
+PUT = Launcher.put
 
 
 @pytest.fixture
@@ -26,26 +28,30 @@ def launches(monkeypatch):
     monkeypatch.setattr(
         Launcher,
         "launch",
-        lambda self, function, _, table, constants: noted.append((function, table, constants)),
+        lambda self, function, _, numbers, constants: noted.append((function, numbers, constants)),
     )
+    monkeypatch.setattr(Launcher, "put", lambda self, words, into=None: torch.from_numpy(words))
     return noted
 
 
 def route(bench, tables):
-    ids, edges = torch.zeros(tables, dtype=torch.int64), np.arange(tables + 1)
-    offsets, kernels = torch.from_numpy(edges), bench.kernels
-    kernels.scan(ids, tables, 1)
-    kernels.group(ids, edges, edges[1:], True)
-    kernels.select(
-        jobs_of(SELECT, tables, key=edges[:-1], rows=1, groups=1), ids, offsets, edges, None, 1, False
+    ids, every, kernels = torch.zeros(tables, dtype=torch.int64), np.arange(tables), bench.kernels
+    shards, bags = (
+        jobs_of(GROUP, tables, first=every, last=every + 1, rows=1),
+        bench.bags(ids, [[1]] * tables),
     )
-    jobs = jobs_of(SPLIT, tables, first_bag=edges[:-1], bags=1, groups=1, cell=edges[:-1])
-    kernels.split(jobs, Bags(ids, offsets, None, edges, edges), ids, edges, tables)
+    jobs = jobs_of(SELECT, tables, key=every, rows=1, groups=1, table=every)
+    for sequence in (False, True):
+        kernels.selector(jobs, tables, sequence, shards, ids)(ids, ids, None, None, 1, True, False, None)
+    kernels.grouper(shards)(bags, True, True)
+    jobs = jobs_of(SPLIT, tables, first_bag=every, bags=1, groups=1, cell=every)
+    kernels.split(jobs, bags, ids, bags.first_id, tables)
     kernels.unpack(jobs_of(UNPACK, tables, bags=1, ids=1), True)
 
 
 def move(bench, tables):
     bench.kernels.initialise(jobs_of(INITIALISE, tables, count=1, width=20))
+    PUT(Launcher(torch.device("cpu")), np.arange(3))
     bench.kernels.copy(jobs_of(COPY, tables, bytes=3))
     bench.kernels.move_rows(jobs_of(MOVE, tables, count=1, bytes=512))
 
@@ -60,22 +66,24 @@ def index(bench, tables):
     slots.adjust(found, unpin=True, dirty=True)
 
 
-def look_up(data_type, width):
-    return lambda bench, tables: bench.kernels.pool(pool_case(bench, data_type, width, [1])[0].repeat(tables))
+def look_up(data_type, width, single=False):
+    def work(bench, tables):
+        bags, out = bench.bags(torch.arange(1), [[1]]), bench.vectors([torch.zeros(1, width)])
+        bags.single, jobs = single, jobs_of(POOL, tables, width=width, format=FORMATS[data_type])
+        bench.kernels.pooler(jobs)(bags, out)
 
-
-def gather(bench, tables):
-    bench.kernels.pool(bag_jobs(tables, bags=1, width=128, single=True))
+    return work
 
 
 def weigh(bench, tables):
-    bench.kernels.dots(bag_jobs(tables, bags=1, width=128))
+    bags, out = bench.bags(torch.arange(1), [[1]]), torch.zeros(1, 128)
+    bench.kernels.dots(jobs_of(POOL, tables, width=128), bags, bench.vectors([out]), out)
 
 
 def train(rule, dtype, width):
     def work(bench, tables):
-        step = Step(bench, [width] * tables, [torch.arange(2)] * tables, dtype)
-        return step.update(rule) if rule else step.squares()
+        step = Step(bench, [width] * tables, [torch.arange(2)] * tables, dtype, weighted=width == 5)
+        step.update(rule)
 
     return work
 
@@ -85,7 +93,7 @@ WORK = {
     "route": route,
     "move": move,
     "index": index,
-    "single": gather,
+    "single": look_up(DataType.FP32, 128, single=True),
     "dots": weigh,
     "fp32": look_up(DataType.FP32, 128),
     "bf16": look_up(DataType.BF16, 128),
@@ -96,7 +104,8 @@ WORK = {
     "adagrad": train("adagrad", torch.float32, 5),
     "rowwise_adagrad": train("rowwise_adagrad", torch.float32, 5),
     "adam": train("adam", torch.float32, 128),
-    "squares": train(None, torch.float32, 5),
+    "squares": train("squares", torch.float32, 5),
+    "sums": train("sums", torch.float32, 5),
 }
 
 
@@ -119,13 +128,11 @@ def test_kernels_compile(launches, monkeypatch, name, capability):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     WORK[name](Bench("interpreter"), 1)
     assert launches
-    for function, table, constants in launches:
-        code = function.warmup(table, *table.shape, grid=(1,), **constants).asm
+    for function, numbers, constants in launches:
+        code = function.warmup(*numbers, grid=(1,), **constants).asm
         assert code["cubin"] and f".target sm_{capability}" in code["ptx"]
         atomics = re.findall(r"\b(?:atom|red)\.\S*", code["ptx"])
-        assert all(name == "index" and not re.search(r"\.b?f\d", each) for each in atomics), (
-            "their order varies"
-        )
+        assert not any(re.search(r"\.b?f\d", each) for each in atomics), "their order varies"
         if constants.get("aligned") and not constants.get("form"):
             assert "ld.global.v4" in code["ptx"]
         if function.__name__ == "_initialise":

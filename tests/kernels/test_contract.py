@@ -9,28 +9,32 @@ import torch
 
 from forerec.kernels.jobs import (
     COPY,
+    GROUP,
     INITIALISE,
     MOVE,
+    POOL,
     SELECT,
     SPLIT,
     UNPACK,
-    Bags,
+    Window,
     address,
-    bag_jobs,
     jobs_of,
     starts_of,
 )
 from forerec.specs import DataType, Rule
+from forerec.storage import derive_seed
 from tests.kernels.contract import (
     BACK_ENDS,
     NOISE,
+    SEED,
+    STEPS,
     Bench,
     Step,
+    check_pool,
     close,
     fault_on_misalignment,
     noise,
     owners,
-    pool_case,
 )
 
 LENGTHS = [0, 1, 5, 0, 2, 3, 0]
@@ -44,79 +48,59 @@ def bench(request, monkeypatch):
     return bench
 
 
-def check_pool(bench, cases, *other_jobs):
-    bench.kernels.pool(np.concatenate([*(job for job, _, _ in cases), *other_jobs]))
-    for _, out, expected in cases:
-        close(out, expected)
-
-
+@pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("widths", [(1, 5, 7, 133), (8, 4, 24)], ids=["odd", "aligned"])
-def test_pool_sums_bags_of_every_format_and_writes_nothing_else(bench, widths):
+def test_pool_sums_bags_of_every_format_and_writes_nothing_else(bench, widths, weighted):
     cases = [
-        pool_case(bench, data_type, width, LENGTHS, weighted=n % 2, mean=n // 2 % 2)
-        for first, data_type in enumerate(DataType)
-        for n, width in enumerate(widths, first)
+        (kind, width, LENGTHS, n % 2) for k, kind in enumerate(DataType) for n, width in enumerate(widths, k)
     ]
     check_pool(
-        bench, [*cases, pool_case(bench, DataType.FP32, 8, []), pool_case(bench, DataType.FP32, 8, [2] * 131)]
+        bench, [*cases, (DataType.FP32, 8, [], 0), (DataType.FP32, 8, [2] * 131, 0)], weighted=weighted
     )
+
+
+@pytest.mark.parametrize("name", [BACK_ENDS[0], BACK_ENDS[2]])
+def test_pool_serves_any_mix_of_widths_in_one_call(name):
+    widths = [2, 9, 16, 17, 48, 63, 100, 128, 129, 192]
+    check_pool(Bench(name), [(DataType.FP32, width, LENGTHS, width % 2) for width in widths])
 
 
 @pytest.mark.parametrize("data_type", [DataType.FP32, DataType.INT4])
 def test_pool_sums_long_bags_among_short_ones(bench, data_type):
-    cases = [
-        pool_case(bench, data_type, 7, [64, 1, 65, 127, 0, 128, 3, 700, 129], weighted=True, lead=61),
-        pool_case(bench, data_type, 6, [2, 191, 64], mean=True),
-    ]
-    check_pool(bench, cases)
-
-
-def test_pool_sums_random_mixtures_of_lengths(bench):
-    lengths = bench.random.choice([0, 1, 2, 64, 65, 127, 128, 129, 300], (3, 8)).tolist()
-    leads = bench.random.integers(200, size=3).tolist()
-    check_pool(
-        bench,
-        [
-            pool_case(bench, DataType.BF16, 8, own, lead=lead)
-            for own, lead in zip(lengths, leads, strict=True)
-        ],
-    )
+    cases = [(data_type, 7, [64, 1, 255, 256, 0, 257, 3, 700, 129], 0), (data_type, 6, [2, 1191, 64], 1)]
+    check_pool(bench, cases, weighted=True)
 
 
 def test_pool_sums_a_bag_of_many_thousands(bench):
-    check_pool(bench, [pool_case(bench, DataType.FP32, 3, [1, 16_600, 70], mean=True)])
-
-
-def test_pool_sums_long_bags_among_thousands_of_jobs(bench):
-    """So many jobs leave each few slots for partial sums."""
-    cases = [pool_case(bench, DataType.FP32, 8, own, mean=True) for own in ([70, 4400, 2, 150], [200, 1])]
-    idle = cases[0][0].repeat(9000)
-    idle["bags"] = 0
-    check_pool(bench, cases, idle)
+    check_pool(bench, [(DataType.FP32, 3, [1, 16_600, 70], 1)])
 
 
 def test_a_bags_sum_has_the_same_bits_wherever_it_lies(bench):
-    rows, ids = bench.normal(50, 12), bench.integers(50, 333)
-    out = bench.put(torch.zeros(2, 12))
-    jobs = bag_jobs(
-        2, bags=1, width=12, source=bench.at(rows), source_stride=48, target=address(out) + np.array([0, 48]),
-        index=[bench.at(ids), bench.at(torch.cat([ids[:37], ids]))],
-        offsets=[bench.at([0, 333]), bench.at([37, 370])],
-    )  # fmt: skip
-    bench.kernels.pool(jobs)
+    rows, ids, out = bench.normal(50, 12), bench.integers(50, 333), bench.put(torch.zeros(3, 12))
+    job = jobs_of(POOL, 1, width=12, source=bench.at(rows), source_stride=48)
+    bench.kernels.pooler(job)(
+        bench.bags(torch.cat([ids, ids[:37], ids]), [[333, 37, 333]]), bench.vectors([out])
+    )
     close(out[0], rows.double()[ids].sum(0))
-    assert torch.equal(out[0], out[1])
+    assert torch.equal(out[0], out[2])
 
 
 @pytest.mark.parametrize("data_type", DataType, ids=str)
-def test_a_promise_of_single_ids_changes_no_bit(bench, data_type):
-    job, out, expected = pool_case(bench, data_type, 12, [1] * 70, weighted=True, mean=True)
-    bench.kernels.pool(job)
-    summed = out.clone()
-    out[:-1, :12], job["single"] = 0, True
-    bench.kernels.pool(job)
-    close(out, expected)
-    assert torch.equal(out, summed)
+@pytest.mark.parametrize("name", BACK_ENDS)
+def test_a_promise_of_single_ids_changes_no_bit(name, data_type):
+    cases = [(data_type, 12, [1] * 70, 1), (data_type, 12, [1] * 3, 0)]
+    found = [check_pool(Bench(name), cases, weighted=True, single=single) for single in (False, True)]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def select(bench, jobs, values, lengths, weights=None, sequence=False, trains=False, first_offset=None):
+    """`lengths` is [keys, samples]. Each job is a table of its own."""
+    jobs["table"], lengths = range(len(jobs)), torch.as_tensor(lengths)
+    tables = jobs_of(GROUP, len(jobs), first=jobs["table"], last=jobs["table"] + 1, rows=jobs["rows"] + 2)
+    kernel = bench.kernels.selector(jobs, len(lengths), sequence, tables, bench.put([0]))
+    optional = [None if each is None else bench.put(each) for each in (first_offset, weights)]
+    given = bench.put(torch.as_tensor(values, dtype=torch.int64)), bench.put(lengths.flatten())
+    return kernel(*given, *optional, lengths.shape[1], trains, False, None), tables
 
 
 @pytest.mark.parametrize("name", BACK_ENDS[1:])
@@ -124,71 +108,56 @@ def test_a_promise_of_single_ids_changes_no_bit(bench, data_type):
 def test_select_promises_single_ids_just_if_every_bag_has_one(name, sequence):
     bench, promises = Bench(name), set()
     for lengths in itertools.product([1, 2], [0, 1], [1, 2], [1]):
-        offsets = starts_of(np.array(lengths))
-        given = bench.put(torch.arange(offsets[-1])), bench.put(offsets), offsets[::2], None, 2, sequence
         for padding in (-1, 0):
             jobs = jobs_of(SELECT, 2, key=[0, 1], rows=9, padding=padding, groups=1)
-            bags = bench.kernels.select(jobs, *given)[0]
-            assert bags.single == bool(bags.offsets.diff().eq(1).all())
+            (bags, _, check), _ = select(
+                bench, jobs, range(sum(lengths)), np.reshape(lengths, (2, 2)), None, sequence
+            )
+            assert check() and bags.single == bool(bags.offsets[: bags.first_bag[-1] + 1].diff().eq(1).all())
             promises.add(bags.single)
     assert promises == {False, True}
 
 
-def test_pool_takes_fixed_lengths_and_whole_addresses(bench):
+def test_pool_takes_fixed_lengths_and_divides_by_the_bags_own(bench):
     rows, out = bench.put(bench.normal(12, 5)), bench.put(torch.zeros(2, 4, 5))
-    picked = torch.tensor([11, 0, 3, 3])
-    jobs = bag_jobs(
-        2, bags=4, width=5, source=[address(rows), 0], source_stride=[20, 1], length=[3, 1],
-        index=[0, bench.at(address(rows) + 20 * picked)],
-        target=[address(each) for each in out], target_stride=20,
-    )  # fmt: skip
-    bench.kernels.pool(jobs)
-    close(out, torch.stack([rows.cpu().view(4, 3, 5).sum(1), rows.cpu()[picked]]))
+    bags = bench.bags(torch.full((9,), 2**40), [[1], [2, 0, 5, 1]], torch.zeros(9))
+    jobs = jobs_of(POOL, 2, segment=1, place=[1, 0], width=5, source=address(rows), source_stride=20)
+    jobs["length"], jobs["mean"] = [1, 3], [1, 0]
+    bench.kernels.pooler(jobs)(bags, bench.vectors(list(out)))
+    close(
+        out,
+        torch.stack([rows.cpu().view(4, 3, 5).sum(1), rows.cpu()[:4] / torch.tensor([[2], [1], [5], [1]])]),
+    )
 
 
 def test_offsets_beyond_32_bits_reach_their_rows(bench):
     rows, far = bench.normal(3, 4), 2**33
     out, moved = bench.put(torch.zeros(3, 4)), bench.put(torch.zeros(3, 4))
-    shared = {"source": bench.at(rows) - 16 * far, "source_stride": 16, "target_stride": 16}
-    index = bench.at(far + torch.arange(3))
-    bench.kernels.pool(bag_jobs(1, bags=3, width=4, index=index, target=address(out), **shared))
-    bench.kernels.move_rows(
-        jobs_of(MOVE, 1, count=3, bytes=16, source_index=index, target=address(moved), **shared)
+    shared, bags = (
+        {"source": bench.at(rows) - 16 * far, "source_stride": 16},
+        bench.bags(far + torch.arange(3), [[1] * 3]),
     )
+    bench.kernels.pooler(jobs_of(POOL, 1, width=4, **shared))(bags, bench.vectors([out]))
+    sides = {"source_index": address(bags.ids), "target": address(moved), "target_stride": 16}
+    bench.kernels.move_rows(jobs_of(MOVE, 1, count=3, bytes=16, **sides, **shared))
     assert torch.equal(out.cpu(), rows) and torch.equal(moved.cpu(), rows)
 
 
-def test_spread_notes_each_ids_gradient_and_factor(bench):
-    lengths = [*LENGTHS, 1500, 1]
-    count, bags = sum(lengths), owners(lengths)
-    place, weights = torch.from_numpy(bench.random.permutation(count)), bench.normal(count)
-    offsets = bench.at(starts_of(np.array(lengths))) + np.array([0, 8 * 3])
-    jobs = bag_jobs(
-        2, bags=[3, 6], offsets=offsets, index=bench.at(place.int()), weights=[bench.at(weights), 0],
-        mean=offsets * [0, 1], target=[2**40, 2**40 + 3 * 2**31], target_stride=2**31, scale=0.25,
-    )  # fmt: skip
-    sources, scales = bench.kernels.empty((count,), torch.int64), bench.kernels.empty((count,))
-    bench.kernels.spread(jobs, sources, scales)
-    assert torch.equal(sources.cpu()[place], 2**40 + 2**31 * bags)
-    close(scales.cpu()[place], 0.25 * torch.where(bags < 3, weights, 1 / torch.tensor(lengths)[bags]), 1e-7)
+@pytest.mark.parametrize("count", [0, 1, 24, 25, 60])
+def test_put_gives_its_words(bench, count):
+    words = bench.random.integers(-(2**63), 2**63 - 1, count)
+    into = bench.put(torch.zeros(count + 2, dtype=torch.int64))
+    bench.kernels.put(words, into[1:-1])
+    assert bench.kernels.put(words).tolist() == words.tolist() and into.tolist() == [0, *words, 0]
 
 
 @pytest.mark.parametrize("width", [3, 36])
 def test_dots_are_the_gradients_of_the_weights(bench, width):
     lengths = [*LENGTHS, 200]
-    rows, gradients, ids = (
-        bench.normal(9, width),
-        bench.normal(len(lengths), width),
-        bench.integers(9, sum(lengths)),
-    )
-    out, offsets = bench.kernels.zeros((len(ids),)), bench.at(starts_of(np.array(lengths)))
-    jobs = bag_jobs(
-        1, bags=len(lengths), width=width, source=bench.at(rows), source_stride=4 * width,
-        index=bench.at(ids), offsets=offsets, mean=offsets, weights=address(out), target=bench.at(gradients),
-        target_stride=4 * width,
-    )  # fmt: skip
-    bench.kernels.dots(jobs)
-    bags = owners(lengths)
+    rows, gradients, ids = bench.normal(9, width), bench.normal(8, width), bench.integers(9, sum(lengths))
+    out, bags = bench.kernels.zeros((len(ids),)), owners(lengths)
+    jobs = jobs_of(POOL, 1, segment=1, width=width, source=bench.at(rows), source_stride=4 * width, mean=1)
+    bench.kernels.dots(jobs, bench.bags(ids, [[0], lengths]), bench.vectors([bench.put(gradients)]), out)
     close(out, (rows[ids] * gradients[bags]).sum(1) / torch.tensor(lengths)[bags])
 
 
@@ -202,7 +171,7 @@ def hot_ids(bench):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("widths", [(5, 7, 35), (12, 16, 16)], ids=["odd", "aligned"])
 def test_update_follows_each_rule_on_touched_rows_only(bench, rule, dtype, widths):
-    step = Step(bench, widths, hot_ids(bench), dtype, weighted=widths[0] == 5)
+    step = Step(bench, widths, hot_ids(bench), dtype, weighted=widths[0] == 5, size=widths[0] % 3 + 1)
     step.update(rule)
     for table, (weights, *state) in enumerate(step.after):
         expected = step.expected(rule, table)
@@ -221,6 +190,31 @@ def test_a_large_update_of_hot_ids_is_right_and_repeats_bit_for_bit(name):
             close(step.after[table][0], step.expected("sgd", table)[0], 1e-3)
         results.append([matrices[0] for matrices in step.after])
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("name", BACK_ENDS)
+def test_an_update_has_the_same_bits_in_windows_and_with_no_groups_given(name, size):
+    whole, in_windows, ungrouped = (
+        Step(bench := Bench(name), (5, 7, 133), hot_ids(bench), weighted=False, size=size) for _ in range(3)
+    )
+    whole.run("rowwise_adagrad")
+    for first, last in itertools.pairwise([0, 1, 40, whole.unique]):
+        in_windows.run("rowwise_adagrad", Window(first, last, whole.groups.rows[first:last], None))
+    ungrouped.run("rowwise_adagrad", grouped=False)
+    assert not torch.equal(whole.after[2][0].cpu(), whole.before[2][0])
+    for other in (in_windows, ungrouped):
+        torch.testing.assert_close(other.after, whole.after, rtol=0, atol=0)
+
+
+def test_sums_of_gradients_can_be_written_in_ranges_of_columns(bench):
+    step = Step(bench, [12], hot_ids(bench)[:1], size=2)
+    outs = [bench.kernels.zeros((step.unique, width)) for width in (5, 7)]
+    step.jobs = step.jobs.repeat(2)
+    step.jobs["width"], step.jobs["offset"] = [5, 7], [0, 5]
+    step.jobs["weights"], step.jobs["weight_stride"] = list(map(address, outs)), [20, 28]
+    step.run("sums")
+    close(torch.cat(outs, 1), step.sums[0][step.ids[0].unique()])
 
 
 def test_update_reads_gradients_that_are_less_aligned_than_its_rows(bench):
@@ -243,11 +237,11 @@ def test_squares_measure_each_row_and_can_stand_in_for_a_shards_own(bench):
 
 def test_bfloat16_is_rounded_by_the_noise_of_its_row_and_column(bench):
     step = Step(bench, [21], [torch.arange(Step.ROWS)], torch.bfloat16, weighted=False)
-    step.jobs["lr"] = 2**-6  # The products are exact, so fused and separate operations agree.
+    step.settings["lr"] = 2**-6  # The products are exact, so fused and separate operations agree.
     step.after[0][0][0, :2] = torch.tensor([torch.nan, torch.inf])
     step.update("sgd")
     exact = step.before[0][0].flip(0).float() - 2**-6 * step.sums[0].float()
-    bits = noise(NOISE, 2**33 + 3 * np.arange(Step.ROWS), 6 + np.arange(21))
+    bits = noise(derive_seed(~SEED, STEPS), 2**33 + 3 * np.arange(Step.ROWS), 6 + np.arange(21))
     expected = torch.from_numpy(
         ((exact.numpy().view(np.uint32) + (bits >> 16)) & 0xFFFF0000).view(np.float32)
     ).flip(0)
@@ -303,19 +297,24 @@ def test_copy_and_move_rows_move_exactly_their_bytes(bench, unit):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
-def test_scan_gives_offsets_and_flags_bad_lengths(bench, dtype):
-    def scan(lengths, keys, stride):
-        offsets, edges = bench.kernels.scan(bench.put(torch.tensor(lengths, dtype=dtype)), keys, stride)
-        return offsets.tolist(), edges.tolist()
+def test_select_flags_bad_lengths_and_offsets(bench, dtype):
+    def sound(lengths, count, **given):
+        jobs = jobs_of(SELECT, 2, key=[0, 0], rows=1, padding=-1, groups=1)
+        return select(bench, jobs, [0] * count, torch.tensor(lengths, dtype=dtype), trains=True, **given)[
+            0
+        ].check()
 
-    assert scan([2, 0, 1, 0, 2**31 - 1, 4], 2, 3) == (
-        [0, 2, 2, 3, 3, 2**31 + 2, 2**31 + 6],
-        [0, 3, 2**31 + 6],
-    )
-    assert scan([], 2, 0) == ([0], [0, 0, 0])
-    assert scan([2, -1, 1, 0], 2, 2)[1][-1] == -1
-    if dtype == torch.int64:
-        assert scan([2**62] * 4, 1, 4)[1][-1] == -1
+    most = torch.iinfo(dtype).max
+    assert sound([[2, 0], [1, 0]], 3) and sound([[], []], 0) and sound([[1]], 1, first_offset=[0])
+    assert not sound([[1]], 1, first_offset=[1])
+    for lengths in (
+        [[2, 0], [0, 0]],
+        [[2, 2], [0, 0]],
+        [[2, 2], [-1, 0]],
+        [[5, -2], [0, 0]],
+        [[most, most], [5, 0]],
+    ):
+        assert not sound(lengths, 3) and not sound(lengths, 3, sequence=True)
 
 
 @pytest.mark.parametrize("sequence", [False, True])
@@ -331,15 +330,10 @@ def test_select_copies_renumbers_and_drops_padding(bench, sequence, padding, wei
         padding=[-1, padding, padding, -1],
         groups=[1, 1, 3, 2],
     )
-    bags, origin, faults = bench.kernels.select(
-        jobs,
-        bench.put(values),
-        bench.put(offsets),
-        offsets[::3],
-        bench.put(weights) if weighted else None,
-        3,
-        sequence,
+    (bags, origin, check), tables = select(
+        bench, jobs, values, lengths, weights if weighted else None, sequence, True
     )
+    assert check()
     ids, kept, ends, first_bag, first_id = [], [], [0], [0], [0]
     for key, rows, pad, groups, _ in jobs.tolist():
         cuts = (
@@ -352,36 +346,60 @@ def test_select_copies_renumbers_and_drops_padding(bench, sequence, padding, wei
             ends.append(len(ids))
         first_bag.append(len(ends) - 1)
         first_id.append(len(ids))
-    assert (bags.ids.tolist(), bags.offsets.tolist()) == (ids, ends)
-    assert (bags.first_bag.tolist(), bags.first_id.tolist(), faults.any()) == (first_bag, first_id, False)
+    assert (bags.ids[: len(ids)].tolist(), bags.offsets[: len(ends)].tolist()) == (ids, ends)
+    assert (bags.first_bag.tolist(), bags.cuts[:5].tolist(), bags.first_id.tolist()) == (
+        first_bag,
+        first_bag,
+        first_id,
+    )
     if weighted:
-        assert origin.tolist() == kept and torch.equal(bags.weights.cpu(), weights[kept])
+        assert origin[: len(ids)].tolist() == kept and torch.equal(
+            bags.weights[: len(ids)].cpu(), weights[kept]
+        )
+    check_groups(bags, bags.groups or bench.kernels.grouper(tables)(bags, True, True), range(5))
 
 
-def test_select_names_the_jobs_with_an_id_out_of_range(bench):
-    values, edges = bench.put([0, 4, 5, 1, -1, 2, 2**32, 0]), np.arange(0, 9, 2)
-    jobs = jobs_of(SELECT, 4, key=range(4), rows=5, padding=-1, groups=2)
-    assert bench.kernels.select(jobs, values, bench.put(edges), edges, None, 1, False)[2].tolist() == [
-        0,
-        1,
-        1,
-        1,
+@pytest.mark.parametrize("bad", [5, -1, 2**32, -(2**63), None])
+def test_select_flags_an_id_out_of_range_in_the_keys_that_it_reads(bench, bad):
+    jobs = jobs_of(SELECT, 2, key=[0, 2], rows=5, padding=-1, groups=2)
+    assert select(bench, jobs, [0, 4, 99, 1, bad or 2], [[2], [1], [2]], trains=True)[0].check() == (
+        bad is None
+    )
+
+
+def check_groups(bags, groups, first_segments):
+    offsets, ids = bags.offsets.tolist(), bags.ids.tolist()
+    entries = sorted(
+        ((shard, ids[j]), j, segment << 32 | bag - int(bags.first_bag[segment]))
+        for shard, segments in enumerate(itertools.pairwise(first_segments))
+        for segment in range(*segments)
+        for bag in range(*bags.first_bag[segment : segment + 2])
+        for j in range(offsets[bag], offsets[bag + 1])
+    )
+    keys, order = [entry[0] for entry in entries], [entry[1] for entry in entries]
+    unique = sorted(set(keys))
+    assert groups.rows[: len(unique)].tolist() == [row for _, row in unique]
+    assert groups.starts[: len(unique) + 1].tolist() == [*map(keys.index, unique), len(keys)]
+    assert groups.bounds.tolist() == [
+        sum(s < shard for s, _ in unique) for shard in range(len(first_segments))
     ]
+    assert groups.members[: len(keys)].tolist() == [entry[2] for entry in entries]
+    assert bags.weights is None or torch.equal(groups.weights[: len(keys)], bags.weights[order])
+    assert groups.inverse is None or groups.inverse[order].tolist() == list(map(unique.index, keys))
 
 
 @pytest.mark.parametrize("limit", [30, 2**40, 2**62])
-@pytest.mark.parametrize("sizes", [(0, 300, 0, 1, 41, 0), (0, 0), (1,)], ids=str)
-def test_group_sorts_each_table_stably(bench, limit, sizes):
-    edges = starts_of(np.array(sizes))
-    ids = limit - 1 - bench.integers(3, edges[-1]) * (limit // 3 - 1)
-    groups = bench.kernels.group(bench.put(ids), edges, np.full(len(sizes), limit), True)
-    keys = list(zip(owners(sizes).tolist(), ids.tolist(), strict=True))
-    order, unique = sorted(range(len(keys)), key=keys.__getitem__), sorted(set(keys))
-    assert groups.rows.tolist() == [row for _, row in unique]
-    assert groups.starts.tolist() == [*(sum(key < each for key in keys) for each in unique), len(keys)]
-    assert groups.place.dtype == torch.int32 and groups.place.cpu()[order].tolist() == list(range(len(keys)))
-    assert groups.inverse.tolist() == [unique.index(key) for key in keys]
-    assert groups.bounds.tolist() == [sum(t < table for t, _ in unique) for table in range(len(sizes) + 1)]
+@pytest.mark.parametrize("sizes", [(0, 300, 0, 1, 41, 0), (0, 0), (1, 4500)], ids=str)
+def test_group_sorts_each_shard_stably(bench, limit, sizes):
+    """The first shard has two segments."""
+    ids = limit - 1 - bench.integers(3, sum(sizes)) * (limit // 3 - 1)
+    bags = bench.bags(ids, [[size // 3, 0, size - size // 3] for size in sizes], bench.normal(len(ids)))
+    first = [0, *range(2, len(sizes) + 1)]
+    grouper = bench.kernels.grouper(
+        jobs_of(GROUP, len(first) - 1, first=first[:-1], last=first[1:], rows=limit)
+    )
+    check_groups(bags, grouper(bags, True, True), first)
+    assert grouper(bags, False, True).members is None
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -392,14 +410,7 @@ def test_split_cuts_bags_by_row_group(bench, weighted):
     jobs = jobs_of(
         SPLIT, 2, first_bag=[0, 4], bags=3, groups=[3, 1], edge=[0, 3], cell=[0, 4]
     )  # Bag 3 is of neither.
-    first_bag = np.array([0, 3, 4, 7])
-    bags = Bags(
-        bench.put(inverse),
-        bench.put(offsets),
-        bench.put(weights) if weighted else None,
-        first_bag,
-        offsets[first_bag],
-    )
+    bags = bench.bags(inverse, [lengths[:3], lengths[3:4], lengths[4:]], weights if weighted else None)
     counts, positions, moved, origin, first_ids, sizes = bench.kernels.split(jobs, bags, bags.ids, edges, 5)
     assert sizes[3] == 0
     for first, _, groups, edge, cell, start in jobs.tolist():
@@ -462,24 +473,3 @@ def test_the_interaction_keeps_float32_under_autocast_and_tf32(bench, precision,
         close(bench.kernels.interact(*inputs), expected.detach(), 1e-5)
         to_dense, to_sparse = bench.kernels.interact_backward(*inputs, bench.put(gradient))
     close(torch.cat([to_dense[:, None], to_sparse], 1) if with_dense else to_sparse, vectors.grad, 1e-5)
-
-
-@pytest.mark.gpu
-def test_a_steps_kernels_do_not_wait_for_the_device():
-    bench = Bench("cuda")
-    step, (job, out, expected) = (
-        Step(bench, (5, 7, 8), hot_ids(bench)),
-        pool_case(bench, DataType.FP32, 8, [3, 200]),
-    )
-    sparse = bench.put(bench.normal(3, 4, 5))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        bench.kernels.pool(job)
-        step.update("rowwise_adagrad", step.squares())
-        bench.kernels.move_rows(
-            jobs_of(MOVE, 1, count=1, bytes=4, source=address(sparse), target=address(sparse) + 4)
-        )
-        bench.kernels.interact_backward(None, sparse, bench.kernels.interact(None, sparse))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    close(out, expected)

@@ -43,7 +43,7 @@ def assert_nothing_left(model):
     assert not {t.name for t in threading.enumerate()} & {
         f"forerec-{n}" for n in ("load", "copy", "route", "prefetch", "lookup")
     }
-    assert not model.data_path().watchers
+    assert not model.program().watchers
     assert not any(batch._prepared for batch in BATCHES)
 
 

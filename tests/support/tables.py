@@ -65,7 +65,7 @@ def train(model, optimizer, batches):
 
 
 def stores_of(collection):
-    return collection.data_path().owner.stores
+    return collection.program().owner.stores
 
 
 @contextlib.contextmanager

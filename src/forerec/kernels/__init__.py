@@ -1,15 +1,15 @@
-"""The kernel interface. `jobs` describes its records; each device type has one back end."""
+"""Kernels. `interface` names the kernels and `jobs` their records. Each device type has a back end."""
 
 import functools
 import importlib.util
-from typing import Any
 
 import torch
 
 from forerec.errors import InputError
+from forerec.kernels.interface import Kernels
 from forerec.kernels.streams import CudaStreams, Streams
 
-_backends: dict[torch.device, Any] = {}
+_backends: dict[torch.device, Kernels] = {}
 
 
 def checked_device(device: torch.device | str) -> torch.device:
@@ -29,7 +29,7 @@ def checked_device(device: torch.device | str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def kernels_for(device: torch.device) -> Any:
+def kernels_for(device: torch.device) -> Kernels:
     """The back end for a device. It is imported on first use, since Numba and Triton take a while to load."""
     if device not in _backends:
         if device != (checked := checked_device(device)):
@@ -38,7 +38,7 @@ def kernels_for(device: torch.device) -> Any:
     return _backends[device]
 
 
-def _load(device: torch.device) -> Any:
+def _load(device: torch.device) -> Kernels:
     if device.type == "cpu":
         from forerec.kernels import cpu
 

@@ -1,10 +1,12 @@
 """The records that kernels take and give.
 
 A kernel serves all tables of a collection in one launch: it gets an array of jobs that point into tensors
-by address. Addresses and strides are in bytes, and an address of 0 means "none". Whoever builds a job
-keeps its tensors alive until the kernel has run.
+by address. The jobs of a step depend only on the tables and the plan, so they are built once; a call adds
+its `Bags` and `Vectors`. Addresses and strides are in bytes, and an address of 0 means "none". Whoever
+builds a job keeps its tensors alive until the kernel has run.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,25 +30,28 @@ def job_record(integers: str, floats: str = "") -> np.dtype[Any]:
 # One feature's ids, checked and copied for one table. `key` is the feature's place in the batch. Ids from
 # 0 to `rows` pass, and `padding` (or -1) is dropped. With `groups` above 1, an id is renumbered as
 # (id % groups) * ceil(rows / groups) + id // groups, so that sorting gathers each strided row group.
-SELECT = job_record("key rows padding groups first_bag")
+SELECT = job_record("key rows padding groups table")
 
-# A run of bags. Bag b holds positions offsets[b] to offsets[b + 1], or `length` positions each if there
-# are no offsets. Position j stands for the row at source + index[j] * source_stride (j itself if there is
-# no index), times weights[j]. `mean` is a second offsets array, whose differences divide the sums. Bag b's
-# float32 vector, its sum or its gradient, is at target + b * target_stride. `single` promises that the
-# offsets give every bag one position.
-BAGS = job_record(
-    "bags width source source_stride format index offsets length weights mean target target_stride single",
-    "scale",
-)
+# The sums of one segment's bags, for the `Vectors` numbered `place`. Id i stands for the row at
+# source + i * source_stride. With a `length`, the ids are not read: bag b is the rows from b * length to
+# (b + 1) * length. With `mean`, a sum is divided by the bag's number of ids. `code` is the back end's own.
+POOL = job_record("segment place width format source source_stride length mean code")
 
-# The unique rows `first` to `last` of a `Groups`, all of one shard. Row u sits in slot slots[u - first] of
-# `weights` and of the two state matrices. Its id in the table is row_start + rows[u] * row_step.
+# One shard's ids: those of the segments `first` to `last`, all below `rows`.
+GROUP = job_record("first last rows")
+
+# The rows of one shard that have a gradient. Its first three fields are those of `GROUP`, and `shard` is its
+# place in `Groups.bounds`. A gradient is `width` values of a bag's vector, from `offset` on, and with `mean`
+# is divided by the bag's number of ids. A row's slot indexes `weights` and the two state matrices. Row r has
+# the id row_start + r * row_step, and starts at `column`, in the table numbered `table`.
 UPDATE = job_record(
-    "first last slots width format weights weight_stride state0 state1 "
-    "row_start row_step column full_width noise",
-    "lr eps beta1 beta2",
+    "first last rows shard offset mean width format weights weight_stride state0 state1 "
+    "table row_start row_step column full_width code"
 )
+
+# What a table's optimizer tells the update kernel. `seed` keys the stochastic rounding, and `version`
+# counts the changes of settings.
+SETTINGS = job_record("version seed", "lr eps beta1 beta2")
 
 # First values of `count` rows: ids row_start + rows[i] * row_step, or i itself if there are no rows.
 INITIALISE = job_record("count width rows row_start row_step column seed target", "low high")
@@ -64,6 +69,7 @@ SPLIT = job_record("first_bag bags groups edge cell lengths")
 # is a bag of one.
 UNPACK = job_record("bags ids unique base positions lengths weights first_bag first_id")
 
+MAX_IDS = 2**31 - 1  # In one call or one step: a sort numbers them with 32 bits.
 MAX_SLOTS = 2**29  # Of a cache.
 SLOT_SPREAD = 4  # Entries of its index's hash table for each slot.
 SLOT_CANDIDATES = 24  # Slots compared for one eviction.
@@ -78,37 +84,92 @@ class Swap(NamedTuple):
     coming: Ints
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Bags:
-    """Bags of ids in consecutive segments, such as one segment for each feature."""
+    """Bags of ids in consecutive segments, such as one segment for each feature.
+
+    The tensors are sized before the device has counted, so they may have room to spare at their ends.
+    `first_bag` and `first_id` are the host's copies of the counts: see `Selection.check`.
+    """
 
     ids: torch.Tensor  # int64 [ids]
     offsets: torch.Tensor  # int64 [bags + 1]
     weights: torch.Tensor | None  # float32 [ids]
+    cuts: torch.Tensor  # int64 [segments + 1]: each segment's first bag
     first_bag: Ints  # [segments + 1]
     first_id: Ints  # [segments + 1]
     single: bool = False  # Every bag is known to have one id.
+    groups: "Groups | None" = None  # By table or shard, once anything has needed them.
+    halt: torch.Tensor | None = None  # In a CUDA graph: int64 [1], which a bad batch sets to stop the rest.
 
     @property
     def counts(self) -> Ints:
         """The bags in each segment."""
         return self.first_bag[1:] - self.first_bag[:-1]
 
-    @property
-    def offset_addresses(self) -> Ints:
-        """Where each segment's offsets start."""
-        return self.offsets.data_ptr() + 8 * self.first_bag[:-1]
+    def tensors(self) -> tuple[torch.Tensor | None, ...]:
+        return self.ids, self.offsets, self.weights, self.cuts
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Groups:
-    """Ids sorted, table by table, with equal ones grouped in their original order."""
+    """Ids sorted, shard by shard, with equal ones grouped in their original order."""
 
     rows: torch.Tensor  # int64 [unique]
     starts: torch.Tensor  # int64 [unique + 1]: each row's run in the sorted order
-    place: torch.Tensor  # int32 [ids]: each id's place in the sorted order
+    bounds: torch.Tensor  # int64 [shards + 1]: each shard's part of `rows`
+    members: torch.Tensor | None  # int64 [ids], sorted: segment << 32 | the bag within it. For gradients.
+    weights: torch.Tensor | None  # float32 [ids], sorted. For gradients.
     inverse: torch.Tensor | None  # int64 [ids]: each id's place in `rows`
-    bounds: Ints  # [tables + 1]: each table's part of `rows`
+    known_bounds: Ints | None = None  # `bounds`, once the host has them.
+
+    def tensors(self) -> tuple[torch.Tensor | None, ...]:
+        return self.rows, self.starts, self.bounds, self.members, self.weights, self.inverse
+
+
+class Selection(NamedTuple):
+    """A batch's ids, with a segment of bags for each job.
+
+    `check()` waits until the device has checked the batch, completes the host's counts, and tells whether
+    all ids and lengths are in range. Until then, nothing but grouping may read the bags.
+    """
+
+    bags: Bags
+    origin: torch.Tensor | None  # int64 [ids]: each weight's place in the batch
+    check: Callable[[], bool]
+
+
+class Vectors(NamedTuple):
+    """Float32 vectors of bags: outputs, or their gradients.
+
+    Bag b of place k has its vector at base + places[k, 0] + b * (stride + places[k, 1]).
+    """
+
+    base: int
+    stride: int
+    places: Ints  # [places, 2]
+    words: torch.Tensor  # `places`, on the device.
+    tensors: Sequence[torch.Tensor]  # Those that hold the vectors.
+
+
+class Window(NamedTuple):
+    """The slots of the unique rows `first` to `last`."""
+
+    first: int
+    last: int
+    slots: torch.Tensor  # int64 [last - first]
+    addresses: Ints  # [shards, 4]: of each shard's weights, their stride, and its two state matrices
+
+
+class Step(NamedTuple):
+    """What an update needs of its optimizer. Table t has had steps[t] + lag updates before this one."""
+
+    settings: torch.Tensor  # A `SETTINGS` record for each table, as int64 [tables, 6].
+    steps: torch.Tensor  # int64 [tables]
+    lag: int
+
+    def numbers(self) -> tuple[int, int, int]:
+        return self.settings.data_ptr(), self.steps.data_ptr(), self.lag
 
 
 def address(tensor: torch.Tensor | None) -> int:
@@ -122,9 +183,9 @@ def starts_of(sizes: NDArray[Any]) -> Ints:
     return starts
 
 
-def bag_jobs(count: int, **fields: Any) -> Jobs:
-    """`BAGS` jobs. Fields left out mean float32 rows, each a bag of its own."""
-    return jobs_of(BAGS, count, **{"length": 1, "scale": 1.0, **fields})
+def words_of(jobs: Jobs) -> Ints:
+    """The jobs as int64 [jobs, fields]."""
+    return np.ndarray((len(jobs), jobs.itemsize // 8), np.int64, jobs)
 
 
 def copy_of(jobs: Jobs) -> Jobs:

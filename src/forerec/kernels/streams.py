@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from forerec.errors import UsageError
+
 Tensors = Iterable[torch.Tensor | None]
+NOT_CAPTURABLE = (
+    "this needs the host, so a CUDA graph cannot hold it. Run one step before the capture. Capture only "
+    "whole, resident tables of one process, called once a step, with a forerec.optim optimizer, no clipping, "
+    "and no ids' weights that require a gradient."
+)
 
 
 class Streams:
@@ -17,6 +24,10 @@ class Streams:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
+    def capturing(self) -> bool:
+        """Whether the current stream's work goes into a CUDA graph, and does not run."""
+        return False
+
     def upload(self, array: np.ndarray) -> torch.Tensor:
         """The array on the device, for work on the current stream. It never waits for the device."""
         return torch.from_numpy(array)
@@ -24,6 +35,10 @@ class Streams:
     def download(self, tensor: torch.Tensor, places: np.ndarray | None = None) -> np.ndarray:
         """A tensor's values, or those at some places. It waits for the current stream."""
         return tensor.numpy() if places is None else tensor.numpy()[places]
+
+    def staged(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy in the same memory. For a GPU, a copy on the host is pinned."""
+        return tensor.clone()
 
     def bring(self, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor from another device, for work on the current stream."""
@@ -52,12 +67,19 @@ class CudaStreams(Streams):
     A caller that knows the current stream passes it, since asking torch takes as long as a launch.
     """
 
+    def capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
     def upload(self, array: np.ndarray) -> torch.Tensor:
+        if self.capturing():
+            raise UsageError(NOT_CAPTURABLE)
         pinned = self._pinned_like(torch.from_numpy(array))
         np.copyto(pinned.numpy(), array)  # Torch's copy would wake all of its threads.
         return pinned.to(self.device, non_blocking=True)
 
     def download(self, tensor: torch.Tensor, places: np.ndarray | None = None) -> np.ndarray:
+        if self.capturing():
+            raise UsageError(NOT_CAPTURABLE)
         if places is not None:
             tensor = tensor[self.upload(places)]
         return self._pinned_like(tensor).copy_(tensor).numpy()
@@ -66,9 +88,14 @@ class CudaStreams(Streams):
     def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
 
+    def staged(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu and tensor.layout == torch.strided:
+            return self._pinned_like(tensor).copy_(tensor)  # pin_memory() refuses an expanded tensor.
+        return tensor.clone()
+
     def bring(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_pinned():
-            tensor = self._pinned_like(tensor).copy_(tensor)  # pin_memory() refuses an expanded tensor.
+            tensor = self.staged(tensor)
         return tensor.to(self.device, non_blocking=True)
 
     def _current(self) -> torch.cuda.Stream:

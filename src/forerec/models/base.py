@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from forerec.errors import InputError
+from forerec.lookup import one_route
 from forerec.models.layers import frozen, through
 from forerec.models.linear import LinearTerm
 from forerec.planner import checks
@@ -35,8 +36,10 @@ class ClickModel(nn.Module):
         if given != self.dense_features:
             raise InputError(f"the model takes {self.dense_features} dense features, not {given}")
         dense = dense if given else None
-        logits = self.deep(dense, self.tables(sparse).values())
-        return logits if self.linear is None else self.linear(dense, sparse, logits)
+        if self.linear is None:
+            return self.deep(dense, self.tables(sparse).values())
+        with one_route(sparse):
+            return self.linear(dense, sparse, self.deep(dense, self.tables(sparse).values()))
 
     def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:
         """Logits [B] without the linear term, from the features' vectors side by side, [B, sum(widths)]."""

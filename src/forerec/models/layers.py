@@ -1,18 +1,23 @@
 """Runs stock dense layers. On an x86 CPU, consecutive `Linear` and `ReLU` modules become one kernel call."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from forerec.kernels import kernels_for
-
 _LEAST_WORK = 1 << 24  # Multiplications. Below it, a call through Python costs more than the kernel saves.
 
 _TENSORS = (Tensor, nn.Parameter)
 Layer = tuple[nn.Linear, bool]  # With whether a ReLU follows.
+
+
+@functools.cache
+def _dense() -> Any:
+    """The CPU's kernels for dense layers. Importing them loads Numba."""
+    return importlib.import_module("forerec.kernels.cpu.dense")
 
 
 def through(values: Tensor, modules: Iterable[nn.Module]) -> Tensor:
@@ -39,7 +44,7 @@ def _frozen(layers: list[Layer]) -> Callable[[Tensor], Tensor]:
     weights, biases = [each.weight for each, _ in layers], [each.bias for each, _ in layers]
     for weight in weights:
         weight.data = weight.t().contiguous().t()
-    stack = kernels_for(weights[0].device).dense.Stack(weights, biases, [relu for _, relu in layers])
+    stack = _dense().Stack(weights, biases, [relu for _, relu in layers])
     width = weights[0].shape[1]
     return lambda values: (
         stack.result(values.contiguous()) if _fits(values, width) else _plainly(layers, values)
@@ -95,7 +100,7 @@ def _suit(layers: list[Layer]) -> bool:
         if not (_is_floats(weight, 2) and _is_floats(bias, 1) and weight.shape == (len(bias), width)):
             return False
         width = len(bias)
-    return kernels_for(weight.device).dense.LANES is not None
+    return _dense().LANES is not None
 
 
 def _fits(values: Tensor, width: int) -> bool:
@@ -110,7 +115,7 @@ def _is_floats(tensor: Tensor, dimensions: int) -> bool:
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, relus: list[bool], *tensors: Tensor) -> Tensor:
-        outputs = kernels_for(values.device).dense.Stack(tensors[::2], tensors[1::2], relus).outputs(values)
+        outputs = _dense().Stack(tensors[::2], tensors[1::2], relus).outputs(values)
         ctx.relus = relus
         ctx.save_for_backward(*tensors, values, *outputs[:-1], outputs[-1] if relus[-1] else None)
         return outputs[-1]
@@ -121,7 +126,7 @@ class _Fused(torch.autograd.Function):
         if torch.is_grad_enabled():
             to_values, *rest = _differentiable(saved[count], saved[:count], ctx.relus, gradient)
         else:
-            to_values, *rest = kernels_for(gradient.device).dense.backward(
+            to_values, *rest = _dense().backward(
                 saved[count:], saved[:count:2], ctx.relus, gradient, ctx.needs_input_grad[0]
             )
         return to_values, None, *rest

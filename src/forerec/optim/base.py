@@ -1,5 +1,6 @@
 """What the four table optimizers share."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -9,13 +10,29 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from forerec.errors import InputError, UsageError
-from forerec.exchange import Settings
-from forerec.specs import DataType, Rule
-from forerec.storage import derive_seed
+from forerec.lookup.settings import Options
+from forerec.specs import Rule
 from forerec.tables import Collection, Table, named_collections, named_tables
 
 _GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-_EXACT = DataType.FP32
+
+
+class _Group(dict[str, Any]):
+    """A parameter group. Once a CUDA graph reads its table's options, changing them reaches the device."""
+
+    changed: Callable[[], None] | None = None
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        if self.changed is not None:
+            self.changed()
+
+    def update(self, *args: Any, **named: Any) -> None:
+        for key, value in dict(*args, **named).items():
+            self[key] = value
+
+    def __reduce__(self) -> Any:
+        return _Group, (dict(self),)
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -26,6 +43,7 @@ class TableOptimizer(torch.optim.Optimizer):
     """
 
     rule: ClassVar[Rule]
+    follows_groups = True  # False while a caller captures who will `send_options` before each replay.
     _step_supports_amp_scaling = True  # So that a GradScaler shows itself to `step`, which refuses it.
 
     def __init__(self, model: nn.Module, defaults: dict[str, Any], unsupported: dict[str, Any]) -> None:
@@ -41,8 +59,8 @@ class TableOptimizer(torch.optim.Optimizer):
             raise InputError(f"{self._title} found no forerec tables in the model")
         self.param_groups = []
         super().__init__([{"params": [t.weight], "name": key} for key, t in self._tables.items()], defaults)
-        for group in self.param_groups:
-            self._settings(group, 1)
+        for table, group in zip(self._tables.values(), self.param_groups, strict=True):
+            self._options(table, group)
         for collection in self._collections:
             collection.attach(self, self.rule)
 
@@ -55,7 +73,7 @@ class TableOptimizer(torch.optim.Optimizer):
             raise UsageError(
                 f"{self._title} has one group for each table: give other parameters a torch optimizer"
             )
-        self.param_groups.append({**self.defaults, **param_group})
+        self.param_groups.append(_Group(self.defaults, **param_group))
 
     def _number(self, group: dict[str, Any], name: str, value: Any, limit: float = math.inf) -> float:
         if not 0 <= value < limit:
@@ -64,9 +82,10 @@ class TableOptimizer(torch.optim.Optimizer):
             )
         return float(value)
 
-    def _settings(self, group: dict[str, Any], step: int) -> tuple[float, float, float, float]:
-        """The learning rate, epsilon and betas that the kernel uses in a table's step number `step`."""
-        return self._number(group, "lr", group["lr"]), self._number(group, "eps", group.get("eps", 0)), 0, 0
+    def _options(self, table: Table, group: dict[str, Any]) -> Options:
+        lr, eps = self._number(group, "lr", group["lr"]), self._number(group, "eps", group.get("eps", 0))
+        beta1, beta2 = (self._number(group, "a beta of", beta, 1) for beta in group.get("betas", (0, 0)))
+        return table.seed, lr, eps, beta1, beta2
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
@@ -83,40 +102,54 @@ class TableOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = dict(zip(self._tables.values(), self.param_groups, strict=True))
         for collection in self._collections:
-            self._update(collection, groups)
+            if collection.optimizer is not self:
+                raise UsageError(f"a newer optimizer has taken over the tables of this {self._title}")
+            program, groups = collection.drop_cleared_gradients(), self.send_options(collection)
+            program.update(self.rule)
+            if program.settings.captured and self.follows_groups and program.owner.streams.capturing():
+                self._follow(collection, groups)
         return loss
 
-    def _update(self, collection: Collection, groups: dict[Table, dict[str, Any]]) -> None:
-        if collection.optimizer is not self:
-            raise UsageError(f"a newer optimizer has taken over the tables of this {self._title}")
-        collection.drop_cleared_gradients()
-        path = collection.data_path()
-        touched = path.gradients.touched().tolist()
-        settings = self._all_settings(collection.routed, groups)
-        with path.changing(stepped=True):
-            if any(touched):
-                path.updater.apply(self.rule, path.gradients, settings)
-            for table, has_gradient in zip(collection.routed, touched, strict=True):
-                vars(table)["steps"] += has_gradient  # Past nn.Module's slow __setattr__.
-
-    def _all_settings(self, tables: list[Table], groups: dict[Table, dict[str, Any]]) -> list[Settings]:
-        """Neighbouring tables mostly have the very same options, which are then checked once."""
-        result, last = [], None
-        for table in tables:
+    def send_options(self, collection: Collection) -> dict[Table, Any]:
+        """Bring the collection's program up to date with the parameter groups. Gives each table's group."""
+        groups, options = dict(zip(self._tables.values(), self.param_groups, strict=True)), []
+        for table in collection.routed:
             group = groups[table]
-            options = id(group["lr"]), id(group.get("eps")), id(group.get("betas")), table.steps
-            if options != last:
-                last, numbers = options, self._settings(group, table.steps + 1)
-            result.append((_noise(table), *numbers))
-        return result
+            options.append(
+                (table.first.seed, float(group["lr"]), group.get("eps", 0), *group.get("betas", (0, 0)))
+            )
+        if options != collection.program().settings.options:
+            self._write(collection, options, groups)
+        return groups
+
+    def _write(self, collection: Collection, options: list[Any], groups: dict[Table, Any]) -> None:
+        """Neighbouring tables mostly have the very same options, which are then checked once."""
+        checked, last = [], None
+        for table, (seed, *own) in zip(collection.routed, options, strict=True):
+            if own != last:
+                last, numbers = own, self._options(table, groups[table])[1:]
+            checked.append((seed, *numbers))
+        collection.program().settings.write(checked)
+
+    def _follow(self, collection: Collection, groups: dict[Table, Any]) -> None:
+        """A replay runs no Python, so from now on each change of a group is written as it is made."""
+        settings = collection.program().settings
+
+        def write(number: int, table: Table) -> None:
+            if (options := self._options(table, groups[table])) != settings.options[number]:
+                settings.write([options], number)
+
+        for number, table in enumerate(collection.routed):
+            if not isinstance(groups[table], _Group) or isinstance(groups[table]["lr"], torch.Tensor):
+                raise UsageError(f"in a CUDA graph, {self._title} needs its own groups, and a float for lr")
+            groups[table].changed = functools.partial(write, number, table)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for collection in self._collections:
-            collection.data_path().gradients.clear()
-            for weight in collection.routed_weights():
-                weight.grad = None
+            collection.program().gradients.clear()
+            for table in collection.routed:
+                table._parameters["weight"].grad = None  # type: ignore[union-attr]
 
     def settings_dict(self) -> dict[str, Any]:
         """A state dict without the rows' state, which checkpoints stream with the rows."""
@@ -134,7 +167,7 @@ class TableOptimizer(torch.optim.Optimizer):
             {
                 "step": table.steps,
                 "seed": table.seed,
-                **collection.data_path().owner.stores[0].matrices(part)[1],
+                **collection.program().owner.stores[0].matrices(part)[1],
             }
             for collection in self._collections
             for part, table in enumerate(collection.tables)
@@ -156,8 +189,3 @@ def _shapes(states: dict[int, dict[str, Any]]) -> dict[int, dict[str, list[int]]
     return {
         n: {name: list(getattr(v, "shape", ())) for name, v in state.items()} for n, state in states.items()
     }
-
-
-def _noise(table: Table) -> int:
-    """The key of this step's stochastic rounding."""
-    return 0 if table.spec.data_type is _EXACT else derive_seed(~table.seed, table.steps)

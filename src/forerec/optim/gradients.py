@@ -8,16 +8,14 @@ import torch
 from torch import nn
 
 from forerec.errors import InputError
-from forerec.exchange import DataPath
+from forerec.lookup import Program
 from forerec.tables import communicator_of, named_collections
 
 
-def _deferred(model: nn.Module) -> Iterator[DataPath]:
+def _deferred(model: nn.Module) -> Iterator[Program]:
     for collection in named_collections(model).values():
         if collection.optimizer is not None:
-            collection.drop_cleared_gradients()
-            if (path := collection.data_path()).gradients:
-                yield path
+            yield collection.drop_cleared_gradients()
 
 
 def _plain(model: nn.Module) -> list[torch.Tensor]:
@@ -31,7 +29,8 @@ def _plain(model: nn.Module) -> list[torch.Tensor]:
 
 def _norm(model: nn.Module) -> torch.Tensor:
     comm = communicator_of(model)
-    squares = sum(path.updater.squared_norm(path.gradients.summed()) for path in _deferred(model))
+    totals = [(program, program.gradients.total()) for program in _deferred(model)]
+    squares = sum(program.updates.squared_norm(total) for program, total in totals if total)
     if comm is None or comm.rank == 0:  # Dense gradients are the same on every rank.
         values = [
             gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in _plain(model)
@@ -45,8 +44,8 @@ def _norm(model: nn.Module) -> torch.Tensor:
 
 @torch.no_grad()
 def _multiply(model: nn.Module, factor: float) -> None:
-    for path in _deferred(model):
-        path.gradients.scale(factor)
+    for program in _deferred(model):
+        program.gradients.scale(factor)
     for gradient in _plain(model):
         gradient.mul_(factor)
 

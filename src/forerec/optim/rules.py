@@ -1,6 +1,5 @@
 """The four table optimizers. Each sums the gradients of a repeated id first, and leaves other rows alone."""
 
-import math
 from typing import Any
 
 from torch import nn
@@ -49,8 +48,3 @@ class Adam(TableOptimizer):
         **unsupported: Any,
     ) -> None:
         super().__init__(model, {"lr": lr, "betas": betas, "eps": eps}, unsupported)
-
-    def _settings(self, group: dict[str, Any], step: int) -> tuple[float, float, float, float]:
-        lr, eps, _, _ = super()._settings(group, step)
-        beta1, beta2 = (self._number(group, "a beta of", beta, 1) for beta in group["betas"])
-        return lr * math.sqrt(1 - beta2**step) / (1 - beta1**step), eps, beta1, beta2

@@ -1,16 +1,18 @@
-"""Looks inside a user's batch: any nest of tuples, lists, dicts and dataclasses."""
+"""Looks inside a user's batch: any nest of tuples, lists, dicts, dataclasses and objects with tensors."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from forerec.kernels import streams_for
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
-_MOVABLE = (torch.Tensor, JaggedTensor, KeyedJaggedTensor, KeyedTensor)
+_LEAVES = (torch.Tensor, np.ndarray, JaggedTensor, KeyedJaggedTensor, KeyedTensor)
 
 
 def _children(node: Any) -> dict[Any, Any]:
@@ -20,55 +22,94 @@ def _children(node: Any) -> dict[Any, Any]:
         return dict(enumerate(node))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
-    return {}
+    attributes = {} if callable(node) else getattr(node, "__dict__", {})
+    return attributes if any(isinstance(each, _LEAVES) for each in attributes.values()) else {}
 
 
-def sparse_features(batch: Any) -> Iterator[KeyedJaggedTensor]:
-    if isinstance(batch, KeyedJaggedTensor):
+def leaves(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, _LEAVES):
         yield batch
-    for child in _children(batch).values():
-        yield from sparse_features(child)
+    else:
+        for child in _children(batch).values():
+            yield from leaves(child)
 
 
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
-    if isinstance(batch, torch.Tensor):
-        yield batch
-    elif isinstance(batch, KeyedTensor):
-        yield batch.values()
-    elif isinstance(batch, JaggedTensor | KeyedJaggedTensor):
-        yield from (part for part in batch._parts().values() if part is not None)
-    for child in _children(batch).values():
-        yield from tensors_in(child)
+    for leaf in leaves(batch):
+        if isinstance(leaf, JaggedTensor | KeyedJaggedTensor):
+            yield from (part for part in leaf._parts().values() if part is not None)
+        elif not isinstance(leaf, np.ndarray):
+            yield leaf.values() if isinstance(leaf, KeyedTensor) else leaf
 
 
-def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, KeyedTensor):
-        return value._with(change(value.values()))
-    parts = value._map(change)
-    return value._with(parts) if isinstance(value, KeyedJaggedTensor) else JaggedTensor(**parts)
+def rebuilt(node: Any, change: Callable[[Any], Any], fresh: bool) -> Any:
+    """The nest with each leaf changed. A container whose children stay is kept, unless `fresh`."""
+    if isinstance(node, _LEAVES):
+        return change(node)
+    old = _children(node)
+    new = {key: rebuilt(child, change, fresh) for key, child in old.items()}
+    if not (fresh and old) and all(new[key] is child for key, child in old.items()):
+        return node
+    if isinstance(node, tuple | list):
+        return getattr(node, "_make", type(node))(new.values())
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return new
+    twin, assign = copy.copy(node), operator.setitem if isinstance(node, Mapping) else object.__setattr__
+    for key, child in new.items():
+        assign(twin, key, child)
+    return twin
+
+
+def _mapped(leaf: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return change(leaf)
+    if isinstance(leaf, KeyedTensor):
+        return leaf._with(change(leaf.values()))
+    parts = leaf._map(change)
+    return leaf._with(parts) if isinstance(leaf, KeyedJaggedTensor) else JaggedTensor(**parts)
+
+
+def mapped(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A new nest with each tensor changed, and each array copied."""
+    return rebuilt(
+        batch, lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else _mapped(leaf, change), True
+    )
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """The batch itself if it is all there, or else a copy of the same shape."""
-    if isinstance(batch, _MOVABLE):
-        found = batch.device if isinstance(batch, torch.Tensor) else batch.device()
-        return batch if found == device else _mapped(batch, streams_for(device).bring)
-    old = _children(batch)
-    new = {key: to_device(child, device) for key, child in old.items()}
-    if all(new[key] is child for key, child in old.items()):
-        return batch
-    if isinstance(batch, Mapping):
-        return new
-    if isinstance(batch, tuple | list):
-        return getattr(batch, "_make", type(batch))(new.values())
-    moved = copy.copy(batch)
-    for name, child in new.items():
-        object.__setattr__(moved, name, child)
-    return moved
+
+    def moved(leaf: Any) -> Any:
+        there = all(tensor.device == device for tensor in tensors_in(leaf))
+        return leaf if there else _mapped(leaf, streams_for(device).bring)
+
+    return rebuilt(batch, moved, False)
 
 
-def stamp(*tensors: torch.Tensor | None) -> list[tuple[int, int]]:
-    """Changes when one of the tensors is replaced or written in place."""
-    return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors if t is not None]
+def owned(batch: Any, device: torch.device) -> Any:
+    """A copy that the loader cannot change. What requires a gradient stays itself, to be given one."""
+    return mapped(batch, lambda each: each if each.requires_grad else streams_for(device).staged(each))
+
+
+def emptied(batch: Any) -> Any:
+    """A batch of the same shape with no samples. Its tensors and lists of plain values are cut to none."""
+
+    def cut(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor | np.ndarray):
+            return leaf[:0] if leaf.ndim else leaf
+        if isinstance(leaf, KeyedTensor):
+            return leaf._with(leaf.values().narrow(int(leaf.key_dim() == 0), 0, 0))
+        parts = leaf._map(lambda part: part[:0]) | {"lengths": leaf.lengths()[:0], "offsets": None}
+        return (
+            JaggedTensor(**parts)
+            if isinstance(leaf, JaggedTensor)
+            else KeyedJaggedTensor(leaf.keys(), **parts)
+        )
+
+    empty = rebuilt(batch, cut, True)
+    nodes = [empty]
+    while nodes:
+        if isinstance(node := nodes.pop(), list) and not any(True for _ in leaves(node)):
+            node.clear()
+        nodes += () if isinstance(node, _LEAVES) else _children(node).values()
+    return empty

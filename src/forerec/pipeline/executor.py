@@ -7,21 +7,7 @@ from typing import Any
 
 from forerec.pipeline.lanes import Lanes, Uses
 from forerec.pipeline.schedule import COMPUTE
-from forerec.pipeline.timeline import Timeline
-
-
-@dataclass(eq=False)
-class Task:
-    name: str
-    batch: int
-    lane: str
-    needs: list["Task"] = field(default_factory=list)  # Emptied when it is done, so that no chain grows.
-    event: Any = None
-    done: bool = False
-    urgent: bool = False  # The loop or a collective depends on it, so it must not wait for cache room.
-    profiled: Any = None
-    began: float = 0.0
-    ended: float = 0.0
+from forerec.pipeline.timeline import Task, Timeline
 
 
 @dataclass(eq=False)

@@ -1,21 +1,24 @@
 """One pass over the batches: submits the schedule's stages step by step, around the user's loop."""
 
+import contextlib
 import functools
+import itertools
 import time
-import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import torch
 
 from forerec.comm import Communicator
 from forerec.errors import UsageError
-from forerec.exchange import DataPath
-from forerec.pipeline.executor import Executor, Resource, Task
-from forerec.pipeline.lanes import Lanes, Uses
-from forerec.pipeline.schedule import COMPUTE, TABLES, Schedule, Stage
-from forerec.pipeline.stages import Item, Stages, Work
-from forerec.pipeline.timeline import Timeline
+from forerec.lookup import Program, stamp
+from forerec.pipeline.executor import Executor, Resource
+from forerec.pipeline.lanes import Lanes, ThreadLanes, Uses
+from forerec.pipeline.loader import END, Loader
+from forerec.pipeline.schedule import COMPUTE, TABLES, Schedule, Stage, needed
+from forerec.pipeline.stages import Item, Stages, Work, shared_routes
+from forerec.pipeline.stream_lanes import StreamLanes
+from forerec.pipeline.timeline import Task, Timeline
 from forerec.tables import Collection
 
 
@@ -28,49 +31,70 @@ class Pass:
         collections: list[Collection],
         comm: Communicator | None,
         device: torch.device,
-        batches: Iterator[Any],
-        lanes: Lanes,
+        batches: Iterable[Any],
         timeline: Timeline,
     ) -> None:
-        self._schedule, self._collections, self._lanes, self._timeline = (
-            schedule,
-            collections,
-            lanes,
-            timeline,
-        )
-        self._paths = [collection.data_path() for collection in collections]
-        self._stages = Stages(schedule, collections, comm, device, batches, self._forward)
-        self._executor = Executor(lanes, timeline)
+        self._collections, self._timeline = collections, timeline
+        self._programs = [collection.program() for collection in collections]
+        self._schedule = stages = needed(schedule, self._programs, device)
+        self._threads, lanes = ThreadLanes(), {stage.name: stage.lane for stage in stages.stages}
+        self._lanes: Lanes = self._threads
+        if device.type == "cuda":
+            self._lanes = StreamLanes(device, self._threads, alone=set(lanes.values()) == {COMPUTE})
+        spare = self._threads if lanes["load"] == COMPUTE and schedule.depth else None
+        self._loader = Loader(batches, device, stages.depth > 0, spare)
+        self._stages = Stages(stages, collections, comm, device, self._loader, self._forward)
+        self._only_loads = lanes == {"load": COMPUTE, "loop": COMPUTE} and comm is None
+        signatures = [program.select.signature for program in self._programs]
+        self._sharing = shared_routes if len(set(signatures)) < len(signatures) else contextlib.nullcontext
+        self._executor = Executor(self._lanes, timeline)
         self._tables = Resource()
         self._items: dict[int, Item] = {}
         self._tasks: dict[int, list[Task]] = {}
-        self._step = -schedule.depth
-        self._to_step: set[DataPath] | None = None  # Whose update the stages after the loop still wait for.
+        self._step = -stages.depth
+        self._to_step: set[Program] | None = None  # Whose update the stages after the loop still wait for.
         self._closed = False
 
     def run(self) -> Generator[Any, None, None]:
-        for path in self._paths:
-            path.watchers.append(self)
-        try:
-            # Whatever the caller has done to the tables so far.
-            self._loop_task("update", writes=[self._tables])
-            while True:
-                self._submit(self._schedule.before)
-                self._to_step = {c.data_path() for c in self._collections if c.optimizer is not None}
-                if item := self._items.get(self._step):
-                    if not self._hand_over(item):
-                        break
-                    began = time.perf_counter()
-                    yield item.values["batch"]
-                    self._timeline.busy("loop", COMPUTE, item.number, began)
-                self._after_update()
-                if item:
-                    self._retire(item)
-                self._step += 1
-            if self._stages.unequal:
-                warnings.warn(self._stages.unequal, RuntimeWarning, stacklevel=3)
-        finally:
-            self._close()
+        with self._timeline.tracing():
+            try:
+                yield from self._load_only() if self._only_loads else self._run_stages()
+            finally:
+                self._close()
+
+    def _load_only(self) -> Generator[Any, None, None]:
+        """With no other stage there is nothing to order, so it needs no task."""
+        busy, now = self._timeline.busy, time.perf_counter()
+        for number in itertools.count():
+            try:
+                batch = self._loader.next()
+            except Exception as error:
+                error.add_note(_raised_in("load", number))
+                raise
+            if batch is END:
+                return
+            now = busy("load", COMPUTE, number, now, stalls=True)
+            with self._sharing(batch):
+                yield batch
+            now = busy("loop", COMPUTE, number, now)
+
+    def _run_stages(self) -> Generator[Any, None, None]:
+        for program in self._programs:
+            program.watchers.append(self)
+        self._loop_task("update", writes=[self._tables])  # Whatever the caller has done to the tables so far.
+        while True:
+            self._submit(self._schedule.before)
+            self._to_step = {each.program() for each in self._collections if each.optimizer is not None}
+            if item := self._items.get(self._step):
+                if not self._hand_over(item):
+                    return
+                began = time.perf_counter()
+                yield item.values["batch"]
+                self._timeline.busy("loop", COMPUTE, item.number, began)
+            self._after_update()
+            if item:
+                self._retire(item)
+            self._step += 1
 
     def _submit(self, stages: tuple[Stage, ...]) -> None:
         for stage in stages:
@@ -100,7 +124,7 @@ class Pass:
                 if not (item.ended or item.error or self._closed):
                     work()
             except BaseException as error:
-                error.add_note(f"Raised in the prefetch stage {task.name!r}, on batch {item.number}.")
+                error.add_note(_raised_in(task.name, item.number))
                 item.error = item.error or error
                 if task.lane == COMPUTE and not isinstance(error, Exception):
                     raise
@@ -120,14 +144,16 @@ class Pass:
         self._loop_task("hand over", writes=[item.resources["batch"]], uses=lambda: item.tensors(("batch",)))
         if item.error is not None:
             raise item.error
-        if not item.ended and item.changed():
+        if not item.ended:
+            item.ranks_have_more()  # Raises the error of another rank's loader.
+        if item.copied and stamp(*item.copied) != item.copied_stamp:
             raise UsageError(
-                f"batch {item.number} was changed in place while it waited for its turn: with "
-                "look-ahead, a loader must make new tensors for every batch"
+                f"batch {item.number} was changed in place after its copy to the device, while it waited for "
+                "its turn: make new tensors instead"
             )
         for each in () if item.ended else item.prepared:
             if each.features is not None:
-                each.features._prepared[each.path] = each
+                each.features._prepared[each.program] = each
         return not item.ended
 
     def _forward(self, item: Item) -> None:
@@ -136,13 +162,13 @@ class Pass:
         if item.error is not None:
             raise item.error
 
-    def before_change(self, path: DataPath) -> None:
+    def before_change(self, program: Program) -> None:
         self._loop_task("update", writes=[self._tables])
 
-    def after_change(self, path: DataPath, stepped: bool) -> None:
+    def after_change(self, program: Program, stepped: bool) -> None:
         self._loop_task("update", writes=[self._tables])  # Later lookups wait for this, the change's end.
         if stepped and self._to_step:
-            self._to_step.discard(path)
+            self._to_step.discard(program)
             if not self._to_step:
                 self._after_update()
 
@@ -164,14 +190,15 @@ class Pass:
     def _forget(self, item: Item) -> None:
         item.release()
         for each in item.prepared:
-            if each.features is not None and each.features._prepared.get(each.path) is each:
-                del each.features._prepared[each.path]
+            if each.features is not None and each.features._prepared.get(each.program) is each:
+                del each.features._prepared[each.program]
         item.prepared = []  # They refer back to the item; its buffers must not wait for the collector.
 
     def _close(self) -> None:
         self._closed = True
-        for path in self._paths:
-            path.watchers.remove(self)
+        self._loader.close()
+        for program in self._programs:
+            program.watchers = [each for each in program.watchers if each is not self]
         for number, item in self._items.items():
             item.abandon(UsageError("it left the prefetch loop"))
             for task in self._tasks[number]:
@@ -181,3 +208,7 @@ class Pass:
             item.release()
             if all(task.done for task in self._tasks[number]):
                 self._forget(item)
+
+
+def _raised_in(stage: str, batch: int) -> str:
+    return f"Raised in the prefetch stage {stage!r}, on batch {batch}."

@@ -12,10 +12,8 @@ import torch
 from torch import nn
 
 from forerec.errors import InputError
-from forerec.pipeline.lanes import ThreadLanes
 from forerec.pipeline.passes import Pass
 from forerec.pipeline.schedule import Schedule, built_in
-from forerec.pipeline.stream_lanes import StreamLanes
 from forerec.pipeline.timeline import PipelineStats, StageStats, Timeline, total_usage
 from forerec.storage import Usage
 from forerec.tables import communicator_of, named_collections
@@ -37,8 +35,8 @@ def prefetch(
 
     `depth` (2 by default) is how many batches ahead that runs. `schedule` is "sync", "route", "prefetch",
     "early-lookup", "stale" or a `Schedule`; all but "stale" give the results of a plain loop. `trace`
-    names a file for a timeline that Perfetto opens. All ranks iterate together, and stop with the first
-    that runs out.
+    names a file for a timeline that Perfetto opens. All ranks iterate together: one that runs out gets
+    empty batches until all have.
     """
     if not isinstance(schedule, Schedule):
         schedule = built_in(schedule, DEFAULT_DEPTH if depth is None else depth)
@@ -59,7 +57,7 @@ class Prefetcher(Generic[Batch]):
     ) -> None:
         self._batches, self.schedule = batches, schedule
         self._collections, self._comm = list(named_collections(model).values()), communicator_of(model)
-        if len(devices := {str(each.data_path().device) for each in self._collections}) > 1:
+        if len(devices := {str(each.program().device) for each in self._collections}) > 1:
             raise InputError(
                 f"prefetch needs all collections on one device, but they are on {sorted(devices)}"
             )
@@ -72,10 +70,10 @@ class Prefetcher(Generic[Batch]):
         if self._stepwise is not None:  # Go on where `next` has got to.
             started, self._stepwise = self._stepwise, None
             return started
-        device = self._collections[0].data_path().device if self._collections else torch.device("cpu")
-        lanes = StreamLanes(device) if device.type == "cuda" else ThreadLanes()
-        setting = self.schedule, self._collections, self._comm, device
-        started = _traced(self._timeline, Pass(*setting, iter(self._batches), lanes, self._timeline))
+        device = self._collections[0].program().device if self._collections else torch.device("cpu")
+        started = Pass(
+            self.schedule, self._collections, self._comm, device, self._batches, self._timeline
+        ).run()
         self._passes.add(started)
         _running.add(started)
         return started
@@ -96,7 +94,7 @@ class Prefetcher(Generic[Batch]):
             started.close()
 
     def _counters(self) -> dict[str, int]:
-        stores = [store for each in self._collections for store in each.data_path().owner.stores]
+        stores = [store for each in self._collections for store in each.program().owner.stores]
         usage = total_usage([Usage(), *(store.usage() for store in stores)])
         sent = 0 if self._comm is None else sum(list(self._comm.bytes_sent.values()))
         return {**dataclasses.asdict(usage), "bytes_sent": sent}
@@ -107,11 +105,6 @@ class Prefetcher(Generic[Batch]):
         start = {**self._start, "pinned_rows": 0, "disk_bytes": 0}
         counters = {name: value - start[name] for name, value in self._counters().items()}
         return PipelineStats(stages.get("loop", StageStats()).runs, stages, **counters)
-
-
-def _traced(timeline: Timeline, one: Pass) -> Generator[Any, None, None]:
-    with timeline.tracing():
-        yield from one.run()
 
 
 @atexit.register

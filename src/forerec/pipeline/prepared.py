@@ -1,136 +1,116 @@
 """One collection's work for one batch, done ahead. It travels to forward with the batch's features."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from forerec.errors import CollectiveError, InputError
-from forerec.exchange import Lookup, Route, Ticket, look_up
 from forerec.kernels.streams import Tensors
-from forerec.pipeline.batches import sparse_features, stamp
+from forerec.lookup import Lookup, Program, Turn, stamp
 from forerec.sparse import KeyedJaggedTensor
 from forerec.tables import Collection
 
+_NOT_ROUTED = InputError("no features for this collection in the batch")
 
-class _NotInBatch(Exception):
-    """The model makes this collection's features itself, so there is nothing to do ahead."""
 
-    def __str__(self) -> str:
-        return "no features for this collection in the batch"
+def _stamp(features: KeyedJaggedTensor) -> Any:
+    return stamp(features.values(), features.lengths(), features.weights_or_none())
 
 
 class Prepared:
     """Bad ids raise in forward, as without a pipeline: the model may never call the collection on them."""
 
-    def __init__(self, collection: Collection, number: int, staleness: int, wait: Callable[[], None]) -> None:
-        self.collection, self.path = collection, collection.data_path()
+    def __init__(
+        self, collection: Collection, number: int, trains: bool, staleness: int, wait: Callable[[], None]
+    ) -> None:
+        self._collection, self._staleness, self._wait = collection, staleness, wait
+        self.program: Program = collection.program()
         self.features: KeyedJaggedTensor | None = None
-        self._route = Route(self.path, "ahead", f" in batch {number}")
-        self._staleness, self._wait = staleness, wait
+        self._ticket = self.program.ticket(trains and self.program.trains, f" in batch {number}")
         self._lookup: Lookup | None = None
-        self._routed = False
-        self._error: Exception | None = None
+        self._sent = self._received = False
+        self._error: Exception | None = None  # Of the lookup.
 
-    def tickets(self) -> list[Ticket]:
+    def turns(self) -> list[Turn]:
         """Those that the peers may still be waiting on."""
-        return [phase.ticket for phase in (self._route, self._lookup) if phase and phase.ticket]
+        return [phase.turn for phase in (self._ticket, self._lookup) if phase and phase.turn]
 
     def tensors(self, resource: str) -> Tensors:
-        if resource == "route" and self._routed:
-            return self._route.tensors()
+        if resource == "route" and (self._received or (self._sent and self.program.resident)):
+            return self._ticket.tensors()
         return self._lookup.tensors() if resource == "outputs" and self._lookup else ()
 
-    def send(self, batch: Any) -> None:
-        needed = set(self.path.layout.features)
-        self.features = next((each for each in sparse_features(batch) if needed.issubset(each.keys())), None)
-        try:
-            self._route.send(self._stamped_features)
-        except (InputError, _NotInBatch) as error:
-            self._error = error
+    def send(self, found: list[KeyedJaggedTensor]) -> None:
+        """Route the first of these that has all features. A model may also make its features itself."""
+        needed = set(self.program.layout.features)
+        self.features = next((each for each in found if needed.issubset(each.keys())), None)
+        if self.features is not None:
+            with contextlib.suppress(InputError):
+                self._stamp = _stamp(self.features)
+                self._ticket.send(self.features)
+                self._sent = True
+        if not self._sent and self._ticket.turn:
+            self._ticket.turn.fail(_NOT_ROUTED)
 
-    def _stamped_features(self) -> KeyedJaggedTensor:
-        if self.features is None:
-            raise _NotInBatch
-        self._stamp = self._features_stamp(self.features)
-        return self.features
+    def receive(self) -> bool:
+        """Whether the ids are sound and with their owners. If they are not on one rank, they are on none."""
+        if self._sent and not self._received:
+            self._sent = False
+            with contextlib.suppress(InputError, CollectiveError):
+                self._ticket.receive()
+                self._sent = self._received = True
+        return self._received
 
-    @staticmethod
-    def _features_stamp(features: KeyedJaggedTensor) -> Any:
-        return stamp(features.values(), features.lengths(), features.weights_or_none())
-
-    def features_changed(self) -> bool:
-        return self.features is not None and self._stamp != self._features_stamp(self.features)
-
-    def receive(self, announce: bool, trains: bool) -> None:
-        if self._error is not None:
-            return
-        try:
-            self._route.receive()
-        except (InputError, CollectiveError, _NotInBatch) as error:
-            self._error = error
-            return
-        self._routed = True
-        # What forward and the update would have to ask the device for is found out now.
-        if self.path.layout.sequence and self.features is not None:
-            self.features.sync()
-        if trains and self._route.keeps_rows:
-            self.path.owner.grouped(self._route.request, with_inverse=True)
-        if announce:
-            self.path.owner.announce(self._route.request)
-        if trains and self.collection.optimizer is not None:
-            self.path.owner.grouped(self._route.request)
+    def group(self, announce: bool) -> None:
+        """Find out now what forward and the update would have to ask the device for."""
+        owner, ticket = self.program.owner, self._ticket
+        if not self.program.resident and self.receive():
+            if ticket.trains or ticket.request.keeps_rows:
+                owner.grouped(ticket.request.bags, ticket.trains, ticket.request.keeps_rows)
+            owner.announce(ticket.request, ticket.trains, announce)
 
     def reserve(self, cancelled: Callable[[], bool]) -> None:
         try:
-            if self._routed:
-                self.path.owner.reserve(self._route.request, cancelled)
+            if self._received:
+                self.program.owner.reserve(self._ticket.request, cancelled)
         except Exception as error:
-            self._route.fill_error = error
+            self._ticket.fill_error = error
 
     def book_lookup(self) -> None:
-        self._lookup, self._booked = (
-            Lookup(self._route),
-            (self.path.steps, self.path.rewrites, self._tables_stamp()),
-        )
+        self._lookup, self._booked = self._ticket.lookup(), (self.program.steps, self._tables_stamp())
 
     def _tables_stamp(self) -> Any:
-        return stamp(*(table.weight for table in self.collection.tables))
+        return self.program.rewrites, stamp(*(table.weight for table in self._collection.tables))
 
-    def answer(self) -> None:
-        if self._lookup is None:
-            return
-        if not self._routed:
-            for ticket in self.tickets():
-                ticket.fail(_NotInBatch())
-            return
+    def look_up(self, phase: str) -> None:
+        """Run "answer" or "combine" of the booked lookup."""
         try:
-            self._lookup.answer()
+            if not self.receive():
+                for turn in self.turns():
+                    turn.fail(_NOT_ROUTED)
+            elif self._error is None:
+                getattr(self._lookup, phase)()
         except Exception as error:
             self._error = error
 
-    def combine(self) -> None:
-        try:
-            if self._lookup is not None and self._error is None:
-                self._lookup.combine()
-        except Exception as error:
-            self._error = error
+    def is_sound(self, features: KeyedJaggedTensor) -> bool:
+        """Whether the ids have been routed, and are still as they were then."""
+        self._wait()
+        return self.receive() and self._stamp == _stamp(features)
 
     def take(self, features: KeyedJaggedTensor) -> Lookup | None:
         """The lookup for forward, or None if forward has to start from the ids."""
-        self._wait()
-        if not self._routed or self.features_changed():
+        if not self.is_sound(features):
             return None  # If routing failed on any rank, all ranks do it again now, and all raise.
         if self._error is not None:
             raise self._error
         lookup, self._lookup = self._lookup, None
         if lookup is not None:
-            steps, *rest = self._booked
-            if self.path.steps - steps <= self._staleness and rest == [
-                self.path.rewrites,
-                self._tables_stamp(),
-            ]:
+            steps, tables = self._booked
+            if self.program.steps - steps <= self._staleness and tables == self._tables_stamp():
                 return lookup
-        return look_up(self._route)
+        return self.program.forward(self._ticket)
 
     def release(self) -> None:
-        if self._routed:
-            self._route.request.release()
+        if self._received:
+            self._ticket.request.release()

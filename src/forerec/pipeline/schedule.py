@@ -1,10 +1,13 @@
 """Schedules are data: stages that say where they run, how far ahead, and what they read and write."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
+import torch
+
 from forerec.errors import InputError
+from forerec.lookup import Program
 
 COMPUTE = "compute"  # The lane of the user's own loop.
 TABLES = "tables"  # The one resource that all batches share. Each batch has its own copy of every other.
@@ -31,12 +34,12 @@ class Stage:
     writes: tuple[str, ...] = ("batch",)
 
     @staticmethod
-    def load(ahead: int, lane: str = "load") -> "Stage":
-        """Take the next batch, and agree with the other ranks that all have one."""
+    def load(ahead: int, lane: str = COMPUTE) -> "Stage":
+        """Take the next batch. A rank that has run out takes empty ones while any other has more."""
         return Stage("load", ahead=ahead, lane=lane, reads=())
 
     @staticmethod
-    def copy(ahead: int, lane: str = "copy") -> "Stage":
+    def copy(ahead: int, lane: str = COMPUTE) -> "Stage":
         """Move the batch's tensors to the tables' device."""
         return Stage("copy", ahead=ahead, lane=lane)
 
@@ -161,6 +164,23 @@ def _check_stages(stages: tuple[Stage, ...]) -> None:
             raise InputError(f"stage {stage.name!r} uses {sorted(internal)}, which only built-in stages can")
 
 
+def needed(schedule: Schedule, programs: list[Program], device: torch.device) -> Schedule:
+    """The schedule without the built-in stages that would have nothing to do for these programs."""
+    names, resident = {stage.name for stage in schedule.stages}, all(each.resident for each in programs)
+    idle = {
+        "copy": device.type == "cpu" and not torch.cuda.is_initialized(),
+        # A CPU groups resident ids within the update. A GPU checks them ahead, which spares the loop a wait.
+        "route": resident and device.type == "cpu" and "lookup" not in names,
+        "prefetch": not any(each.owner.caches for each in programs),
+    }
+    stages = [stage for stage in schedule.stages if not idle.get(stage.name)]
+    if resident:  # Routing then only launches kernels, and a thread would cost more than it hides.
+        stages = [replace(stage, lane=COMPUTE) if stage.name == "route" else stage for stage in stages]
+    if len(stages) == 2 and all(stage.lane == COMPUTE for stage in stages):
+        stages = [Stage.load(0), Stage.loop()]
+    return Schedule(stages, stale=True)
+
+
 def built_in(name: str, depth: int) -> Schedule:
     if not isinstance(depth, int) or not 0 <= depth <= MAX_AHEAD:
         raise InputError(f"depth must be a number of batches from 0 to {MAX_AHEAD}, not {depth!r}")
@@ -168,7 +188,7 @@ def built_in(name: str, depth: int) -> Schedule:
     routed = [Stage.load(ahead), Stage.copy(ahead), Stage.route(ahead)]
     cached = [*routed, Stage.prefetch(ahead)]
     schedules = {
-        "sync": [Stage.load(0, COMPUTE), Stage.copy(0, COMPUTE), Stage.loop()],
+        "sync": [Stage.load(0), Stage.copy(0), Stage.loop()],
         "route": [*routed, Stage.loop()],
         "prefetch": [*cached, Stage.loop()],
         "early-lookup": [*cached, Stage.loop(), Stage.lookup()],

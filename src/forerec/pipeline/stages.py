@@ -1,23 +1,29 @@
 """What each stage does with a batch."""
 
 import collections
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from forerec.comm import Communicator, Message
-from forerec.errors import InputError
-from forerec.exchange import Ticket
+from forerec.errors import InputError, UsageError
+from forerec.kernels import streams_for
 from forerec.kernels.streams import Tensors
-from forerec.pipeline.batches import stamp, tensors_in, to_device
-from forerec.pipeline.executor import Resource, Task
+from forerec.lookup import Turn, one_route, stamp
+from forerec.pipeline.batches import emptied, leaves, tensors_in, to_device
+from forerec.pipeline.executor import Resource
+from forerec.pipeline.loader import END, Loader
 from forerec.pipeline.prepared import Prepared
 from forerec.pipeline.schedule import Schedule, Stage
+from forerec.pipeline.timeline import Task
+from forerec.sparse import KeyedJaggedTensor
 from forerec.tables import Collection
 
 Work = Callable[[], None]
+_HAS, _RAN_OUT, _HAD_NONE = range(3)  # What a rank tells the others of its next batch.
 
 
 @dataclass(eq=False)
@@ -28,7 +34,7 @@ class Item:
     values: dict[str, Any] = field(default_factory=dict)
     resources: dict[str, Resource] = field(default_factory=lambda: collections.defaultdict(Resource))
     prepared: list[Prepared] = field(default_factory=list)
-    tickets: list[Ticket] = field(default_factory=list)
+    turn: Turn | None = None  # In which the ranks tell each other whether they have this batch.
     ended: bool = False  # There is no such batch.
     error: BaseException | None = None
     copied: list[torch.Tensor] = field(default_factory=list)  # The batch as it was before its copy.
@@ -41,15 +47,21 @@ class Item:
             for each in self.prepared:
                 yield from each.tensors(name)
 
-    def changed(self) -> bool:
-        if self.copied and stamp(*self.copied) != self.copied_stamp:
-            return True
-        return any(each.features_changed() for each in self.prepared)
-
     def abandon(self, error: Exception) -> None:
         """Tell the peers that this rank sends nothing more for this batch."""
-        for ticket in (*self.tickets, *(ticket for each in self.prepared for ticket in each.tickets())):
-            ticket.fail(error)
+        for turn in (self.turn, *(turn for each in self.prepared for turn in each.turns())):
+            if turn is not None:
+                turn.fail(error)
+
+    def ranks_have_more(self) -> bool:
+        """Waits to hear whether any rank has this batch. Raises if one can only fail."""
+        told = [] if self.turn is None else self.turn.result().data.tolist()
+        if _HAS in told and _HAD_NONE in told:
+            raise UsageError(
+                f"rank {told.index(_HAD_NONE)} has no batch while others have some: give every rank at least "
+                "one, which may be empty"
+            )
+        return _HAS in told
 
     def release(self) -> None:
         for each in self.prepared:
@@ -65,14 +77,14 @@ class Stages:
         tables: list[Collection],
         comm: Communicator | None,
         device: torch.device,
-        batches: Iterator[Any],
+        loader: Loader,
         wait_in_forward: Callable[[Item], None],
     ) -> None:
         self._schedule, self._collections, self._comm, self._device = schedule, tables, comm, device
-        self._batches, self._wait_in_forward = batches, wait_in_forward
+        self._loader, self._wait_in_forward = loader, wait_in_forward
         self._prefetches = any(stage.name == "prefetch" for stage in schedule.stages)
-        self._exhausted = False
-        self.unequal: str | None = None  # Why the ranks stopped before all had run out.
+        self._ended, self._last, self._filler = False, END, END
+        self._copying = streams_for(device).new_stream()
 
     def book(self, stage: Stage, item: Item, task: Task) -> tuple[Work, bool]:
         """The stage's work on the item, and whether other ranks wait for it."""
@@ -80,19 +92,17 @@ class Stages:
         match stage.name:
             case "load":
                 if shared:
-                    item.tickets.append(
-                        Ticket(self._comm, "ahead", f"batch {item.number}", torch.device("cpu"))
-                    )
+                    item.turn = Turn(self._comm, "ahead", f"batch {item.number}", torch.device("cpu"))
                 return lambda: self._load(item), shared
             case "copy":
                 return lambda: self._copy(item), False
             case "route":
                 staleness, trains = self._schedule.staleness, torch.is_grad_enabled()
                 item.prepared = [
-                    Prepared(each, item.number, staleness, lambda: self._wait_in_forward(item))
+                    Prepared(each, item.number, trains, staleness, lambda: self._wait_in_forward(item))
                     for each in self._collections
                 ]
-                return lambda: self._route(item, trains), shared
+                return lambda: self._route(item), shared
             case "prefetch":
                 return lambda: _prefetch(item, task), False
             case "lookup":
@@ -102,38 +112,51 @@ class Stages:
         return lambda: _run_own(stage, item), False
 
     def _load(self, item: Item) -> None:
-        if self._exhausted:
-            item.ended = True
+        item.ended, self._ended = self._ended, True  # Also if the loader raises.
+        if item.ended:
             return
-        self._exhausted = True  # Also if the loader raises.
-        try:
-            item.values["batch"] = next(self._batches)
-        except StopIteration:
-            item.ended = True
-        if self._comm is not None:
-            ranks = self._comm.world_size
-            ours = Message(torch.full((ranks,), item.ended, dtype=torch.uint8, device="cpu"), [1] * ranks)
-            short = item.tickets[0].fill(lambda: ours).result().data.nonzero()[:, 0].tolist()
-            if 0 < len(short) < ranks:
-                self.unequal = (
-                    f"ranks {short} ran out of batches after {item.number}, so all ranks stop there and the "
-                    "others' remaining batches are left out. Give every rank equally many: they may be empty."
-                )
-            item.ended = bool(short)
-        self._exhausted = item.ended
+        batch = self._loader.next() if self._filler is END else END
+        if self._comm is not None and item.turn is not None:
+            told, ranks = (
+                _HAS if batch is not END else _HAD_NONE if self._last is END else _RAN_OUT,
+                self._comm.world_size,
+            )
+            item.turn.fill(
+                lambda: Message(torch.full((ranks,), told, dtype=torch.uint8, device="cpu"), [1] * ranks)
+            )
+            if batch is not END:
+                self._last = batch
+            elif item.ranks_have_more():
+                batch = self._filler = emptied(self._last)
+        item.values["batch"] = batch
+        item.ended = self._ended = batch is END
 
     def _copy(self, item: Item) -> None:
-        batch = item.values["batch"]
-        item.values["batch"] = to_device(batch, self._device)
-        if item.values["batch"] is not batch:
-            item.copied = [tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided]
+        batch, streams = item.values["batch"], streams_for(self._device)
+        item.copied = [tensor for tensor in tensors_in(batch) if tensor.device != self._device]
+        if item.copied:
             item.copied_stamp = stamp(*item.copied)
+            with self._copying():  # On a stream of its own, beside the kernels of earlier batches.
+                item.values["batch"], done = to_device(batch, self._device), streams.mark()
+            streams.wait(done)
+            streams.hand_over(tensors_in(item.values["batch"]))
 
-    def _route(self, item: Item, trains: bool) -> None:
+    def _route(self, item: Item) -> None:
+        with shared_routes(item.values["batch"]) as found:
+            for each in item.prepared:
+                each.send(found)
         for each in item.prepared:
-            each.send(item.values["batch"])
-        for each in item.prepared:
-            each.receive(self._prefetches, trains)
+            each.group(self._prefetches)
+
+
+@contextlib.contextmanager
+def shared_routes(batch: Any) -> Any:
+    """Gives the batch's features. Meanwhile, collections that read the same ones share their route."""
+    found = [leaf for leaf in leaves(batch) if isinstance(leaf, KeyedJaggedTensor)]
+    with contextlib.ExitStack() as stack:
+        for features in found:
+            stack.enter_context(one_route(features))
+        yield found
 
 
 def _prefetch(item: Item, task: Task) -> None:
@@ -142,10 +165,9 @@ def _prefetch(item: Item, task: Task) -> None:
 
 
 def _look_up(item: Item) -> None:
-    for each in item.prepared:
-        each.answer()
-    for each in item.prepared:
-        each.combine()
+    for phase in ("answer", "combine"):
+        for each in item.prepared:
+            each.look_up(phase)
 
 
 def _run_own(stage: Stage, item: Item) -> None:

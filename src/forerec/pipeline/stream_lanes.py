@@ -45,7 +45,10 @@ class _Compute:
         lanes, event = self._lanes, _Event()
         if (stream := torch.cuda.current_stream(lanes.device.index)) != self._stream:
             stream.wait_stream(self._stream)
-            self._stream = stream
+            self._stream, lanes.alone = stream, False
+        if lanes.alone:
+            work()
+            return event
         self._caller.submit(
             [each.launched for each in waits], lambda: lanes.launch(waits, work, uses, event, stream), uses
         )
@@ -57,8 +60,9 @@ class _Compute:
 class StreamLanes:
     """A thread waits until the work that it needs is launched, and its stream until that work has run."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self._streams, self._threads = device, CudaStreams(device), ThreadLanes()
+    def __init__(self, device: torch.device, threads: ThreadLanes, alone: bool) -> None:
+        """With `alone`, the compute lane is the only one, so it needs no events."""
+        self.device, self._streams, self._threads, self.alone = device, CudaStreams(device), threads, alone
         self._background: dict[str, _Background] = {}
         self._compute = _Compute(self, self._threads.current())
         self.failure: Exception | None = None  # Of the device. The loop raises it.

@@ -8,16 +8,27 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import IO, Any
 
 import torch
 
 from forerec.errors import InputError
 from forerec.storage import Usage
 
-if TYPE_CHECKING:
-    from forerec.pipeline.executor import Task
+
+@dataclass(eq=False)
+class Task:
+    name: str
+    batch: int
+    lane: str
+    needs: list["Task"] = field(default_factory=list)  # Emptied when it is done, so that no chain grows.
+    event: Any = None
+    done: bool = False
+    urgent: bool = False  # The loop or a collective depends on it, so it must not wait for cache room.
+    profiled: Any = None
+    began: float = 0.0
+    ended: float = 0.0
 
 
 @dataclass
@@ -90,7 +101,7 @@ class Timeline:
                     self._file = None
                     file.write(b"]}")
 
-    def queued(self, task: "Task") -> None:
+    def queued(self, task: Task) -> None:
         """By default torch's profiler sees only the thread that started it, so a range is opened there."""
         if torch.autograd.profiler._is_profiler_enabled and task.lane != "compute":
             task.profiled = torch.futures.Future()
@@ -98,7 +109,7 @@ class Timeline:
                 opened._call_end_callbacks_on_future(task.profiled)
 
     @contextlib.contextmanager
-    def span(self, task: "Task") -> Iterator[None]:
+    def span(self, task: Task) -> Iterator[None]:
         profiled = torch.autograd.profiler._is_profiler_enabled
         try:
             with (
@@ -112,14 +123,19 @@ class Timeline:
                 task.profiled.set_result(None)
             self.busy(task.name, task.lane, task.batch, task.began)
 
-    def busy(self, name: str, lane: str, batch: int, began: float) -> None:
+    def busy(self, name: str, lane: str, batch: int, began: float, stalls: bool = False) -> float:
+        """Count a run that ends now, and give that time. With `stalls`, the loop has waited for all of it."""
         ended = time.perf_counter()
         with self._lock:
-            self.stages[name].runs += 1
-            self.stages[name].busy_seconds += ended - began
-        self.note(name, lane, batch, began, ended)
+            stage = self.stages[name]
+            stage.runs += 1
+            stage.busy_seconds += ended - began
+            stage.stalled_seconds += (ended - began) * stalls
+        if self._file is not None:
+            self.note(name, lane, batch, began, ended)
+        return ended
 
-    def stalled(self, tasks: list["Task"], start: float, end: float) -> None:
+    def stalled(self, tasks: list[Task], start: float, end: float) -> None:
         """Share out a wait of the loop: each task gets the time by which it ended after those before it."""
         for task in sorted(tasks, key=lambda task: task.ended):
             if (until := min(task.ended, end)) > start:

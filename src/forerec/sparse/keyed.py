@@ -21,7 +21,8 @@ class KeyedTensor(Keys):
         key_dim: int = 1,
         **unsupported: object,
     ) -> None:
-        refuse_unsupported("KeyedTensor", unsupported)
+        if unsupported:
+            refuse_unsupported("KeyedTensor", unsupported)
         self._set_keys(keys)
         self._length_per_key = list(length_per_key)
         self._offset_per_key: list[int] | None = None

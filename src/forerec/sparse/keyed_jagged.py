@@ -30,7 +30,8 @@ class KeyedJaggedTensor(Bags, Keys):
         index_per_key: Mapping[str, int] | None = None,
         **unsupported: object,
     ) -> None:
-        refuse_unsupported("KeyedJaggedTensor", unsupported)
+        if unsupported:
+            refuse_unsupported("KeyedJaggedTensor", unsupported)
         super().__init__(values, weights, lengths, offsets)
         self._set_keys(keys)
         self._stride = stride
@@ -40,9 +41,10 @@ class KeyedJaggedTensor(Bags, Keys):
         self._index_per_key = None if index_per_key is None else dict(index_per_key)
         # Work done ahead for this very object. No copy, of any kind, takes it along.
         self._prepared: dict[Any, Any] = {}
+        self._shared: dict[Any, Any] | None = None  # Checked ids, while collections may share them.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_prepared": {}}
+        return {**self.__dict__, "_prepared": {}, "_shared": None}
 
     @staticmethod
     def from_offsets_sync(

@@ -10,7 +10,7 @@ from forerec.storage.first_values import FirstValues, derive_seed
 from forerec.storage.formats import DTYPES, pack, stored_as, take_columns
 from forerec.storage.resident import ResidentStore, allocate
 from forerec.storage.sparse import SparseStore, StoredRows
-from forerec.storage.store import Part, RowBlock, Store, Usage, Window
+from forerec.storage.store import Part, RowBlock, Store, Usage
 
 __all__ = [
     "DTYPES",
@@ -22,7 +22,6 @@ __all__ = [
     "Store",
     "StoredRows",
     "Usage",
-    "Window",
     "allocate",
     "build_stores",
     "derive_seed",

@@ -10,7 +10,7 @@ import torch
 
 from forerec.errors import PlanError, StorageError
 from forerec.kernels import kernels_for, streams_for
-from forerec.kernels.jobs import MAX_SLOTS, Ints, Swap, starts_of
+from forerec.kernels.jobs import MAX_SLOTS, Ints, Swap, Window, starts_of
 from forerec.kernels.pinning import reaches_host_memory
 from forerec.specs import Rule, state_widths
 from forerec.storage.backing import Backing, HostBacking, PinnedBacking
@@ -18,7 +18,7 @@ from forerec.storage.cache import Cache, Lease
 from forerec.storage.disk import DiskBacking
 from forerec.storage.formats import unpack
 from forerec.storage.ordering import SlotOrder
-from forerec.storage.store import Part, RowBlock, Store, Usage, Visitor, Window, addresses_of
+from forerec.storage.store import Part, RowBlock, Store, Usage, Visitor, addresses_of
 from forerec.storage.transfers import Transfers
 
 _SEGMENT_BYTES = (16 << 10, 4 << 20)  # The least and the most. Between them, 1/32 of the cache.

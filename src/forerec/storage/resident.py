@@ -8,10 +8,10 @@ import torch
 
 from forerec.errors import UsageError
 from forerec.kernels import kernels_for
-from forerec.kernels.jobs import Ints
+from forerec.kernels.jobs import Ints, Window
 from forerec.specs import Rule, state_widths
 from forerec.storage.formats import unpack
-from forerec.storage.store import Part, RowBlock, Store, Visitor, Window, addresses_of
+from forerec.storage.store import Part, RowBlock, Store, Visitor, addresses_of
 
 _FILL_VALUES = 1 << 20  # At a time, which bounds the temporary copy.
 
@@ -91,7 +91,11 @@ class ResidentStore(Store):
     def reset(self, part: int) -> None:
         self.addresses()
         _fill(self.parts[part], self.matrices(part)[0])
-        self._clear_state(part)
+        if self.device.type == "cpu":
+            self._clear_state(part)  # New pages cost nothing until they are touched.
+        else:
+            for matrix in self._state[part].values():  # In place, for the CUDA graphs that point to it.
+                matrix.zero_()
 
     def read_blocks(self, part: int, max_bytes: int) -> Iterator[RowBlock]:
         shard, (weights, state) = self.parts[part].shard, self.matrices(part)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from forerec.errors import UsageError
-from forerec.kernels.jobs import Ints
+from forerec.kernels.jobs import Ints, Window
 from forerec.storage.formats import take_columns
-from forerec.storage.store import Part, RowBlock, Store, Visitor, Window, addresses_of
+from forerec.storage.store import Part, RowBlock, Store, Visitor, addresses_of
 
 
 @dataclass(frozen=True)

@@ -9,30 +9,12 @@ import numpy as np
 import torch
 
 from forerec.kernels import kernels_for
-from forerec.kernels.jobs import Ints
+from forerec.kernels.jobs import Ints, Window
 from forerec.specs import DataType, Rule, Shard
 from forerec.storage.first_values import FirstValues
 from forerec.storage.formats import pack, stored_as, take_columns
 
-
-@dataclass(frozen=True)
-class Window:
-    """The slots of rows[first:last], which stay put until the visitor returns."""
-
-    first: int
-    last: int
-    slots: torch.Tensor  # int64 [last - first]
-    addresses: Ints  # [parts, 4]: of each part's weights, their stride, and its two state matrices
-
-    def edges(self, bounds: Ints) -> Ints:
-        """Each part's share of the window."""
-        return bounds.clip(self.first, self.last)
-
-    def slot_addresses(self, edges: Ints) -> Ints:
-        return self.slots.data_ptr() + 8 * (edges[:-1] - self.first)
-
-
-Visitor = Callable[[Window], None]
+Visitor = Callable[[Window], None]  # The window's slots stay put until the visitor returns.
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,28 @@
 """Puts a lookup into the autograd graph."""
 
+import itertools
+import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import torch
 
 from forerec.errors import UsageError
-from forerec.exchange import Lookup
+from forerec.lookup import Lookup
 from forerec.sparse import KeyedJaggedTensor
+from forerec.tables.table import mark_gradients, weights_of
 
-if TYPE_CHECKING:
-    from forerec.tables.collection import Collection
-
-
-def track(collection: "Collection", lookup: Lookup, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
-    tables = collection.routed_weights()
-    trainable = np.array([weight.requires_grad for weight in tables])
-    weights = features.weights() if lookup.route.learns_weights else None
-    return _Lookup.apply(collection, lookup, trainable, weights, *tables)
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
-def _asked_for(edges: Sequence[tuple[Any, int]]) -> np.ndarray:
+def track(collection: Any, lookup: Lookup, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
+    weights = features.weights() if lookup.ticket.learns_weights else None
+    return _Lookup.apply(collection, lookup, weights, *weights_of(collection.routed))
+
+
+def _asked_for(edges: Sequence[tuple[Any, int]]) -> tuple[bool, ...]:
     try:
-        return np.array([node is not None and torch._C._will_engine_execute_node(node) for node, _ in edges])
+        return tuple(node is not None and torch._C._will_engine_execute_node(node) for node, _ in edges)
     except RuntimeError:
         raise UsageError(
             "torch.autograd.grad cannot give the gradient of a table that has a forerec.optim optimizer: "
@@ -33,18 +32,16 @@ def _asked_for(edges: Sequence[tuple[Any, int]]) -> np.ndarray:
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, collection: "Collection", lookup: Lookup, trainable: np.ndarray, weights: Any, *tables: Any
-    ) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, collection: Any, lookup: Lookup, weights: Any, *tables: Any) -> tuple[Any, ...]:
         ctx.set_materialize_grads(False)
-        ctx.collection, ctx.lookup, ctx.trainable, ctx.tables = collection, lookup, trainable, len(tables)
+        ctx.collection, ctx.lookup, ctx.trained = collection, lookup, tuple(map(_REQUIRES_GRAD, tables))
         ctx.deferred = collection.optimizer is not None
         ctx.weights = None if weights is None else len(weights)
         return tuple(lookup.take_outputs())
 
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[Any, ...]:
-        collection, lookup, trainable = ctx.collection, ctx.lookup, ctx.trainable
+        collection, lookup, trained = ctx.collection, ctx.lookup, ctx.trained
         if lookup is None:
             raise UsageError("backward ran twice through one lookup: pass retain_graph=True the first time")
         if torch.is_grad_enabled():
@@ -55,26 +52,21 @@ class _Lookup(torch.autograd.Function):
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.lookup = None  # A kept loss must not keep its batch's ids.
         deferred = collection.optimizer is not None
-        if not deferred and trainable.any() and (collection.sharded or ctx.deferred):
+        if not deferred and any(trained) and (collection.sharded or ctx.deferred):
             raise UsageError(
                 f"nothing would train the tables {[table.spec.name for table in collection.tables]}: build a "
                 "forerec.optim optimizer for the model and keep it, or freeze them with requires_grad_(False)"
             )
         if deferred and not torch.autograd._is_checkpoint_valid():  # Only some gradients were asked for.
-            trainable = _asked_for(ctx.next_functions[-ctx.tables :])
-        contribution, selected = lookup.backward(given, trainable)
-        path, tables = lookup.route.path, [None] * ctx.tables
-        trained = np.flatnonzero(trainable).tolist()
-        if deferred and trained:
-            collection.drop_cleared_gradients()
-            path.gradients.add(contribution)
-            for table in trained:
-                collection.routed[table].mark_gradient()
-        elif trained and contribution.received[2]:
-            alone = path.new_gradients()
-            alone.add(contribution)
-            tables = path.updater.dense_gradients(alone.summed(), trainable)
-        weights = None
+            trained = _asked_for(ctx.next_functions[-len(trained) :])
+        program, tables, weights = collection.drop_cleared_gradients(), [None] * len(trained), None
+        contribution, selected = program.backward(lookup, given, trained)
+        if deferred and any(trained):
+            program.gradients.add(contribution)
+            mark_gradients(list(itertools.compress(collection.routed, trained)))
+        elif any(trained):
+            tables = program.dense_gradients(contribution)
         if selected is not None and ctx.weights is not None:
-            weights = selected.new_zeros(ctx.weights).index_add_(0, lookup.route.selection.origin, selected)
-        return None, None, None, weights, *tables
+            origin = lookup.ticket.selection.origin[: len(selected)]
+            weights = selected.new_zeros(ctx.weights).index_add_(0, origin, selected)
+        return None, None, weights, *tables

@@ -1,35 +1,32 @@
 """What the pooled and the sequence collection share."""
 
-import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from forerec.errors import InputError, UsageError
-from forerec.exchange import (
-    DataPath,
-    Layout,
-    Lookup,
-    key_places,
-    look_up_across,
-    look_up_now,
-    output_names,
-)
 from forerec.kernels import checked_device, kernels_for
+from forerec.lookup import Layout, Program, key_places, output_names
 from forerec.sparse import KeyedJaggedTensor
 from forerec.specs import DataType, EmbeddingConfig, PoolingType, Rule, TableSpec, whole_placement
 from forerec.storage import ResidentStore
 from forerec.tables.autograd import track
-from forerec.tables.table import Table, weights_of
+from forerec.tables.table import Table, have_gradients, weights_of
 
 
 class Collection(nn.Module):
+    _program: Program | None = None
+    _optimizer: Any = None  # A weak reference: without its optimizer, a table is a plain parameter again.
+    _loaded = False  # Whether all tables are known to have their weights.
+    rule: Rule | None = None
+    routed: Sequence[Table] = ()  # The tables, in the order of the program's layout.
+    calls: list[torch.Tensor] | None = None  # While a sharded model runs, an output of each call.
+
     def __init__(
         self,
         attribute: str,
@@ -61,20 +58,16 @@ class Collection(nn.Module):
         self._names = [name for names in self._names_by_table for name in names]
         self._widths = [table.spec.width for table in self.tables for _ in table.spec.features]
         self._features = [feature for table in self.tables for feature in table.spec.features]
-        vars(self).update(_unattached())
-
-    _path: DataPath | None
-    _optimizer: Any  # A weak reference: without its optimizer, a table is a plain parameter again.
-    rule: Rule | None
-    routed: list[Table]  # In the order of the data path's layout.
-    calls: list[torch.Tensor] | None  # While a sharded model runs, an output of each call.
-    # Of read-only tables. Giving None leaves a batch to the data path.
-    shortcut: Callable[[KeyedJaggedTensor], torch.Tensor | None] | None
 
     def __getstate__(self) -> dict[str, Any]:
         if self.sharded:
             raise UsageError("a sharded collection cannot be copied or pickled: use forerec.save")
-        return {**super().__getstate__(), **_unattached()}
+        return self._detached(super().__getstate__())
+
+    @staticmethod
+    def _detached(state: dict[str, Any]) -> dict[str, Any]:
+        """Without a program or an optimizer."""
+        return {name: value for name, value in state.items() if name not in Collection.__annotations__}
 
     @property
     def device(self) -> torch.device:
@@ -91,7 +84,7 @@ class Collection(nn.Module):
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """`Module.to` and its kin. The optimizer's state moves with the tables."""
-        old = self._path
+        old = self._program
         if (
             old is None
             or not recurse
@@ -104,16 +97,16 @@ class Collection(nn.Module):
                 "save the model, and load it under a plan for that device"
             )
         self.drop_cleared_gradients()
-        if old.gradients or old.watchers:
+        if old.gradients.contributions or old.watchers:
             raise UsageError("tables cannot move inside a prefetch loop, or before zero_grad() ends a step")
         if self.optimizer is not None:
             kernels_for(target)  # Refuses a device on which the optimizer could not go on.
         super()._apply(fn, recurse)
-        optimizer, rule = self.optimizer, self.rule
-        vars(self).update(_unattached())
-        if optimizer is not None:
-            self.data_path().owner.stores[0].take_state(old.owner.stores[0])  # type: ignore[attr-defined]
-            self._optimizer, self.rule = weakref.ref(optimizer), rule
+        self.install(None)
+        if self.optimizer is None:
+            self.rule = None
+        else:
+            self.program().owner.stores[0].take_state(old.owner.stores[0])  # type: ignore[attr-defined]
         return self
 
     def reset_parameters(self) -> None:
@@ -123,7 +116,7 @@ class Collection(nn.Module):
     def meta_twin(self, data_types: list[DataType]) -> "Collection":
         """A frozen, unsharded collection like this one, on the meta device, with the same first values."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), **_unattached(), _modules=dict(self._modules), tables=[])
+        vars(twin).update(self._detached(vars(self)), _modules=dict(self._modules), tables=[])
         for table, data_type in zip(self.tables, data_types, strict=True):
             config = dataclasses.replace(table.config, data_type=data_type)
             spec = dataclasses.replace(table.spec, data_type=data_type)
@@ -134,16 +127,9 @@ class Collection(nn.Module):
         twin.add_module(self._attribute, nn.ModuleDict({table.spec.name: table for table in twin.tables}))
         return twin
 
-    def changing(self) -> contextlib.AbstractContextManager[None]:
-        """Around any change of rows other than an optimizer's step."""
-        if (path := self.data_path()).peers:
-            raise UsageError(
-                "these tables are shared by several devices, for inference: they cannot be changed"
-            )
-        return path.changing()
-
-    def data_path(self) -> DataPath:
-        if self._path is None:
+    def program(self) -> Program:
+        """An unsharded collection builds it on first use, over the tables' own weights."""
+        if self._program is None:
             if self.device.type == "meta":
                 raise UsageError(
                     f"the tables {[table.spec.name for table in self.tables]} are still on the meta device: "
@@ -151,40 +137,43 @@ class Collection(nn.Module):
                 )
             weights = functools.partial(weights_of, self.tables)
             store = ResidentStore([table.whole_part() for table in self.tables], self.device, weights)
-            return self.install(DataPath(self._whole_layout(), [store], self.device))
-        return self._path
+            return self.install(Program((self._whole_layout(), [store], self.device)))
+        return self._program
 
     def _whole_layout(self) -> Layout:
         return Layout(
             [table.spec for table in self.tables], [whole_placement(t.spec) for t in self.tables], 0, 1
         )
 
-    def install(self, path: DataPath | None) -> Any:
-        """Look up through this path or, given None, through one over the tables' own weights."""
-        self._path = path
-        if path is not None:
-            self.routed = sorted(self.tables, key=lambda table: path.layout.number[table.spec.name])
-        return path
+    def install(self, program: Program | None) -> Any:
+        """Look up through this program from now on. It takes over the tables' counts of steps."""
+        steps = [table.steps for table in self.tables]
+        self._program, self._loaded = program, False
+        if program is not None:
+            self.routed = sorted(self.tables, key=lambda table: program.layout.number[table.spec.name])
+        for table, count in zip(self.tables, steps, strict=True):
+            if count or program is None:
+                table.steps = count
+        return program
 
     def attach(self, optimizer: object, rule: Rule) -> None:
         """Defer gradients to this optimizer, and give every row its state at zero."""
         if quantised := [table.spec.name for table in self.tables if not table.spec.data_type.trains]:
             raise UsageError(f"the tables {quantised} are quantised for inference: train before quantize()")
-        with self.changing():
-            for store in self.data_path().owner.stores:
+        with self.program().changing():
+            for store in self.program().owner.stores:
                 store.set_rule(rule)
         self._optimizer, self.rule = weakref.ref(optimizer), rule
         for table in self.tables:
             table.steps, table.weight.grad = 0, None
         self.drop_cleared_gradients()
 
-    def routed_weights(self) -> list[Any]:
-        return weights_of(self.routed)
-
-    def drop_cleared_gradients(self) -> None:
-        gradients = self.data_path().gradients
-        if gradients and not all(marked := [table.has_gradient() for table in self.routed]):
-            gradients.keep(np.array(marked))
+    def drop_cleared_gradients(self) -> Program:
+        """Forget the gradients of tables that any `zero_grad()` has cleared. Gives the program."""
+        program = self._program or self.program()
+        if program.gradients.contributions and not all(marked := have_gradients(self.routed)):
+            program.gradients.keep(marked)
+        return program
 
     def _outputs(self, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
         if torch.compiler.is_compiling():  # As a decorator, this would import the compiler in every process.
@@ -194,19 +183,19 @@ class Collection(nn.Module):
     def _look_up(self, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
         if not isinstance(features, KeyedJaggedTensor):
             raise InputError(f"a collection takes a forerec.KeyedJaggedTensor, not {type(features)}")
-        if self.shortcut and (pooled := self.shortcut(features)) is not None:
-            return [pooled]
-        if self._path is None and features.values().is_meta and self.device.type == "meta":
-            return self._meta_outputs(features)
-        path = self.data_path()
-        if path.peers:
-            return look_up_across(path, features)
-        if not path.steps and (empty := [table.spec.name for table in self.tables if not table.loaded]):
-            raise UsageError(f"the weights of the tables {empty} were never loaded: see load_full_state_dict")
-        self.drop_cleared_gradients()
-        prepared = features._prepared.get(path)
-        lookup: Lookup = (prepared and prepared.take(features)) or look_up_now(path, features)
-        outputs = track(self, lookup, features) if torch.is_grad_enabled() else lookup.take_outputs()
+        if not self._loaded:
+            if features.values().is_meta and self.device.type == "meta":
+                return self._meta_outputs(features)
+            if empty := [table.spec.name for table in self.tables if not table.loaded]:
+                raise UsageError(
+                    f"the weights of the tables {empty} were never loaded: see load_full_state_dict"
+                )
+            self._loaded = bool(self.program())
+        program = self.drop_cleared_gradients()
+        program.trains = trains = torch.is_grad_enabled() and not program.read_only
+        prepared = features._prepared.get(program)
+        lookup = (prepared and prepared.take(features)) or program.forward(program.route(features, trains))
+        outputs = track(self, lookup, features) if trains else lookup.take_outputs()
         if self.calls is not None and outputs[0].requires_grad:
             self.calls.append(outputs[0])
         return outputs
@@ -221,10 +210,6 @@ class Collection(nn.Module):
             torch.empty(counts[key], width, device="meta")
             for key, width in zip(places, self._widths, strict=True)
         ]
-
-
-def _unattached() -> dict[str, Any]:
-    return {"_path": None, "_optimizer": None, "rule": None, "routed": [], "calls": None, "shortcut": None}
 
 
 def _check_names(configs: Sequence[EmbeddingConfig]) -> None:

@@ -6,17 +6,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from forerec.errors import InputError, PlanError, UsageError
-from forerec.exchange import DataPath, Layout
-from forerec.exchange.direct import DirectLookup
+from forerec.lookup import Layout, Program
 from forerec.planner import Plan
-from forerec.specs import Shard, TableSpec
+from forerec.specs import Placement, Shard, TableSpec
 from forerec.storage import Part, ResidentStore, SparseStore, Store, StoredRows, stored_as, take_columns
-from forerec.storage.store import addresses_of
 from forerec.tables.collection import Collection
 from forerec.tables.model import dense_tensors, named_collections, named_tables, table_specs
 from forerec.tables.planning import check_plan
@@ -100,23 +97,25 @@ def spread(
         )
         matrices = {shard: matrix for (_, shard), matrix in zip(placed, found, strict=True)}
 
+    def held(own: list[TableSpec], placements: list[Placement], rank: int, alone: bool = False) -> Any:
+        layout = Layout(own, placements, *((0, 1) if alone else (rank, len(targets))))
+        shards = [dataclasses.replace(shard, rank=rank) for _, _, shard in layout.held[layout.rank]]
+        parts = [Part(shard, tables[shard.table].first) for shard in shards]
+        return layout, _stores(parts, targets[rank], matrices, sources), targets[rank]
+
     twins: list[dict[Collection, Collection]] = [{} for _ in targets]
     for path, collection in named_collections(model).items():
         own = [dataclasses.replace(table.spec, collection=path) for table in collection.tables]
-        peers: list[DataPath] = []
+        placements = [plan.placements[spec.key] for spec in own]
+        peers = [] if on_meta else [held(own, placements, rank) for rank in range(len(targets))]
         for rank, device in enumerate(targets):
             twin = twins[rank][collection] = collection.meta_twin([spec.data_type for spec in own])
-            for table, spec in zip(twin.tables, own, strict=True):
-                table.hand_over(spec, plan.placements[spec.key], device)
-            if not on_meta:
-                layout = Layout(own, [table.placement for table in twin.tables], rank, len(targets))
-                parts = [Part(shard, tables[shard.table].first) for _, _, shard in layout.held[rank]]
-                peers.append(
-                    twin.install(DataPath(layout, _stores(parts, device, matrices, sources), device))
-                )
-                peers[-1].peers = peers
-                if device.type == "cpu":
-                    twin.shortcut = _shortcut(layout, matrices)
+            for table, spec, placement in zip(twin.tables, own, placements, strict=True):
+                table.hand_over(spec, placement, device)
+            if peers and (whole := _held_whole(placements, rank)):  # It needs nothing from the others.
+                twin.install(Program(alone := held(own, whole, rank, alone=True), peers=[alone]))
+            elif peers:
+                twin.install(Program(peers[rank], peers=peers))
     replicas = [_replica(model, twins[rank], device) for rank, device in enumerate(targets)]
     shards = {
         spec.key: [(each, matrices[each]) for each in plan.placements[spec.key].shards] for spec in specs
@@ -141,17 +140,13 @@ def _matrix(spec: TableSpec, shard: Shard, source: StoredRows, device: torch.dev
     return matrix
 
 
-def _shortcut(layout: Layout, matrices: dict[Shard, Any]) -> DirectLookup | None:
-    """For a worker that holds every table whole."""
-    whole = {
-        table: matrices[shard]
-        for table, _, shard in layout.held[layout.rank]
-        if (len(shard.rows), len(shard.columns)) == (layout.specs[table].rows, layout.specs[table].width)
-    }
-    held = [whole[table] for table in sorted(whole) if whole[table] is not None]
-    if len(held) < len(layout.specs) or not DirectLookup.serves(layout):
+def _held_whole(placements: list[Placement], rank: int) -> list[Placement] | None:
+    """The rank's shards as the plan of a single process, if it has every table whole."""
+    own = [[dataclasses.replace(s, rank=0) for s in each.shards if s.rank == rank] for each in placements]
+    if not all(own) or any(each.sharding != "replicated" and each.shards[1:] for each in placements):
         return None
-    return DirectLookup(layout, np.array([addresses_of(matrix, {}) for matrix in held]), held)
+    pairs = zip(placements, own, strict=True)
+    return [dataclasses.replace(each, sharding="table", shards=tuple(shards)) for each, shards in pairs]
 
 
 def _stores(

@@ -61,7 +61,7 @@ def communicator_of(model: nn.Module) -> Communicator | None:
     """What the model's ranks talk through, or None in a single process."""
     if isinstance(model, ShardedModel):
         return model.comm
-    return next((c.data_path().comm for c in named_collections(model).values() if c.sharded), None)
+    return next((c.program().comm for c in named_collections(model).values() if c.sharded), None)
 
 
 def mean_loss(losses: torch.Tensor, model: nn.Module, total: int | None = None) -> torch.Tensor:

@@ -13,8 +13,8 @@ from torch import nn
 
 from forerec.comm import Channel, Communicator, communicator, on_all_ranks
 from forerec.errors import InputError, PlanError, UsageError
-from forerec.exchange import DataPath, Layout
 from forerec.kernels import checked_device
+from forerec.lookup import Layout, Program
 from forerec.planner import Plan
 from forerec.specs import whole_placement
 from forerec.storage import Part, RowBlock, build_stores
@@ -147,15 +147,15 @@ def _place(
         else:
             table.to(device)
         table.spec, table.placement = spec, placement
-    data_path = None
+    program = None
     if not whole:
         layout = Layout(specs, placements, 0 if comm is None else comm.rank, plan.topology.world_size)
         first = {table.spec.name: table.first for table in tables}
         parts = [Part(each, first[layout.specs[table].name]) for table, _, each in layout.held[layout.rank]]
         stores: list[Any] = []
         on_all_ranks(_channel(comm), "allocate", lambda: stores.extend(build_stores(parts, device, folder)))
-        data_path = DataPath(layout, stores, device, comm, wire_dtype)
-    collection.install(data_path)
+        program = Program((layout, stores, device), comm, wire_dtype)
+    collection.install(program)
     collection.rule = None
     for table, values in zip(tables, existing, strict=True):
         if not whole and not values.is_meta:

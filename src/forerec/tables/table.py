@@ -1,7 +1,7 @@
 """One table of a collection."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,9 +9,6 @@ from torch import nn
 from forerec.errors import InputError, UsageError
 from forerec.specs import EmbeddingConfig, Placement, Rule, TableSpec, state_widths, whole_placement
 from forerec.storage import DTYPES, FirstValues, Part, RowBlock, Store, allocate, stored_as
-
-if TYPE_CHECKING:
-    from forerec.tables.collection import Collection
 
 
 def new_seed() -> int:
@@ -21,11 +18,11 @@ def new_seed() -> int:
 class Table(nn.Module):
     """`weight` is the table itself or, once the table is sharded, an empty handle that can freeze it."""
 
-    _collection: "Collection"
+    _collection: Any  # The one that this table is in.
 
     def __init__(
         self,
-        collection: "Collection",
+        collection: nn.Module,
         config: EmbeddingConfig,
         spec: TableSpec,
         device: torch.device,
@@ -36,7 +33,7 @@ class Table(nn.Module):
         self.config, self.spec = config, spec
         self.placement: Placement = whole_placement(spec)
         self.first = FirstValues(config, new_seed() if seed is None else seed)
-        self.steps = 0  # Updates so far: Adam's step count, and part of the key of stochastic rounding.
+        self._steps = 0  # While the collection has no program.
         self.sharded = False
         self.weight = nn.Parameter(self.new_weights(device), spec.data_type.trains)
         self.loaded = True  # False while a quantised table from the meta device waits for its rows.
@@ -46,6 +43,19 @@ class Table(nn.Module):
     @property
     def seed(self) -> int:
         return self.first.seed
+
+    @property
+    def steps(self) -> int:
+        """Updates so far: Adam's step count, and part of the key of stochastic rounding."""
+        if (program := self._collection._program) is None:
+            return self._steps
+        return program.settings.steps_of(program.layout.number[self.spec.name])
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._steps = steps
+        if (program := self._collection._program) is not None:
+            program.settings.set_steps(program.layout.number[self.spec.name], steps)
 
     @property
     def rule(self) -> Rule | None:
@@ -72,58 +82,40 @@ class Table(nn.Module):
         return allocate(self.whole_part(), device)
 
     def hand_over(self, spec: TableSpec, placement: Placement, device: torch.device) -> None:
-        """Give up the weights: from now on they are in the stores of the collection's data path."""
+        """Give up the weights: from now on they are in the stores of the collection's program."""
         self.spec, self.placement, self.sharded = spec, placement, True
         self.weight = nn.Parameter(torch.empty(0, spec.width, device=device), self.weight.requires_grad)
-
-    def mark_gradient(self) -> None:
-        """Set `weight.grad` to an empty stand-in, so that any module's `zero_grad()` can be noticed."""
-        weight: Any = self._parameters["weight"]
-        mark = self._mark
-        if mark is not None and mark._version == self._mark_version:
-            try:
-                weight.grad = mark
-                return
-            except RuntimeError:  # The weight has another shape, type or device by now.
-                pass
-        # Torch 2.11 warns in `sparse_coo_tensor`, whatever it is told about checks.
-        mark = torch.empty(0, 0, dtype=weight.dtype, layout=torch.sparse_coo, device=weight.device)
-        self._mark = mark.sparse_resize_and_clear_(weight.shape, 1, 1)
-        self._mark_version, weight.grad = mark._version, mark
-
-    def has_gradient(self) -> bool:
-        mark, weight = self._mark, self._parameters["weight"]
-        return mark is not None and weight.grad is mark and mark._version == self._mark_version  # type: ignore[union-attr]
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """The stand-in is kept from `fn`: it has no storage to share or convert."""
         if waiting := self._mark is not None and self.weight.grad is self._mark:
-            waiting, self.weight.grad = self.has_gradient(), None
+            waiting, self.weight.grad = have_gradients([self])[0], None
         try:
             return super()._apply(fn, recurse)
         finally:
             if waiting:
-                self.mark_gradient()
+                mark_gradients([self])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_mark": None}
+        return {**super().__getstate__(), "_mark": None, "_steps": self.steps}
 
     def _local_parts(self) -> list[tuple[Store, int]]:
-        stores = self._collection.data_path().owner.stores
+        (program := self._collection.program()).check_graphs()
+        stores = program.owner.stores
         return [
             (s, number) for s in stores for number, part in enumerate(s.parts) if part.first is self.first
         ]
 
     def read_blocks(self, max_bytes: int) -> Iterator[RowBlock]:
         """This rank's rows that exist: on the host and disk tiers, those that were written."""
-        if self.placement.sharding != "replicated" or self._collection.data_path().layout.rank == 0:
+        if self.placement.sharding != "replicated" or self._collection.program().layout.rank == 0:
             for store, part in self._local_parts():
                 yield from store.read_blocks(part, max_bytes)
 
     def write_block(self, block: RowBlock) -> None:
         """Keep this rank's share of a block. State that the block lacks stays as it is."""
         self._check(block)
-        with self._collection.changing():
+        with self._collection.program().changing():
             for store, part in self._local_parts():
                 store.write_block(part, block)
         self.loaded = True
@@ -155,7 +147,7 @@ class Table(nn.Module):
         if self.weight.is_meta:
             self.first.seed = seed
             return
-        with self._collection.changing():
+        with self._collection.program().changing():
             self.first.seed, self.steps = seed, 0
             for store, part in self._local_parts():
                 store.reset(part)
@@ -201,5 +193,32 @@ class DenseState(dict[str, Any]):
     """A state dict that tables leave themselves out of."""
 
 
-def weights_of(tables: list[Table]) -> list[Any]:
+def weights_of(tables: Sequence[Table]) -> list[Any]:
     return [table._parameters["weight"] for table in tables]  # Past nn.Module's slow __getattr__.
+
+
+def mark_gradients(tables: Sequence[Table]) -> None:
+    """Set each `weight.grad` to an empty stand-in, so that any module's `zero_grad()` can be noticed."""
+    for table in tables:
+        weight: Any = table._parameters["weight"]
+        mark = table._mark
+        if mark is not None and mark._version == table._mark_version:
+            try:
+                weight.grad = mark
+                continue
+            except RuntimeError:  # The weight has another shape, type or device by now.
+                pass
+        # Torch 2.11 warns in `sparse_coo_tensor`, whatever it is told about checks.
+        mark = torch.empty(0, 0, dtype=weight.dtype, layout=torch.sparse_coo, device=weight.device)
+        table._mark = mark.sparse_resize_and_clear_(weight.shape, 1, 1)
+        table._mark_version, weight.grad = mark._version, mark
+
+
+def have_gradients(tables: Sequence[Any]) -> list[bool]:
+    """Whether each table's stand-in is as `mark_gradients` left it."""
+    return [
+        (mark := table._mark) is not None
+        and table._parameters["weight"].grad is mark
+        and mark._version == table._mark_version
+        for table in tables
+    ]

@@ -1,37 +1,34 @@
 """CPU kernels, compiled by Numba for the host's vector width. No result depends on the thread count."""
 
-from forerec.kernels.cpu import dense
-from forerec.kernels.cpu.buffers import empty, zeros
-from forerec.kernels.cpu.group import group, shift
+from forerec.kernels.cpu.buffers import empty, put, zeros
+from forerec.kernels.cpu.group import Grouper as grouper
+from forerec.kernels.cpu.group import shift
 from forerec.kernels.cpu.initialise import initialise
 from forerec.kernels.cpu.interaction import interact, interact_backward
 from forerec.kernels.cpu.messages import split, unpack
 from forerec.kernels.cpu.moves import copy, move_rows
-from forerec.kernels.cpu.pool import dots, pool, spread
-from forerec.kernels.cpu.select import scan, select
+from forerec.kernels.cpu.pool import Pooler as pooler
+from forerec.kernels.cpu.pool import dots
+from forerec.kernels.cpu.select import Selector as selector
 from forerec.kernels.cpu.slots import SlotIndex
-from forerec.kernels.cpu.update import group_and_update, squares, update
+from forerec.kernels.cpu.update import Updater as updater
 
 __all__ = [
     "SlotIndex",
     "copy",
-    "dense",
     "dots",
     "empty",
-    "group",
-    "group_and_update",
+    "grouper",
     "initialise",
     "interact",
     "interact_backward",
     "move_rows",
-    "pool",
-    "scan",
-    "select",
+    "pooler",
+    "put",
+    "selector",
     "shift",
     "split",
-    "spread",
-    "squares",
     "unpack",
-    "update",
+    "updater",
     "zeros",
 ]

@@ -5,6 +5,7 @@ malloc hands large blocks back to the system, so each step would fault all their
 
 import collections
 import contextlib
+import itertools
 import math
 import mmap
 import weakref
@@ -34,41 +35,45 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.T
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALL:
         return torch.zeros(shape, dtype=dtype, device="cpu")
-    return _as_tensor(np.ndarray(shape, _NUMPY[dtype], _map(size)), dtype)
+    return torch.from_numpy(np.ndarray(shape, _NUMPY[dtype], _map(size))).view(dtype)
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """A short-lived tensor, whose memory serves again once nothing refers to it."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _SMALL:  # NumPy takes half the time, but gives an empty array strides that torch cannot view.
-        return (
-            _as_tensor(np.empty(shape, _NUMPY[dtype]), dtype)
-            if size
-            else torch.empty(shape, dtype=dtype, device=_CPU)
-        )
-    size = 1 << (size - 1).bit_length()  # The pages past the end are never touched.
-    try:
-        block = _idle[size].pop()
-    except IndexError:
-        block = _map(size)
-    array = np.ndarray(shape, _NUMPY[dtype], block)
-    reference = weakref.ref(array, _take_back)
-    _lent[id(reference)] = reference, block
-    return _as_tensor(array, dtype)
+    if not size:  # NumPy gives an empty array strides that torch cannot view.
+        return torch.empty(shape, dtype=dtype, device=_CPU)
+    if size < _SMALL:  # NumPy takes half the time.
+        array = np.empty(shape, _NUMPY[dtype])
+    else:
+        size = 1 << (size - 1).bit_length()  # The pages past the end are never touched.
+        try:
+            block = _idle[size].pop()
+        except IndexError:
+            block = _map(size)
+        array = np.ndarray(shape, _NUMPY[dtype], block)
+        reference = weakref.ref(array, _take_back)
+        _lent[id(reference)] = reference, block
+    return torch.from_numpy(array).view(dtype) if dtype is torch.bfloat16 else torch.from_numpy(array)
 
 
-def _take_back(reference: Any, lent: Any = _lent, idle: Any = _idle, limit: int = _MAX_IDLE) -> None:
+def put(words: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.from_numpy(words) if into is None else into.copy_(torch.from_numpy(words))
+
+
+def _take_back(
+    reference: Any,
+    lent: Any = _lent,
+    idle: Any = _idle,
+    limit: int = _MAX_IDLE,
+    chain: Any = itertools.chain.from_iterable,
+) -> None:
     # The defaults keep this working while the interpreter clears the module at exit.
     block = lent.pop(id(reference))[1]
     if len(block) <= limit:
-        if sum(size * len(blocks) for size, blocks in list(idle.items())) + len(block) > limit:
+        if sum(map(len, chain(list(idle.values())))) + len(block) > limit:
             idle.clear()  # Or blocks of sizes that nobody asks for again would keep the useful ones out.
         idle[len(block)].append(block)
-
-
-def _as_tensor(array: Any, dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
 
 
 def _map(size: int) -> mmap.mmap:

@@ -10,32 +10,29 @@ import numpy as np
 import torch
 
 from forerec.kernels.cpu.buffers import empty
-from forerec.kernels.cpu.launch import I32, I64, kernel, threads_for
+from forerec.kernels.cpu.launch import F32, I64, kernel, threads_for
 from forerec.kernels.cpu.memory import address_of, claim, int64s
 from forerec.kernels.cpu.sort import LOW, bits_below, sort
-from forerec.kernels.jobs import Groups, Ints, job_record
+from forerec.kernels.jobs import Bags, Groups, Ints, Jobs, job_record, jobs_of, starts_of
 
+# The ids from `low` to `high` in the segments `first` to `last`. If that is all of them, it is `whole`.
 _RANGE = job_record("first last low high whole")
 
 
 @kernel(_RANGE)
 def _group(
-    task: int,
-    worker: int,
-    jobs: Any,
-    ids: I64,
-    scratch: int,
-    room: int,
-    rows: I64,
-    starts: I64,
-    place: I32,
-    inverse: I64,
-    chain: I64,
-) -> None:
-    first, last, low, high = jobs[task].first, jobs[task].last, jobs[task].low, jobs[task].high
-    keys, spare = int64s(scratch + 16 * room * worker), int64s(scratch + 16 * room * worker + 8 * room)
+    task: int, worker: int, jobs: Any, ids: I64, offsets: I64, weights: F32, cuts: I64, scratch: int,
+    room: int, rows: I64, starts: I64, members: I64, sorted_weights: F32, inverse: I64, chain: I64,
+) -> None:  # fmt: skip
+    job, own = jobs[task], scratch + 24 * room * worker
+    first, last, low, high = offsets[cuts[job.first]], offsets[cuts[job.last]], job.low, job.high
+    keys, spare, bag_of = int64s(own), int64s(own + 8 * room), int64s(own + 16 * room - 8 * first)
+    for segment in range(job.first, job.last if address_of(members) else 0):
+        for bag in range(cuts[segment], cuts[segment + 1]):
+            for j in range(offsets[bag], offsets[bag + 1]):
+                bag_of[j] = segment << 32 | bag - cuts[segment]
     count, before = last - first, first
-    if jobs[task].whole:
+    if job.whole:
         for j in range(first, last):
             keys[j - first] = ids[j] << 32 | j
     else:
@@ -66,48 +63,52 @@ def _group(
         row = ids[position] if wide else (keys[j] >> 32 & LOW) + low
         at -= row != previous
         previous = row
-        rows[at], starts[at], place[position] = row, before + j, before + j
+        rows[at], starts[at] = row, before + j
+        if address_of(members):
+            members[before + j] = bag_of[position]
+        if address_of(sorted_weights):
+            sorted_weights[before + j] = weights[position]
         if address_of(inverse):
             inverse[position] = at
 
 
-def group(ids: torch.Tensor, edges: Ints, limits: Ints, with_inverse: bool) -> Groups:
-    """Group each table's ids: those from edges[t] to edges[t + 1], all below limits[t]."""
-    count, sizes = len(ids), edges[1:] - edges[:-1]
-    threads, room = threads_for(count), int(sizes.max(initial=0)) + 1
-    jobs = np.zeros(len(sizes), _RANGE)
-    jobs["first"], jobs["last"], jobs["high"], jobs["whole"] = edges[:-1], edges[1:], limits, 1
-    first_job: Any = slice(None)
-    if threads > 1 and (room - 1) * threads > count:
-        jobs, first_job = _cut_large_tables(jobs, ids.numpy(), -(-sizes * threads // count))
-    rows, starts = empty((count,), torch.int64), empty((count + 1,), torch.int64)
-    place, inverse = empty((count,), torch.int32), empty((count,), torch.int64) if with_inverse else None
-    scratch = empty((threads, 2, room), torch.int64)
-    chain = np.full(len(jobs) + 1, -1)
-    chain[0] = 0
-    _group(len(jobs), jobs, ids, scratch, room, rows, starts, place, inverse, chain, threads=threads)
-    unique = int(chain[-1])
-    starts.numpy()[unique] = count
-    return Groups(rows[:unique], starts[: unique + 1], place, inverse, chain[first_job])
-
-
-def _cut_large_tables(jobs: Any, ids: Ints, parts: Ints) -> tuple[Any, Ints]:
-    """Give a table with more than one thread's share of the ids several jobs, each a range of rows."""
-    parts = np.maximum(parts, 1)
-    first_job = np.concatenate([[0], parts.cumsum()])
-    cut = jobs.repeat(parts)
-    for table in np.flatnonzero(parts > 1):
-        own, first, last = (
-            cut[first_job[table] : first_job[table + 1]],
-            jobs["first"][table],
-            jobs["last"][table],
+class Grouper:
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs_of(
+            _RANGE, len(jobs), first=jobs["first"], last=jobs["last"], high=jobs["rows"], whole=1
         )
-        sample = np.sort(ids[first : last : max(1, (last - first) // 509)])
+
+    def __call__(self, bags: Bags, trains: bool, with_inverse: bool) -> Groups:
+        jobs, count = self._jobs, int(bags.first_id[-1])
+        sizes = bags.first_id[jobs["last"]] - bags.first_id[jobs["first"]]
+        threads, room = threads_for(count), int(sizes.max(initial=0)) + 1
+        first_job: Any = slice(None)
+        if threads > 1 and (room - 1) * threads > count:
+            jobs, first_job = _cut_large_shards(jobs, bags, -(-sizes * threads // count))
+        rows, starts = empty((count,), torch.int64), empty((count + 1,), torch.int64)
+        members = empty((count,), torch.int64) if trains else None
+        weights = empty((count,)) if trains and bags.weights is not None else None
+        inverse = empty((count,), torch.int64) if with_inverse else None
+        scratch, chain = empty((threads, 3, room), torch.int64), np.full(len(jobs) + 1, -1)
+        chain[0] = 0
+        results = rows, starts, members, weights, inverse, chain
+        _group(len(jobs), jobs, *bags.tensors(), scratch, room, *results, threads=threads)
+        starts.numpy()[chain[-1]], bounds = count, chain[first_job]
+        return Groups(rows, starts, torch.from_numpy(bounds), members, weights, inverse, bounds)
+
+
+def _cut_large_shards(jobs: Jobs, bags: Bags, parts: Ints) -> tuple[Jobs, Ints]:
+    """Give a shard with more than one thread's share of the ids several jobs, each a range of rows."""
+    parts = np.maximum(parts, 1)
+    first_job, cut = starts_of(parts), jobs.repeat(parts)
+    for shard in np.flatnonzero(parts > 1):
+        own = cut[first_job[shard] : first_job[shard + 1]]
+        first, last = bags.first_id[jobs["first"][shard]], bags.first_id[jobs["last"][shard]]
+        sample = np.sort(bags.ids.numpy()[first : last : max(1, (last - first) // 509)])
         own["low"][1:] = own["high"][:-1] = sample[np.arange(1, len(own)) * len(sample) // len(own)]
         own["whole"] = 0
     return cut, first_job
 
 
 def shift(ids: torch.Tensor, edges: Ints, bases: Ints) -> torch.Tensor:
-    """The ids from edges[0] on, with bases[k] added to those from edges[k] to edges[k + 1]."""
     return torch.from_numpy(ids.numpy()[edges[0] : edges[-1]] + bases.repeat(np.diff(edges)))

@@ -3,6 +3,9 @@
 A kernel is a function `body(task, worker, *arguments)`. It becomes a C function that every thread of a
 team calls with one shared frame: the threads claim tasks from a counter, in order, until none is left.
 So one compiled copy serves serial and parallel calls, holds no GIL, and starts no second thread pool.
+
+A routine is a loop over rows that is compiled for one shape and format. Kernels call it by its address,
+which is in their job, so one launch serves any mix of widths.
 """
 
 import ctypes
@@ -21,13 +24,14 @@ import numba
 import numpy as np
 import torch
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from forerec.kernels.caching import can_cache
-from forerec.kernels.cpu.memory import OPTIONS, fetch_add, inline
+from forerec.kernels.cpu.memory import LONG, OPTIONS, fetch_add, inline
 from forerec.kernels.threads import openmp_team, thread_count
 
-# Annotations of kernel arguments. A pointer is passed as a tensor, an array or None.
+# Annotations of kernel arguments.
 I32 = Annotated[Any, numba.types.CPointer(numba.int32)]
 I64 = Annotated[Any, numba.types.CPointer(numba.int64)]
 F32 = Annotated[Any, numba.types.CPointer(numba.float32)]
@@ -36,47 +40,77 @@ U8 = Annotated[Any, numba.types.CPointer(numba.uint8)]
 _NEXT_TASK, _NEXT_WORKER, _TASKS, _ARGUMENTS = range(4)  # The frame's words.
 _addressof, _view = ctypes.addressof, (ctypes.c_char * 0).from_buffer
 _compiling = threading.Lock()
+_alive: list[Any] = []  # Jobs hold addresses of code, so none may be freed.
 
 
-class Kernel:
-    """A kernel whose first argument, if `record` is given, is an array of such jobs."""
+class Routine:
+    """A function that kernels call with `invoke`. An argument named `jobs` is an array of `record`."""
+
+    _implicit = 0  # Leading parameters that do not come from the frame.
 
     def __init__(
         self, body: Callable[..., None], record: np.dtype[Any] | None = None, variant: str = ""
     ) -> None:
-        self._body = body
-        self._name = f"{body.__name__}{variant}"
-        self._types = [_numba_type(p, record) for p in list(inspect.signature(body).parameters.values())[2:]]
+        self._body, self.name = body, f"{body.__name__}{variant}"
+        parameters = list(inspect.signature(body).parameters.values())[self._implicit :]
+        self._types = [_numba_type(parameter, record) for parameter in parameters]
+
+    @functools.cached_property
+    def compiled(self) -> Any:
+        with _compiling:
+            # Numba keys its cache by name and file date alone, and cannot key a closure: so the body goes
+            # in as a global, and the name carries a digest of all that it may call.
+            names = {**globals(), "body": inline(self._body), "arguments": _unpacker(self._types)}
+            entry = types.FunctionType((_claim_tasks if self._implicit else _call).__code__, names)
+            entry.__qualname__ = f"{self.name}_{_digest(self._body.__code__.co_filename)}"
+            compiled = numba.cfunc(numba.void(numba.types.voidptr), cache=can_cache(), **OPTIONS)(entry)
+            _alive.append(compiled)
+            return compiled
+
+
+class Kernel(Routine):
+    _implicit = 2
+
+    def __init__(
+        self, body: Callable[..., None], record: np.dtype[Any] | None = None, variant: str = ""
+    ) -> None:
+        super().__init__(body, record, variant)
         self._frame = struct.Struct("qqq" + "".join("d" if t == numba.float64 else "q" for t in self._types))
-        self._compiled: Any = None
 
     def __call__(self, tasks: int, *arguments: Any, threads: int | None = None) -> None:
-        if not tasks:
-            return
-        compiled = self._compiled or self._compile()
-        words = [each if type(each) is int else _word(each) for each in arguments]
-        frame = self._frame.pack(0, 0, tasks, *words)  # Nothing else sees these bytes, so they may change.
-        threads = 1 if tasks == 1 else threads or thread_count()
-        if threads == 1:
-            compiled.ctypes(frame)
+        """A pointer may be given as a tensor, an array or None."""
+        self.run(tasks, threads or thread_count(), *map(_word, arguments))
+
+    def run(self, tasks: int, threads: int, *numbers: float) -> None:
+        """The quick way, for a caller that has its addresses as integers."""
+        frame = self._frame.pack(0, 0, tasks, *numbers)  # Nothing else sees these bytes, so they may change.
+        if threads == 1 or tasks <= 1:
+            self.compiled.ctypes(frame)
         elif team := openmp_team():
-            team(compiled.address, frame, threads, 0)
+            team(self.compiled.address, frame, threads, 0)
         else:
             with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(compiled.ctypes, [frame] * threads))
+                list(pool.map(self.compiled.ctypes, [frame] * threads))
 
-    def _compile(self) -> Any:
-        with _compiling:
-            if self._compiled is None:
-                # Numba keys its cache by name and file date alone, and cannot key a closure: so the body
-                # goes in as a global, and the name carries a digest of all that it may call.
-                names = {**globals(), "body": inline(self._body), "arguments": _unpacker(self._types)}
-                entry = types.FunctionType(_entry.__code__, names)
-                entry.__qualname__ = f"{self._name}_{_digest(self._body.__code__.co_filename)}"
-                self._compiled = numba.cfunc(numba.void(numba.types.voidptr), cache=can_cache(), **OPTIONS)(
-                    entry
-                )
-        return self._compiled
+
+@intrinsic
+def invoke(typing: Any, code: Any, values: Any) -> Any:
+    """Call the routine at this address with a tuple of int64s, float64s, pointers and arrays of jobs."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        frame = cgutils.alloca_once(builder, LONG, _ARGUMENTS + len(values))
+        for at, kind in enumerate(values):
+            value = builder.extract_value(given[1], at)
+            if isinstance(kind, numba.types.Array):
+                value = context.make_array(kind)(context, builder, value).data
+            elif kind not in (numba.int64, numba.float64) and not isinstance(kind, numba.types.CPointer):
+                value = context.cast(builder, value, kind, numba.int64)
+            place = builder.gep(frame, [LONG(_ARGUMENTS + at)])
+            builder.store(value, builder.bitcast(place, value.type.as_pointer()))
+        routine = builder.inttoptr(given[0], ir.FunctionType(ir.VoidType(), [frame.type]).as_pointer())
+        builder.call(routine, [frame])
+
+    return numba.void(numba.int64, values), generate
 
 
 def kernel(record: np.dtype[Any] | None = None) -> Callable[[Callable[..., None]], Kernel]:
@@ -93,17 +127,15 @@ def parts_for(largest: int, threads: int) -> int:
     return 1 if threads == 1 else max(1, min(largest // 256, 4 * threads))
 
 
-def fixed_width(jobs: Any) -> int:
-    """The jobs' one width, if it is common enough to get a kernel of its own, or else 0."""
-    widths = set(jobs["width"].tolist())
-    return widths.pop() if len(widths) == 1 and widths <= {16, 32, 64, 128} else 0
-
-
 body: Any = None  # Both are set anew in each kernel's own copy of these globals.
 arguments: Any = None
 
 
-def _entry(frame: Any) -> None:
+def _call(frame: Any) -> None:
+    body(*arguments(frame)[1])
+
+
+def _claim_tasks(frame: Any) -> None:
     words, values = arguments(frame)
     worker = fetch_add(words, _NEXT_WORKER, 1)
     task = fetch_add(words, _NEXT_TASK, 1)

@@ -31,7 +31,8 @@ def _pointer_to(element: Any) -> Any:
     return intrinsic(lambda typing, address: (kind(numba.int64), generate))
 
 
-int32s, int64s, floats = _pointer_to(numba.int32), _pointer_to(numba.int64), _pointer_to(numba.float32)
+int32s, int64s = _pointer_to(numba.int32), _pointer_to(numba.int64)
+floats, doubles = _pointer_to(numba.float32), _pointer_to(numba.float64)
 
 
 @intrinsic
@@ -137,3 +138,16 @@ def mix(typing: Any, seed: Any, value: Any) -> Any:
         return x
 
     return numba.int64(numba.int64, numba.int64), generate
+
+
+@inline
+def share(starts: Any, low: int, high: int, cost: int, part: int, parts: int) -> int:
+    """The run from `low` to `high` at which a part starts. A run costs its length, and `cost` more."""
+    if part in (0, parts):
+        return high if part else low
+    begin, end = starts[low] + cost * low, starts[high] + cost * high
+    goal = begin + (end - begin) * part // parts
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if starts[middle] + cost * middle < goal else (low, middle)
+    return low

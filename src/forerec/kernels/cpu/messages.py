@@ -69,12 +69,6 @@ def _split(
 def split(
     jobs: Jobs, bags: Bags, inverse: torch.Tensor, edges: Ints, cells: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None, Ints, Ints]:
-    """Cut bags into one partial bag for each row group.
-
-    Gives the int32 lengths ([groups, bags] from each job's `lengths`); for each id its int32 place among
-    its group's unique rows, its weight and its former position; and the first id and number of ids of each
-    cell, where cell `cell + g` is a job's group g.
-    """
     count, room = len(bags.ids), starts_of(jobs["groups"] * jobs["bags"])
     jobs["lengths"] = room[:-1]
     weighted = bags.weights is not None
@@ -106,7 +100,6 @@ def _unpack(task: int, worker: int, jobs: Any, ids: I64, offsets: I64, weights: 
 
 
 def unpack(jobs: Jobs, weighted: bool) -> Bags:
-    """A segment of bags for each job."""
     first_bag, first_id = starts_of(jobs["bags"]), starts_of(jobs["ids"])
     jobs["first_bag"], jobs["first_id"] = first_bag[:-1], first_id[:-1]
     count = int(first_id[-1])
@@ -114,4 +107,4 @@ def unpack(jobs: Jobs, weighted: bool) -> Bags:
     weights = empty((count,)) if weighted else None
     offsets.numpy()[-1] = count
     _unpack(len(jobs), jobs, ids, offsets, weights, threads=threads_for(count // 4))
-    return Bags(ids, offsets, weights, first_bag, first_id)
+    return Bags(ids, offsets, weights, torch.from_numpy(first_bag), first_bag, first_id)

@@ -1,26 +1,29 @@
-"""Sums of bags of rows, and the two things that their gradients need."""
+"""Sums of bags of rows, and the gradients of the ids' weights."""
 
 import functools
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from forerec.kernels.cpu.launch import F32, I64, Kernel, fixed_width, kernel, parts_for, threads_for
-from forerec.kernels.cpu.memory import address_of, floats, inline, int32s, int64s, summon_span
+from forerec.kernels.cpu.launch import F32, I64, Routine, address_in, invoke, kernel, parts_for, threads_for
+from forerec.kernels.cpu.memory import address_of, floats, hidden, inline, int64s, share, summon_span
 from forerec.kernels.cpu.vector import (
     BITS,
     ONE,
     ZERO,
+    Shape,
     load,
+    load_some,
     multiply_add,
     over_columns,
+    shape_of,
     splat,
-    store,
+    store_some,
     stream,
     total,
 )
-from forerec.kernels.jobs import BAGS, FP32, Jobs
+from forerec.kernels.jobs import FP32, POOL, Bags, Jobs, Vectors, copy_of
 from forerec.specs import QUANTISED_HEADER
 
 _BURST_BYTES = 16 << 10  # Of rows that are summoned together. One at a time among the sums is a third slower.
@@ -28,118 +31,85 @@ _STREAMED_BYTES = 8 << 20  # An output this large would be pushed out of the cac
 _TARGETS = 32  # That are summoned together.
 
 
-@inline
-def _share(bags: int, part: int, parts: int) -> Any:
-    return bags * part // parts, bags * (part + 1) // parts
-
-
-@inline
-def _start(offsets: int, length: int, bag: int) -> int:
-    return int64s(offsets)[bag] if offsets else bag * length
-
-
-@inline
-def _divisor(mean: int, bag: int) -> Any:
-    return np.float32(max(int64s(mean)[bag + 1] - int64s(mean)[bag], 1)) if mean else ONE
-
-
-def _make_sum(form: int, lanes: int) -> Any:
-    def block(
-        column: int, low: int, high: int, source: int, stride: int, index: int, weights: int, divisor: Any,
-        target: int, streams: bool,
-    ) -> Any:  # fmt: skip
-        sums = splat(ZERO, lanes)
-        for j in range(low, high):
-            row = source + (int64s(index)[j] if index else j) * stride
-            weight = splat(floats(weights)[j] if weights else ONE, lanes)
-            sums = multiply_add(weight, load(form, row, column, lanes), sums)
-        if divisor != ONE:
-            sums = sums / splat(divisor, lanes)
-        if lanes >= 16 and streams:
-            stream(target, column, sums)
-        else:
-            store(target, column, sums)
-        return ZERO
-
-    return block
-
-
 @functools.cache
-def _pool_kernel(form: int, fixed: int) -> Kernel:
-    bits, pool_bag = BITS[form], over_columns(functools.partial(_make_sum, form))
-    header = QUANTISED_HEADER if bits <= 8 else 0
+def _routine(form: int, shape: Shape) -> Routine:
+    lanes, sure, wide = shape
+    bits, header = BITS[form], QUANTISED_HEADER if BITS[form] <= 8 else 0
 
-    def pool(task: int, worker: int, jobs: Any, parts: int) -> None:
-        job = jobs[task // parts]
-        first, last = _share(job.bags, task % parts, parts)
-        if job.format != form or first == last:
-            return
-        offsets, length, mean, width = job.offsets, job.length, job.mean, fixed or job.width
-        source, source_stride, index, weights = job.source, job.source_stride, job.index, job.weights
-        target, stride, size = job.target, job.target_stride, header + (width * bits + 7) // 8
-        streams = job.bags * stride >= _STREAMED_BYTES and (target | stride | 4 * width) & 63 == 0
-        high, end = _start(offsets, length, first), _start(offsets, length, last)
-        burst, asked = min(max(_BURST_BYTES // size, 4), 128), high if index else end
+    def pool(
+        jobs: Any, number: int, first: int, last: int, ids: I64, offsets: I64, weights: F32, target: int,
+        stride: int, streams: int,
+    ) -> None:  # fmt: skip
+        job = jobs[number]
+        width = job.width if wide or sure < lanes else lanes
+        source, source_stride, length, mean = job.source, job.source_stride, job.length, job.mean
+        size = header + (width * bits + 7) // 8
+        high, end = (first * length, 0) if length else (offsets[first], offsets[last])
+        burst, asked = min(max(_BURST_BYTES // size, 4), 128), high
         for bag in range(first, last):
-            low, high = high, _start(offsets, length, bag + 1)
-            if asked < min(high + burst, end):
-                goal = min(high + 2 * burst, low + 16 * burst, end)  # A very long bag would flood the cache.
-                for j in range(max(asked, low), goal):
-                    summon_span(source + int64s(index)[j] * source_stride, size)
-                asked = goal
+            low, high = high, high + length if length else offsets[bag + 1]
             if not streams and bag % _TARGETS == 0:
                 for coming in range(bag + _TARGETS, min(bag + 2 * _TARGETS, last)):
                     summon_span(target + coming * stride, 4 * width)
-            own = (_divisor(mean, bag), target + bag * stride, streams)
-            pool_bag(width, (low, high, source, source_stride, index, weights) + own)  # noqa: RUF005
+            for column in range(0, width if wide else 1, lanes):
+                sums, j = splat(ZERO, lanes), low
+                while j < high:
+                    if asked < min(j + burst, end):
+                        goal = min(j + 2 * burst, end)
+                        for coming in range(asked, goal):
+                            summon_span(source + ids[coming] * source_stride, size)
+                        asked = goal
+                    row = source + (j if length else ids[j]) * source_stride
+                    weight = splat(weights[j] if address_of(weights) else ONE, lanes)
+                    sums = multiply_add(
+                        weight, load_some(form, row, column, width - column, lanes, sure), sums
+                    )
+                    j = hidden(j + 1)  # Most bags are short, so unrolling would only add branches.
+                if mean and offsets[bag + 1] - offsets[bag] > 1:
+                    sums = sums / splat(np.float32(offsets[bag + 1] - offsets[bag]), lanes)
+                if sure == lanes >= 16 and streams:
+                    stream(target + bag * stride, column, sums)
+                else:
+                    store_some(target + bag * stride, column, width - column, sums, sure)
 
-    return Kernel(pool, BAGS, f"_{form}_{fixed}")
-
-
-def threads_and_parts(bags: int, most: int) -> tuple[int, int]:
-    """For jobs with this many bags in all, and at most this many each: the tasks to cut each into."""
-    threads = threads_for(4 * bags)
-    return threads, parts_for(most, threads)
-
-
-def _launch(chosen: Kernel, jobs: Jobs, *arguments: Any) -> None:
-    bags = jobs["bags"].tolist()
-    threads, parts = threads_and_parts(sum(bags), max(bags, default=0))
-    chosen(len(jobs) * parts, jobs, parts, *arguments, threads=threads)
-
-
-def pool_kernels(jobs: Jobs) -> list[Kernel]:
-    """One for each format among the jobs. Its arguments are the jobs, and the tasks to cut each into."""
-    return [_pool_kernel(form, fixed_width(jobs)) for form in set(jobs["format"].tolist())]
-
-
-def pool(jobs: Jobs) -> None:
-    """Write each bag's sum or mean to its target."""
-    for chosen in pool_kernels(jobs):
-        _launch(chosen, jobs)
+    return Routine(pool, POOL, f"_{form}_{lanes}_{sure}_{wide}")
 
 
-@kernel(BAGS)
-def _spread(task: int, worker: int, jobs: Any, parts: int, sources: I64, scales: F32) -> None:
-    job = jobs[task // parts]
-    first, last = _share(job.bags, task % parts, parts)
-    offsets, place, weights = int64s(job.offsets), int32s(job.index), job.weights
-    for bag in range(first, last):
-        gradient = job.target + bag * job.target_stride
-        for j in range(offsets[bag], offsets[bag + 1]):
-            sources[place[j]] = gradient
-        if address_of(scales):
-            scale = np.float32(job.scale) / _divisor(job.mean, bag)
-            for j in range(offsets[bag], offsets[bag + 1]):
-                scales[place[j]] = scale * floats(weights)[j] if weights else scale
+@kernel(POOL)
+def _pool(
+    task: int, worker: int, jobs: Any, parts: int, ids: I64, all_offsets: int, weights: int, cuts: I64,
+    base: int, shared_stride: int, places: I64,
+) -> None:  # fmt: skip
+    number, part = task // parts, task % parts
+    job = jobs[number]
+    offsets, bags = int64s(all_offsets + 8 * cuts[job.segment]), cuts[job.segment + 1] - cuts[job.segment]
+    if job.length:
+        first, last, weights = bags * part // parts, bags * (part + 1) // parts, 0
+    else:
+        first, last = share(offsets, 0, bags, 1, part, parts), share(offsets, 0, bags, 1, part + 1, parts)
+    target, stride = base + places[2 * job.place], shared_stride + places[2 * job.place + 1]
+    streams = bags * stride >= _STREAMED_BYTES and (target | stride | 4 * job.width) & 63 == 0
+    if first < last:
+        invoke(job.code, (jobs, number, first, last, ids, offsets, floats(weights), target, stride, streams))
 
 
-def spread(jobs: Jobs, sources: torch.Tensor, scales: torch.Tensor | None) -> None:
-    """For each id, in sorted order, note the address of its bag's gradient and the factor on it.
+class Pooler:
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = copy_of(jobs)
+        kinds = list(zip(jobs["format"].tolist(), jobs["width"].tolist(), strict=True))
+        codes = {kind: _routine(kind[0], shape_of(kind[1])).compiled.address for kind in set(kinds)}
+        self._jobs["code"] = [codes[kind] for kind in kinds]
+        self._address = address_in(self._jobs)
 
-    A job's `index` is `Groups.place`, and its targets are the gradients.
-    """
-    _launch(_spread, jobs, sources, scales)
+    def __call__(self, bags: Bags, outputs: Vectors) -> None:
+        count, work = len(self._jobs), bags.ids.numel() + bags.first_bag.item(-1)
+        threads = threads_for(2 * work)
+        parts = 1 if threads == 1 else parts_for(work // max(count, 1), threads)
+        _pool.run(
+            count * parts, threads, self._address, parts, bags.ids.data_ptr(), bags.offsets.data_ptr(),
+            0 if bags.weights is None else bags.weights.data_ptr(), bags.cuts.data_ptr(), outputs.base,
+            outputs.stride, outputs.words.data_ptr(),
+        )  # fmt: skip
 
 
 def _make_dot(lanes: int) -> Any:
@@ -149,23 +119,29 @@ def _make_dot(lanes: int) -> Any:
     return block
 
 
-dot = over_columns(_make_dot)
+_dot = over_columns(_make_dot)
 
 
-@kernel(BAGS)
-def _dots(task: int, worker: int, jobs: Any, parts: int) -> None:
-    job = jobs[task // parts]
-    first, last = _share(job.bags, task % parts, parts)
-    offsets = int64s(job.offsets)
-    for bag in range(first, last):
+@inline
+def _divisor(mean: int, length: int) -> Any:
+    return np.float32(max(length, 1)) if mean else ONE
+
+
+@kernel(POOL)
+def _dots(
+    task: int, worker: int, jobs: Any, ids: I64, offsets: I64, cuts: I64, base: int, stride: int, places: I64,
+    results: F32,
+) -> None:  # fmt: skip
+    job = jobs[task]
+    for bag in range(cuts[job.segment], cuts[job.segment + 1]):
+        gradient = base + places[2 * job.place]
+        gradient += (bag - cuts[job.segment]) * (stride + places[2 * job.place + 1])
         for j in range(offsets[bag], offsets[bag + 1]):
-            pair = (
-                job.source + int64s(job.index)[j] * job.source_stride,
-                job.target + bag * job.target_stride,
-            )
-            floats(job.weights)[j] = dot(job.width, pair) / _divisor(job.mean, bag)
+            product = _dot(job.width, (job.source + ids[j] * job.source_stride, gradient))
+            results[j] = product / _divisor(job.mean, offsets[bag + 1] - offsets[bag])
 
 
-def dots(jobs: Jobs) -> None:
-    """Write to `weights` the gradient of each id's weight: its float32 row times its bag's gradient."""
-    _launch(_dots, jobs)
+def dots(jobs: Jobs, bags: Bags, gradients: Vectors, results: Tensor) -> None:
+    vectors = gradients.base, gradients.stride, gradients.words
+    threads = threads_for(len(results))
+    _dots(len(jobs), jobs, bags.ids, bags.offsets, bags.cuts, *vectors, results, threads=threads)

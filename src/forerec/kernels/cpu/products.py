@@ -11,7 +11,7 @@ import torch
 
 from forerec.kernels.cpu.launch import Kernel, address_in
 from forerec.kernels.cpu.memory import floats, inline, prefetch
-from forerec.kernels.cpu.vector import ZERO, gated, load, load_some, multiply_add, splat, store, store_some
+from forerec.kernels.cpu.vector import ZERO, gated, load_some, multiply_add, splat, store_some
 from forerec.kernels.jobs import FP32, job_record
 
 # target [rows, columns] = left [rows, depth] @ right [depth, columns] + bias, all float32. `left` has any
@@ -29,11 +29,11 @@ _AHEAD = 8
 
 def _make_block(lanes: int, whole: bool) -> Any:
     """Sums a range of rows of `lanes` columns, or unless `whole` of up to that many, over some depths."""
-    lines = lanes // 16
+    lines, sure = lanes // 16, lanes * whole
 
     @inline
     def get(address: int, count: int) -> Any:
-        return load(FP32, address, 0, lanes) if whole else load_some(address, count, lanes)
+        return load_some(FP32, address, 0, count, lanes, sure)
 
     @inline
     def finish(sums: Any, place: int, count: int, target: int, before: int, gate: int) -> None:
@@ -41,10 +41,7 @@ def _make_block(lanes: int, whole: bool) -> Any:
             sums = sums + get(before, count)
         if gate:
             sums = gated(sums, sums if gate == target else get(gate + place, count))
-        if whole:
-            store(target + place, 0, sums)
-        else:
-            store_some(target + place, count, sums)
+        store_some(target + place, 0, count, sums, sure)
 
     @inline
     def block(job: Any, first: int, last: int, column: int, count: int, low: int, high: int) -> None:

@@ -1,89 +1,87 @@
 """Checks a batch's lengths and ids, and copies the ids into table order."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from forerec.kernels.cpu.buffers import empty
-from forerec.kernels.cpu.launch import F32, I64, kernel, threads_for
-from forerec.kernels.cpu.memory import address_of, claim, int32s, int64s
-from forerec.kernels.jobs import SELECT, Bags, Ints, Jobs, starts_of
+from forerec.kernels.cpu.launch import F32, I64, address_in, kernel, threads_for
+from forerec.kernels.cpu.memory import address_of, claim, inline, int32s, int64s
+from forerec.kernels.jobs import MAX_IDS, SELECT, Bags, Jobs, Selection, copy_of
 
 
-@kernel()
-def _scan(
-    task: int, worker: int, lengths: int, wide: int, keys: int, stride: int, offsets: I64, edges: I64
-) -> None:
-    running = flags = 0
+@inline
+def _length(lengths: int, wide: int, bag: int) -> int:
+    return int64s(lengths)[bag] if wide else int32s(lengths)[bag]
+
+
+@kernel(SELECT)
+def _count(
+    task: int, worker: int, jobs: Any, lookups: int, lengths: int, wide: int, keys: int, stride: int,
+    count: int, sequence: int, counts: I64,
+) -> None:  # fmt: skip
+    """Fill `counts`: each job's first bag, a chain for their first ids, the room, and each key's first id.
+
+    The room is the number of ids of all jobs, or -1 if a length is wrong.
+    """
+    first_bag, chain = counts, int64s(address_of(counts) + 8 * (lookups + 1))
+    edges = int64s(address_of(counts) + 8 * (2 * lookups + 3))
+    running = flags = room = 0
     for key in range(keys):
         edges[key] = running
         for bag in range(key * stride, (key + 1) * stride):
-            length = int64s(lengths)[bag] if wide else int32s(lengths)[bag]
-            offsets[bag] = running
-            running += length
-            flags |= length | running
-    offsets[keys * stride] = running
-    edges[keys] = running if flags >= 0 else -1
-
-
-def scan(lengths: torch.Tensor, keys: int, stride: int) -> tuple[torch.Tensor, Ints]:
-    """The offsets of all bags, and of each key's first. The very last is -1 if a length is negative."""
-    offsets, edges = empty((keys * stride + 1,), torch.int64), np.empty(keys + 1, np.int64)
-    _scan(1, lengths, lengths.dtype == torch.int64, keys, stride, offsets, edges)
-    return offsets, edges
+            running += _length(lengths, wide, bag)
+            flags |= _length(lengths, wide, bag)
+    edges[keys], first_bag[0], chain[0] = running, 0, 0
+    for lookup in range(lookups):
+        room += edges[jobs[lookup].key + 1] - edges[jobs[lookup].key]
+        first_bag[lookup + 1], chain[lookup + 1] = room if sequence else (lookup + 1) * stride, -1
+    counts[2 * lookups + 2] = room if 0 <= flags < 1 << 32 and running == count else -1
 
 
 @kernel(SELECT)
 def _select(
-    task: int,
-    worker: int,
-    jobs: Any,
-    values: I64,
-    offsets: I64,
-    weights: F32,
-    stride: int,
-    sequence: int,
-    ids: I64,
-    ends: I64,
-    kept_weights: F32,
-    origin: I64,
-    chain: I64,
-    faults: I64,
-) -> None:
-    job = jobs[task]
-    rows, padding, groups, first_bag = job.rows, job.padding, job.groups, job.first_bag
-    bag0 = job.key * stride
-    first, last = offsets[bag0], offsets[bag0 + stride]
+    task: int, worker: int, jobs: Any, lookups: int, lengths: int, wide: int, stride: int, sequence: int,
+    counts: I64, values: I64, weights: F32, ids: I64, offsets: I64, kept_weights: F32, origin: I64,
+) -> None:  # fmt: skip
+    """An id out of range sets the room to -1."""
+    job, edges = jobs[task], int64s(address_of(counts) + 8 * (2 * lookups + 3))
+    rows, padding, groups, bag0 = job.rows, job.padding, job.groups, job.key * stride
+    first, last, ends = edges[job.key], edges[job.key + 1], int64s(address_of(offsets) + 8 * counts[task] + 8)
     count = last - first
     if padding >= 0:
         for j in range(first, last):
             count -= values[j] == padding
-    start = claim(chain, task, count)
+    start = at = claim(int64s(address_of(counts) + 8 * (lookups + 1)), task, count)
 
     flags = 0  # Negative once an id is below 0 or above the last row.
-    if padding < 0 and not sequence:
-        shift = start - first
+    if address_of(ids) == address_of(values) or padding >= 0:
         for j in range(first, last):
-            ids[j + shift] = values[j]
             flags |= values[j] | (rows - 1 - values[j])
-        for bag in range(stride):
-            ends[first_bag + bag + 1] = offsets[bag0 + bag + 1] + shift
     else:
-        at = start
+        for j in range(first, last):
+            ids[j + start - first] = values[j]
+            flags |= values[j] | (rows - 1 - values[j])
+    if flags < 0:
+        counts[2 * lookups + 2] = -1
+    if task == 0:
+        offsets[0] = 0
+    if padding < 0:
+        for bag in range(count if sequence else stride):
+            at += 1 if sequence else _length(lengths, wide, bag0 + bag)
+            ends[bag] = at
+    else:
+        high = first
         for bag in range(last - first if sequence else stride):
-            low, high = (
-                (first + bag, first + bag + 1) if sequence else (offsets[bag0 + bag], offsets[bag0 + bag + 1])
-            )
+            low, high = high, high + (1 if sequence else _length(lengths, wide, bag0 + bag))
             for j in range(low, high):
-                flags |= values[j] | (rows - 1 - values[j])
-                if padding < 0 or values[j] != padding:
+                if values[j] != padding:
                     ids[at] = values[j]
                     at += 1
-            ends[first_bag + bag + 1] = at
-    faults[task] = flags < 0
-    if task == 0:
-        ends[0] = 0
+            ends[bag] = at
 
     if address_of(weights):
         at = start
@@ -98,34 +96,56 @@ def _select(
             ids[j] = (ids[j] - quotient * groups) * span + quotient
 
 
-def select(
-    jobs: Jobs,
-    values: torch.Tensor,
-    offsets: torch.Tensor,
-    edges: Ints,
-    weights: torch.Tensor | None,
-    stride: int,
-    sequence: bool,
-) -> tuple[Bags, torch.Tensor | None, Ints]:
-    """A segment of bags for each job, where each weight came from, and which jobs met an id out of range.
+_NOTHING: Any = None
+_FAULTY, _SOUND = Selection(_NOTHING, None, False.__bool__), True.__bool__
 
-    In a sequence every id is a bag of its own, an empty one for padding.
-    """
-    count = len(jobs)
-    sizes = (edges[1:] - edges[:-1])[jobs["key"]]
-    first_bag = starts_of(sizes) if sequence else np.arange(count + 1) * stride
-    jobs["first_bag"] = first_bag[:-1]
-    room = int(sizes.sum())
-    ids, ends = empty((room,), torch.int64), empty((int(first_bag[-1]) + 1,), torch.int64)
-    kept, origin = (None, None) if weights is None else (empty((room,)), empty((room,), torch.int64))
-    chain, faults = np.full(count + 1, -1), np.empty(count, np.int64)
-    chain[0] = 0
-    outputs = ids, ends, kept, origin, chain, faults
-    _select(count, jobs, values, offsets, weights, stride, sequence, *outputs, threads=threads_for(room // 8))
-    if (used := int(chain[-1])) < room:
-        ids, kept, origin = (
-            ids[:used],
-            None if kept is None else kept[:used],
-            None if origin is None else origin[:used],
+
+class Selector:
+    """It leaves grouping to the update kernel, which keeps each table's ids in the processor's cache."""
+
+    def __init__(self, jobs: Jobs, keys: int, sequence: bool, tables: Jobs, halt: Tensor) -> None:
+        self._jobs, self._keys, self._sequence = copy_of(jobs), keys, sequence
+        self._address = address_in(self._jobs)
+        self._in_order = (
+            jobs["key"].tolist() == list(range(keys))
+            and jobs["padding"].max() < 0
+            and jobs["groups"].max() == 1
         )
-    return Bags(ids, ends, kept, first_bag, chain), origin, faults
+
+    def __call__(
+        self,
+        values: Tensor,
+        lengths: Tensor,
+        first_offset: Tensor | None,
+        weights: Tensor | None,
+        stride: int,
+        trains: bool,
+        borrows: bool,
+        counts: Sequence[int] | None,
+    ) -> Selection:
+        lookups, keys, sequence = len(self._jobs), self._keys, self._sequence
+        words = np.empty(2 * lookups + keys + 4, np.int64)
+        cuts = torch.from_numpy(words)
+        given, at = (
+            (self._address, lookups, lengths.data_ptr(), lengths.dtype is torch.int64),
+            cuts.data_ptr(),
+        )
+        _count.run(1, 1, *given, keys, stride, values.numel(), sequence, at)
+        room = words.item(2 * lookups + 2)
+        if not 0 <= room <= MAX_IDS or (first_offset is not None and first_offset.item()):
+            return _FAULTY
+        ids = values if borrows and self._in_order else empty((room,), torch.int64)
+        offsets = empty((1 + (room if sequence else lookups * stride),), torch.int64)
+        kept = origin = None
+        old = new = origins = 0
+        if weights is not None:
+            kept, origin = empty((room,)), empty((room,), torch.int64)
+            old, new, origins = weights.data_ptr(), kept.data_ptr(), origin.data_ptr()
+        _select.run(
+            lookups, threads_for(room // 16), *given, stride, sequence, at, values.data_ptr(), old,
+            ids.data_ptr(), offsets.data_ptr(), new, origins,
+        )  # fmt: skip
+        if words.item(2 * lookups + 2) < 0:
+            return _FAULTY
+        bags = Bags(ids, offsets, kept, cuts, words[: lookups + 1], words[lookups + 1 : 2 * lookups + 2])
+        return Selection(bags, origin, _SOUND)

@@ -2,12 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
-from forerec.kernels.cpu.memory import address_of, floats, inline, int32s, int64s, stack
+from forerec.kernels.cpu.memory import inline, int32s, stack
 
 LOW = 0xFFFFFFFF
-ROOM = 40  # Bytes of scratch for each id or bag, whichever are more.
 _MAX_DIGIT = 11  # Bits a pass: 2,048 counters stay in the first-level cache.
 
 
@@ -48,46 +45,3 @@ def sort(keys: Any, spare: Any, count: int, bits: int) -> Any:
                 coming[(key >> (shift + digit)) & mask] += 1
         keys, spare = spare, keys
     return keys, spare
-
-
-@inline
-def group_gradients(
-    ids: Any,
-    all_offsets: int,
-    first_bag: Any,
-    segments: Any,
-    low: int,
-    high: int,
-    limit: int,
-    scratch: int,
-    room: int,
-) -> Any:
-    """What `group` and `spread` give for one table's unweighted segments, in scratch that stays in cache.
-
-    That is the number of unique rows, the rows, their starts, and each id's gradient and factor.
-    """
-    keys, spare = int64s(scratch), int64s(scratch + 8 * room)
-    starts, gradients = int64s(scratch + 16 * room), int64s(scratch + 24 * room)
-    shares, scales = floats(scratch + 32 * room), floats(scratch + 36 * room)
-    count = bags = means = 0
-    for segment in range(low, high):
-        offsets = int64s(all_offsets + 8 * first_bag[segment])
-        first, stride, mean = segments[3 * segment], segments[3 * segment + 1], segments[3 * segment + 2]
-        shift = count - offsets[0]
-        for bag in range(first_bag[segment + 1] - first_bag[segment]):
-            begin, end = offsets[bag], offsets[bag + 1]
-            gradients[bags] = first + bag * stride
-            shares[bags] = np.float32(1) / np.float32(max(end - begin, 1)) if mean else np.float32(1)
-            for j in range(begin, end):
-                keys[j + shift] = ids[j] << 32 | bags
-            count, bags = end + shift, bags + 1
-        means |= mean
-    keys, sources = sort(keys, spare, count, bits_below(limit))
-    for j in range(count if means else 0):
-        scales[j] = shares[keys[j] & LOW]
-    unique, previous, starts[0] = 0, -1, 0
-    for j in range(count):  # The rows take the place of keys that have been read.
-        row, sources[j] = keys[j] >> 32, gradients[keys[j] & LOW]
-        unique += row != previous
-        keys[unique - 1], starts[unique], previous = row, j + 1, row
-    return unique, keys, starts, sources, floats(address_of(scales) if means else 0)

@@ -1,12 +1,18 @@
-"""Float32 vectors of a fixed number of lanes, which LLVM keeps in registers of the host's width."""
+"""Float32 vectors of a fixed number of lanes, which LLVM keeps in registers of the host's width.
+
+A vector of more than 16 lanes is an array of parts with 16 each, so that 48 lanes cost no more than three
+times 16. The operations named `_some` leave the lanes from `count` on alone; the first `sure` lanes are
+known to lie before that, and need no mask.
+"""
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from forerec.kernels.cpu.memory import BYTE, INT, LONG, call, inline
@@ -29,7 +35,23 @@ class Vector(numba.types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
-        super().__init__(manager, kind, ir.VectorType(FLOAT, kind.lanes))
+        part = ir.VectorType(FLOAT, min(kind.lanes, 16))
+        super().__init__(manager, kind, ir.ArrayType(part, -(-kind.lanes // 16)))
+
+
+class Shape(NamedTuple):
+    """How a kernel covers rows of some widths. Each shape is compiled on first use."""
+
+    lanes: int
+    sure: int
+    wide: bool  # A row takes several vectors, one after the other.
+
+
+def shape_of(width: int) -> Shape:
+    if width > 128:
+        return Shape(64, 0 if width % 64 else 64, True)
+    lanes = 1 if width == 1 else 8 if width <= 8 else width + -width % 16
+    return Shape(lanes, lanes if width == lanes else max(lanes - 16, 0), False)
 
 
 def over_columns(make: Callable[[int], Callable[..., Any]]) -> Any:
@@ -58,6 +80,19 @@ def over_columns(make: Callable[[int], Callable[..., Any]]) -> Any:
     return inline(run)
 
 
+def _parts(builder: Any, vector: Any) -> list[Any]:
+    return [builder.extract_value(vector, at) for at in range(vector.type.count)]
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    return cgutils.pack_array(builder, parts)
+
+
+def _each(builder: Any, operation: Callable[..., Any], vectors: Any) -> Any:
+    columns = zip(*(_parts(builder, vector) for vector in vectors), strict=True)
+    return _joined(builder, [operation(*parts) for parts in columns])
+
+
 def _elementwise(symbol: Any, instruction: str) -> None:
     @type_callable(symbol)
     def typer(context: Any) -> Any:
@@ -65,7 +100,7 @@ def _elementwise(symbol: Any, instruction: str) -> None:
 
     @lower_builtin(symbol, Vector, Vector)
     def lower(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        return getattr(builder, instruction)(*given)
+        return _each(builder, getattr(builder, instruction), given)
 
 
 _elementwise(operator.add, "fadd")
@@ -84,9 +119,40 @@ def _words(value: int, lanes: int) -> Any:
     return ir.VectorType(INT, lanes)([value] * lanes)
 
 
+def _spans(builder: Any, column: Any, count: Any, lanes: int, sure: int) -> Any:
+    """Each part's first column, its lanes, and how many of them count; None for all."""
+    for first in range(0, lanes, 16):
+        size = min(lanes, 16)
+        some = None if first + size <= sure else builder.sub(count, LONG(first))
+        yield builder.add(column, LONG(first)), size, some
+
+
 def _at(builder: Any, row: Any, column: Any, element: Any, lanes: int) -> Any:
     start = builder.gep(builder.inttoptr(row, element.as_pointer()), [column])
     return builder.bitcast(start, ir.VectorType(element, lanes).as_pointer())
+
+
+def _mask(builder: Any, some: Any, lanes: int) -> Any:
+    count = _repeat(builder, builder.trunc(some, INT), lanes)
+    return builder.icmp_signed("<", ir.VectorType(INT, lanes)(list(range(lanes))), count)
+
+
+def _read(builder: Any, row: Any, column: Any, element: Any, lanes: int, some: Any) -> Any:
+    at, kind = _at(builder, row, column, element, lanes), ir.VectorType(element, lanes)
+    if some is None:
+        return builder.load(at, align=1)
+    name = f"llvm.masked.load.v{lanes}{element.intrinsic_name}.p0"
+    return call(builder, name, kind, at, INT(1), _mask(builder, some, lanes), kind(None))
+
+
+def _write(builder: Any, row: Any, column: Any, values: Any, some: Any) -> None:
+    element, lanes = values.type.element, values.type.count
+    at = _at(builder, row, column, element, lanes)
+    if some is None:
+        builder.store(values, at, align=1)
+    else:
+        name = f"llvm.masked.store.v{lanes}{element.intrinsic_name}.p0"
+        call(builder, name, ir.VoidType(), values, at, INT(1), _mask(builder, some, lanes))
 
 
 def _noise(builder: Any, key: Any, column: Any, lanes: int) -> Any:
@@ -105,56 +171,86 @@ def _noise(builder: Any, key: Any, column: Any, lanes: int) -> Any:
     return folded(builder.mul(folded(x, 15), _words(0x735A2D97, lanes)), 15)
 
 
-def _load(builder: Any, form: int, row: Any, column: Any, lanes: int) -> Any:
+def _load_part(builder: Any, form: int, row: Any, column: Any, lanes: int, some: Any) -> Any:
     floats, words = ir.VectorType(FLOAT, lanes), ir.VectorType(INT, lanes)
     if form == FP32:
-        return builder.load(_at(builder, row, column, FLOAT, lanes), align=4)
-    if form == FP16:
-        return builder.fpext(builder.load(_at(builder, row, column, ir.HalfType(), lanes), align=2), floats)
-    if form == BF16:
-        halves = builder.zext(builder.load(_at(builder, row, column, SHORT, lanes), align=2), words)
-        return builder.bitcast(builder.shl(halves, _words(16, lanes)), floats)
+        return _read(builder, row, column, FLOAT, lanes, some)
+    if form in (FP16, BF16):
+        halves = _read(builder, row, column, SHORT, lanes, some)
+        if form == FP16:
+            return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), floats)
+        return builder.bitcast(builder.shl(builder.zext(halves, words), _words(16, lanes)), floats)
     start = builder.add(row, LONG(QUANTISED_HEADER))
     if form == INT8:
-        codes = builder.zext(builder.load(_at(builder, start, column, BYTE, lanes), align=1), words)
-    else:  # A block of several lanes starts at an even column.
-        pairs = builder.load(
-            _at(builder, start, builder.lshr(column, LONG(1)), BYTE, -(-lanes // 2)), align=1
-        )
+        codes = builder.zext(_read(builder, start, column, BYTE, lanes, some), words)
+    else:  # A part starts at an even column.
+        some = None if some is None else builder.ashr(builder.add(some, LONG(1)), LONG(1))
+        pairs = _read(builder, start, builder.lshr(column, LONG(1)), BYTE, -(-lanes // 2), some)
         doubled = builder.shuffle_vector(pairs, pairs, words([lane // 2 for lane in range(lanes)]))
-        odd = _repeat(builder, builder.trunc(builder.shl(builder.and_(column, LONG(1)), LONG(2)), INT), lanes)
-        shifts = odd if lanes == 1 else words([4 * (lane % 2) for lane in range(lanes)])
+        shifts = words([4 * (lane % 2) for lane in range(lanes)])
         codes = builder.and_(builder.lshr(builder.zext(doubled, words), shifts), _words(15, lanes))
-    header = builder.load(_at(builder, row, LONG(0), FLOAT, 2), align=1)
+    header = _read(builder, row, LONG(0), FLOAT, 2, None)
     scale, bias = (_repeat(builder, builder.extract_element(header, INT(at)), lanes) for at in (0, 1))
     return call(builder, f"llvm.fmuladd.v{lanes}f32", floats, builder.sitofp(codes, floats), scale, bias)
 
 
+def _load(builder: Any, form: int, row: Any, column: Any, count: Any, lanes: int, sure: int) -> Any:
+    spans = _spans(builder, column, count, lanes, sure)
+    return _joined(builder, [_load_part(builder, form, row, *span) for span in spans])
+
+
+def _store(builder: Any, row: Any, column: Any, count: Any, vector: Any, lanes: int, sure: int) -> None:
+    spans = _spans(builder, column, count, lanes, sure)
+    for (first, _, some), part in zip(spans, _parts(builder, vector), strict=True):
+        _write(builder, row, first, part, some)
+
+
 @constant
 def splat(typing: Any, value: Any, lanes: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        return _repeat(builder, given[0], lanes.literal_value)
+    size = lanes.literal_value
 
-    return Vector(lanes.literal_value)(numba.float32, lanes), generate
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return _joined(builder, [_repeat(builder, given[0], min(size, 16))] * -(-size // 16))
+
+    return Vector(size)(numba.float32, lanes), generate
 
 
 @constant
 def load(typing: Any, form: Any, row: Any, column: Any, lanes: Any) -> Any:
     """Columns of the row at this address, stored in the given format."""
-    count = lanes.literal_value
+    size = lanes.literal_value
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        return _load(builder, form.literal_value, given[1], given[2], count)
+        return _load(builder, form.literal_value, given[1], given[2], None, size, size)
 
-    return Vector(count)(form, numba.int64, numba.int64, lanes), generate
+    return Vector(size)(form, numba.int64, numba.int64, lanes), generate
+
+
+@constant
+def load_some(typing: Any, form: Any, row: Any, column: Any, count: Any, lanes: Any, sure: Any) -> Any:
+    """Of floats, the lanes that are left out are zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        _, row, column, count = given[:4]
+        return _load(builder, form.literal_value, row, column, count, lanes.literal_value, sure.literal_value)
+
+    return Vector(lanes.literal_value)(form, *[numba.int64] * 3, lanes, sure), generate
 
 
 @intrinsic
 def store(typing: Any, row: Any, column: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        builder.store(given[2], _at(builder, given[0], given[1], FLOAT, vector.lanes), align=4)
+        _store(builder, given[0], given[1], None, given[2], vector.lanes, vector.lanes)
 
     return numba.void(numba.int64, numba.int64, vector), generate
+
+
+@constant
+def store_some(typing: Any, row: Any, column: Any, count: Any, vector: Any, sure: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        _store(builder, given[0], given[1], given[2], given[3], vector.lanes, sure.literal_value)
+
+    return numba.void(*[numba.int64] * 3, vector, sure), generate
 
 
 @intrinsic
@@ -162,57 +258,61 @@ def stream(typing: Any, row: Any, column: Any, vector: Any) -> Any:
     """Store whole, aligned lines past the caches. The atomic operation that ends each task publishes them."""
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        stored = builder.store(given[2], _at(builder, given[0], given[1], FLOAT, vector.lanes), align=64)
-        stored.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
+        spans = _spans(builder, given[1], None, vector.lanes, vector.lanes)
+        for (first, size, _), part in zip(spans, _parts(builder, given[2]), strict=True):
+            stored = builder.store(part, _at(builder, given[0], first, FLOAT, size), align=4 * size)
+            stored.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
         # Or LLVM merges it with a plain store in the other branch.
         builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
     return numba.void(numba.int64, numba.int64, vector), generate
 
 
-@intrinsic
-def store_rounded(typing: Any, row: Any, column: Any, vector: Any, key: Any, table_column: Any) -> Any:
-    """Store as bfloat16, rounding up with a chance equal to the part that is cut off."""
-    lanes = vector.lanes
+@constant
+def store_rounded(
+    typing: Any, row: Any, column: Any, count: Any, vector: Any, sure: Any, key: Any, first_column: Any
+) -> Any:
+    """As `store_some`, in bfloat16, rounding up with a chance equal to the part that is cut off."""
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        noise = builder.lshr(_noise(builder, given[3], given[4], lanes), _words(16, lanes))
-        words = builder.add(builder.bitcast(given[2], ir.VectorType(INT, lanes)), noise)
-        not_a_number = builder.fcmp_unordered("uno", given[2], given[2])
-        words = builder.select(not_a_number, _words(0x7FC0, lanes), builder.lshr(words, _words(16, lanes)))
-        halves = builder.trunc(words, ir.VectorType(SHORT, lanes))
-        builder.store(halves, _at(builder, given[0], given[1], SHORT, lanes), align=2)
+        spans = _spans(builder, given[1], given[2], vector.lanes, sure.literal_value)
+        for (first, size, some), part in zip(spans, _parts(builder, given[3]), strict=True):
+            noise = _noise(builder, given[5], builder.add(given[6], first), size)
+            words = builder.bitcast(part, ir.VectorType(INT, size))
+            words = builder.lshr(builder.add(words, builder.lshr(noise, _words(16, size))), _words(16, size))
+            words = builder.select(builder.fcmp_unordered("uno", part, part), _words(0x7FC0, size), words)
+            _write(builder, given[0], first, builder.trunc(words, ir.VectorType(SHORT, size)), some)
 
-    return numba.void(numba.int64, numba.int64, vector, numba.int64, numba.int64), generate
+    return numba.void(*[numba.int64] * 3, vector, sure, numba.int64, numba.int64), generate
 
 
 @constant
 def uniform(typing: Any, key: Any, column: Any, lanes: Any) -> Any:
     """Values in [0, 1) for these columns of the row whose hash is `key`."""
-    count = lanes.literal_value
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        kind = ir.VectorType(FLOAT, count)
-        bits = builder.lshr(_noise(builder, given[0], given[1], count), _words(8, count))
-        return builder.fmul(builder.sitofp(bits, kind), kind([2.0**-24] * count))
+        parts = []
+        for first, size, _ in _spans(builder, given[1], None, lanes.literal_value, lanes.literal_value):
+            kind = ir.VectorType(FLOAT, size)
+            bits = builder.lshr(_noise(builder, given[0], first, size), _words(8, size))
+            parts.append(builder.fmul(builder.sitofp(bits, kind), kind([2.0**-24] * size)))
+        return _joined(builder, parts)
 
-    return Vector(count)(numba.int64, numba.int64, lanes), generate
+    return Vector(lanes.literal_value)(numba.int64, numba.int64, lanes), generate
 
 
-@intrinsic
-def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+def _llvm(name: str) -> Any:
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        return call(builder, f"llvm.fmuladd.v{a.lanes}f32", given[0].type, *given)
+        def operation(*parts: Any) -> Any:
+            return call(builder, f"llvm.{name}.v{parts[0].type.count}f32", parts[0].type, *parts)
 
-    return a(a, a, a), generate
+        return _each(builder, operation, given)
+
+    return generate
 
 
-@intrinsic
-def sqrt(typing: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        return call(builder, f"llvm.sqrt.v{vector.lanes}f32", given[0].type, given[0])
-
-    return vector(vector), generate
+multiply_add = intrinsic(lambda typing, a, b, c: (a(a, a, a), _llvm("fmuladd")))
+sqrt = intrinsic(lambda typing, vector: (vector(vector), _llvm("sqrt")))
 
 
 @intrinsic
@@ -220,7 +320,10 @@ def total(typing: Any, vector: Any) -> Any:
     """The sum of the lanes, by halves: an order that no processor or compiler may change."""
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        value, lanes = given[0], vector.lanes
+        parts = _parts(builder, given[0])
+        while half := len(parts) // 2:
+            parts = [*map(builder.fadd, parts[:half], parts[half:]), *parts[2 * half :]]
+        value, lanes = parts[0], parts[0].type.count
         while lanes := lanes // 2:
             masks = [ir.VectorType(INT, lanes)(list(range(at, at + lanes))) for at in (0, lanes)]
             value = builder.fadd(*(builder.shuffle_vector(value, value, mask) for mask in masks))
@@ -229,45 +332,15 @@ def total(typing: Any, vector: Any) -> Any:
     return numba.float32(vector), generate
 
 
-def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
-    count = builder.trunc(
-        builder.select(builder.icmp_signed("<", count, LONG(lanes)), count, LONG(lanes)), INT
-    )
-    return builder.icmp_signed(
-        "<", ir.VectorType(INT, lanes)(list(range(lanes))), _repeat(builder, count, lanes)
-    )
-
-
-@constant
-def load_some(typing: Any, address: Any, count: Any, lanes: Any) -> Any:
-    """The first `count` floats at this address, then zeros. Nothing beyond them is read."""
-    size = lanes.literal_value
-
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        kind, mask = ir.VectorType(FLOAT, size), _first_lanes(builder, given[1], size)
-        at = _at(builder, given[0], LONG(0), FLOAT, size)
-        return call(builder, f"llvm.masked.load.v{size}f32.p0", kind, at, INT(4), mask, kind(None))
-
-    return Vector(size)(numba.int64, numba.int64, lanes), generate
-
-
-@intrinsic
-def store_some(typing: Any, address: Any, count: Any, vector: Any) -> Any:
-    size = vector.lanes
-
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        at, mask = _at(builder, given[0], LONG(0), FLOAT, size), _first_lanes(builder, given[1], size)
-        call(builder, f"llvm.masked.store.v{size}f32.p0", ir.VoidType(), given[2], at, INT(4), mask)
-
-    return numba.void(numba.int64, numba.int64, vector), generate
-
-
 @intrinsic
 def gated(typing: Any, vector: Any, gate: Any) -> Any:
     """Zero in the lanes whose gate is zero or less. As in torch's ReLU, a gate that is NaN is open."""
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        zeros = given[0].type(None)
-        return builder.select(builder.fcmp_ordered("<=", given[1], zeros), zeros, given[0])
+        def operation(values: Any, gates: Any) -> Any:
+            zeros = values.type(None)
+            return builder.select(builder.fcmp_ordered("<=", gates, zeros), zeros, values)
+
+        return _each(builder, operation, given)
 
     return vector(vector, vector), generate

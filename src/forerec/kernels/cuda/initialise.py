@@ -12,7 +12,7 @@ _FILL = record("count width rows row_start row_step column seed target", "low hi
 
 @kernel
 def _initialise(
-    table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, height: tl.constexpr, breadth: tl.constexpr
+    table: tl.int64, jobs: tl.int64, stride: tl.int64, height: tl.constexpr, breadth: tl.constexpr
 ) -> None:
     job, task = find_job(table, jobs, stride)
     at, width = span(task * height, height), tl.load(job + _FILL.width)
@@ -27,6 +27,7 @@ def _initialise(
 
 
 def initialise(launcher: Launcher, jobs: Jobs) -> None:
-    for own, _, tile in classes(jobs):
+    for chosen, _, tile in classes(jobs):
+        own = jobs[chosen]
         tasks = blocks(own["count"], tile["height"])
         launcher.run(_initialise, _FILL, tasks, fields_of(own), enable_fp_fusion=False, **tile)

@@ -1,15 +1,17 @@
-"""Defines kernels that can be both compiled and interpreted, and launches them over a table of jobs.
+"""Defines kernels that can be both compiled and interpreted, and launches them.
 
-Every kernel is `body(table, jobs, stride, *constants)`. A row of the table is a job's first task, its number
-of tasks, and its fields, each a 64-bit word. A program does one task. What the host must learn from a kernel
-is written into its table, which spares a buffer and the launch that would clear it.
+A kernel's arguments are 64-bit integers, addresses among them, then constants. The kernels of a step get
+their jobs, which are on the device already, and the batch's addresses and sizes. Rarer kernels are
+`body(table, jobs, stride, *constants)`: a row of the table, uploaded for the call, is a job's first task,
+its number of tasks, and its fields. There a program does one task.
 """
 
 import collections
 import functools
+import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +19,10 @@ import triton.language as tl
 from triton.runtime.jit import JITFunction
 
 from forerec.kernels import streams_for
-from forerec.kernels.jobs import Ints, Jobs, job_record
+from forerec.kernels.jobs import Ints, Jobs, job_record, words_of
 
 _interpreting = threading.Lock()  # The interpreter patches Triton's modules while it runs.
-_SMALL_COPY = 64 << 10  # CUDA queues a copy of up to this many bytes from ordinary memory without waiting.
+_PUT = 24  # The words that one launch of `_put` stores.
 
 
 class Function(JITFunction):
@@ -45,18 +47,23 @@ def inline(body: Callable[..., Any]) -> Any:
 
 
 def kernel(body: Callable[..., None]) -> Any:
-    return Function(body, do_not_specialize=["jobs", "stride"])
+    parameters = inspect.signature(body).parameters.values()
+    return Function(body, do_not_specialize=[p.name for p in parameters if p.annotation is not tl.constexpr])
 
 
-def record(integers: str, floats: str = "") -> Any:
-    """A constant whose attributes are the places of these fields in a job."""
-    dtype = job_record(f"first_task tasks {integers}", floats)
-    names = dtype.names or ()
+def fields(dtype: np.dtype[Any]) -> Any:
+    """A constant whose attributes are the places of a record's fields, and its number of `words`."""
+    names = *(dtype.names or ()), "words"
     places: Any = collections.namedtuple("Places", names)(*range(len(names)))
     constant = tl.constexpr(places)
     # The compiler looks inside a constant; the interpreter does not.
     vars(constant).update(places._asdict(), dtype=dtype)
     return constant
+
+
+def record(integers: str, floats: str = "") -> Any:
+    """The `fields` of a row in a table."""
+    return fields(job_record(f"first_task tasks {integers}", floats))
 
 
 def fields_of(jobs: Jobs) -> dict[str, Any]:
@@ -67,25 +74,30 @@ def blocks(count: Any, size: Any) -> Any:
     return (count + (size - 1)) // size
 
 
-class Table(NamedTuple):
-    """Jobs on the device."""
-
-    words: torch.Tensor
-    dtype: np.dtype[Any]
-    tasks: int
-
-    def read(self) -> Jobs:
-        """The jobs, with what kernels have written into them. It waits for the stream."""
-        return self.words.cpu().numpy().view(self.dtype)[:, 0]
+@kernel
+def _put(
+    target: tl.int64, count: tl.int64,
+    w0: tl.int64, w1: tl.int64, w2: tl.int64, w3: tl.int64, w4: tl.int64, w5: tl.int64,
+    w6: tl.int64, w7: tl.int64, w8: tl.int64, w9: tl.int64, w10: tl.int64, w11: tl.int64,
+    w12: tl.int64, w13: tl.int64, w14: tl.int64, w15: tl.int64, w16: tl.int64, w17: tl.int64,
+    w18: tl.int64, w19: tl.int64, w20: tl.int64, w21: tl.int64, w22: tl.int64, w23: tl.int64,
+) -> None:  # fmt: skip
+    """Store its own arguments. They travel with the launch, so no host memory has to outlast the call."""
+    words = (
+        w0, w1, w2, w3, w4, w5, w6, w7, w8, w9, w10, w11,
+        w12, w13, w14, w15, w16, w17, w18, w19, w20, w21, w22, w23,
+    )  # fmt: skip
+    for at in tl.static_range(len(words)):
+        tl.store(target.to(tl.pointer_type(tl.int64)) + at, words[at], at < count)
 
 
 class Launcher:
+    """`programs` is the number that keeps the device busy."""
+
     def __init__(self, device: torch.device) -> None:
         self._compiled = device.type == "cuda"
-        if self._compiled and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
         self.device, self.streams = device, streams_for(device)
-        self._programs = (
+        self.programs = (
             32 * torch.cuda.get_device_properties(device).multi_processor_count if self._compiled else 2
         )
         self._loaded: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
@@ -98,40 +110,58 @@ class Launcher:
 
     def upload(self, array: Ints) -> torch.Tensor:
         """Does not wait for the device."""
-        if array.nbytes > _SMALL_COPY:
-            return self.streams.upload(array)
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        return self.streams.upload(array)
+
+    def put(self, words: Ints, into: torch.Tensor | None = None) -> torch.Tensor:
+        if words.size > 2 * _PUT and not self.streams.capturing():
+            return self.upload(words) if into is None else into.copy_(self.upload(words))
+        into, numbers = self.empty(words.shape, torch.int64) if into is None else into, words.ravel().tolist()
+        for first in range(0, len(numbers), _PUT):
+            own = numbers[first : first + _PUT]
+            self.launch(_put, 1, (into.data_ptr() + 8 * first, len(own), *own, *[0] * (_PUT - len(own))), {})
+        return into
 
     def shares(self, bags: Ints, size: int) -> Ints:
         """Tasks for jobs whose number of ids only the device knows. Even a few bags may hold many."""
-        return np.maximum(blocks(bags, size), self._programs // max(len(bags), 1)) * (bags > 0)
+        return np.maximum(blocks(bags, size), self.programs // max(len(bags), 1)) * (bags > 0)
 
-    def table(self, places: Any, tasks: Ints, fields: dict[str, Any]) -> Table:
-        """`fields` has a value, or one for each job, for fields of the record `places`. The others are 0."""
+    def run(self, function: Any, places: Any, tasks: Ints, values: dict[str, Any], **constants: Any) -> None:
+        """Launch over a table. `values` has one, or one for each job, for fields of the record `places`."""
         jobs, ends = np.zeros(len(tasks), places.dtype), tasks.cumsum()
         jobs["first_task"], jobs["tasks"] = ends - tasks, tasks
-        for name in fields.keys() & places.dtype.fields:
-            jobs[name] = fields[name]
-        words = self.upload(np.ndarray((len(tasks), len(places.dtype)), np.int64, jobs))
-        return Table(words, places.dtype, int(ends[-1]) if len(ends) else 0)
+        for name in values.keys() & places.dtype.fields:
+            jobs[name] = values[name]
+        if len(ends) and ends[-1]:
+            table = self.put(words_of(jobs))
+            self.launch(function, int(ends[-1]), (table.data_ptr(), *table.shape), constants)
 
-    def run(self, function: Any, places: Any, tasks: Ints, fields: dict[str, Any], **constants: Any) -> Table:
-        table = self.table(places, tasks, fields)
-        self.launch(function, table.tasks, table.words, constants)
-        return table
-
-    def launch(self, function: Any, programs: int, table: torch.Tensor, constants: dict[str, Any]) -> None:
+    def launch(
+        self, function: Any, programs: int, numbers: tuple[Any, ...], constants: dict[str, Any]
+    ) -> None:
         if not programs:
             return
         if not self._compiled:
-            with _interpreting, np.errstate(all="ignore"):
-                function.interpreted[(programs,)](table, *table.shape, **constants)
+            interpret(function, programs, numbers, constants)
         elif torch.cuda.current_device() != self.device.index:
             with torch.cuda.device(self.device):
-                self.launch(function, programs, table, constants)
+                self.launch(function, programs, numbers, constants)
         elif loaded := self._loaded.get(key := (function.fn, *constants.items())):
             # Finding the compiled kernel anew takes Triton several times as long as its launch.
-            loaded[0][programs, 1, 1](table.data_ptr(), *table.shape, *loaded[1])
+            loaded[0][programs, 1, 1](*numbers, *loaded[1])
         else:
-            compiled = function[(programs,)](table, *table.shape, **constants)
-            self._loaded[key] = compiled, [constants[name] for name in function.arg_names[3:]]
+            compiled = function[(programs,)](*numbers, **constants)
+            self._loaded[key] = compiled, [constants[name] for name in function.arg_names[len(numbers) :]]
+
+
+def interpret(function: Any, programs: int, numbers: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    from triton.runtime.interpreter import TensorHandle
+
+    kinds = [
+        (np.float32, tl.float32) if isinstance(each, float) else (np.int64, tl.int64) for each in numbers
+    ]
+    scalars = [
+        tl.tensor(TensorHandle(np.array([number], dtype), kind), kind)
+        for number, (dtype, kind) in zip(numbers, kinds, strict=True)
+    ]
+    with _interpreting, np.errstate(all="ignore"):
+        function.interpreted[(programs,)](*scalars, **constants)

@@ -11,7 +11,7 @@ BLOCK = tl.constexpr(512)  # Ids that a program takes at a time, in kernels that
 def find_job(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """This program's job, and which of the job's tasks it does."""
     task = tl.program_id(0).to(tl.int64)
-    job = table
+    job = table.to(tl.pointer_type(tl.int64))
     while jobs > 1:
         half = jobs // 2
         job += tl.where(tl.load(job + half.to(tl.int64) * stride) <= task, half, 0).to(tl.int64) * stride
@@ -70,3 +70,24 @@ def total(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 @inline
 def largest(values: tl.tensor) -> tl.tensor:
     return tl.reduce(values, 0, tl.standard._elementwise_max)
+
+
+@inline
+def running_total(values: tl.tensor) -> tl.tensor:
+    return tl.associative_scan(values, 0, tl.standard._sum_combine)
+
+
+@inline
+def any_of(flags: tl.tensor) -> tl.tensor:
+    return largest(flags.to(tl.int32)) > 0
+
+
+@inline
+def integers(address: tl.tensor) -> tl.tensor:
+    return address.to(tl.pointer_type(tl.int64))
+
+
+@inline
+def halted(halt: tl.tensor) -> tl.tensor:
+    """Whether a batch in a CUDA graph has been found bad: see `Bags.halt`."""
+    return tl.load(integers(halt), halt != 0, 0) != 0

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from forerec.kernels.cuda.group import sort_keys
 from forerec.kernels.cuda.launch import Launcher, blocks, fields_of, kernel, record
 from forerec.kernels.cuda.memory import BLOCK, array, find_job, optional, part_of, span
 from forerec.kernels.jobs import Bags, Ints, Jobs, address, starts_of
@@ -14,7 +13,7 @@ _UNPACK = record("bags ids unique base positions lengths weights to_ids to_weigh
 
 
 @kernel
-def _find_partial_bags(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> None:
+def _find_partial_bags(table: tl.int64, jobs: tl.int64, stride: tl.int64) -> None:
     job, task = find_job(table, jobs, stride)
     offsets, edges = array(job + _SPLIT.offsets, tl.int64), array(job + _SPLIT.edges, tl.int64)
     count = tl.load(job + _SPLIT.bags)
@@ -56,19 +55,19 @@ def split(
     fields["offsets"] = address(bags.offsets) + 8 * jobs["first_bag"]
     fields["edges"] = address(all_edges) + 8 * jobs["edge"]
     launcher.run(_find_partial_bags, _SPLIT, launcher.shares(jobs["bags"], BLOCK.value), fields)
-    keys, order = sort_keys(keys, total + 1)
+    keys, order = (keys.int() if total < 2**31 else keys).sort(stable=True)  # 32 bits take half the passes.
     starts = torch.searchsorted(keys, torch.arange(total + 1, dtype=keys.dtype, device=keys.device))
 
     each = jobs.repeat(jobs["groups"])
     groups = np.arange(len(each)) - starts_of(jobs["groups"])[:-1].repeat(jobs["groups"])
-    found = starts[launcher.upload(np.append(each["lengths"] + groups * each["bags"], total))].cpu().numpy()
+    found = launcher.streams.download(starts, np.append(each["lengths"] + groups * each["bags"], total))
     first_ids[each["cell"] + groups], sizes[each["cell"] + groups] = found[:-1], np.diff(found)
     weights, origin = (None, None) if bags.weights is None else (bags.weights[order], order)
     return starts.diff().int(), positions[order], weights, origin, first_ids, sizes
 
 
 @kernel
-def _unpack(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> None:
+def _unpack(table: tl.int64, jobs: tl.int64, stride: tl.int64) -> None:
     job, task = find_job(table, jobs, stride)
     at = span(task * BLOCK, BLOCK)
     live = at < tl.load(job + _UNPACK.ids)
@@ -96,4 +95,4 @@ def unpack(launcher: Launcher, jobs: Jobs, weighted: bool) -> Bags:
         "to_lengths": address(offsets) + 8 * first_bag[:-1] + 8,
     }
     launcher.run(_unpack, _UNPACK, blocks(np.maximum(jobs["ids"], jobs["bags"]), BLOCK.value), fields)
-    return Bags(ids, offsets.cumsum_(0), weights, first_bag, first_id)
+    return Bags(ids, offsets.cumsum_(0), weights, launcher.put(first_bag), first_bag, first_id)

@@ -14,7 +14,7 @@ _TILE = 2048  # Words.
 
 @kernel
 def _move(
-    table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, word: tl.constexpr, height: tl.constexpr,
+    table: tl.int64, jobs: tl.int64, stride: tl.int64, word: tl.constexpr, height: tl.constexpr,
     breadth: tl.constexpr, aligned: tl.constexpr,
 ) -> None:  # fmt: skip
     job, task = find_job(table, jobs, stride)

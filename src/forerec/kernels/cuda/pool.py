@@ -1,118 +1,166 @@
-"""Sums of bags of rows, and the two things that their gradients need."""
+"""Sums of bags of rows, and the gradients of the ids' weights."""
 
-import numpy as np
 import torch
 import triton.language as tl
 
-from forerec.kernels.cuda import sums
-from forerec.kernels.cuda.launch import Launcher, blocks, fields_of, inline, kernel, record
-from forerec.kernels.cuda.memory import BLOCK, array, find_job, optional, part_of, real, span, total
-from forerec.kernels.cuda.rows import FP32, are_aligned, classes, columns_of, load_rows, store_rows
-from forerec.kernels.cuda.sums import run_sums, sum_bags, weighted_rows
-from forerec.kernels.jobs import Jobs, address
+from forerec.kernels.cuda.launch import Launcher, blocks, fields, inline, kernel
+from forerec.kernels.cuda.memory import halted, integers, largest, part_of, pointer, span, total
+from forerec.kernels.cuda.rows import (
+    FP32,
+    are_aligned,
+    classes,
+    columns_of,
+    load_rows,
+    store_rows,
+    vectors_are_aligned,
+)
+from forerec.kernels.jobs import POOL, Bags, Jobs, Vectors, address, words_of
 
-_BAGS = record(f"{sums.FIELDS} mean target target_stride sources scales", "scale")
-_PARTIAL_VALUES = 1 << 22  # Of one launch's scratch space.
+_POOL = fields(POOL)
+_LONG = tl.constexpr(256)  # Ids from which a bag is summed by the whole tile, and not by one of its rows.
+_IN_FLIGHT = tl.constexpr(4)  # Loads that a sum asks for before it waits for the first.
 
 
 @inline
-def _divisors(job: tl.tensor, bags: tl.tensor, live: tl.tensor) -> tl.tensor:
-    low = optional(job + _BAGS.mean, tl.int64, bags, live, 0)
-    return tl.maximum(optional(job + _BAGS.mean, tl.int64, bags + 1, live, 0) - low, 1).to(tl.float32)
+def _job(jobs: tl.tensor, each: tl.tensor, cuts: tl.tensor) -> tuple[tl.tensor, ...]:
+    """This program's job, which of the job's `each` programs it is, and the job's first bag and its bags."""
+    program = tl.program_id(0).to(tl.int64)
+    job = integers(jobs) + program // each * _POOL.words
+    cut = integers(cuts) + tl.load(job + _POOL.segment)
+    return job, program % each, tl.load(cut), tl.load(cut + 1) - tl.load(cut)
 
 
 @inline
-def _targets(job: tl.tensor, bags: tl.tensor) -> tl.tensor:
-    return tl.load(job + _BAGS.target) + bags * tl.load(job + _BAGS.target_stride)
+def _rows(
+    job: tl.tensor, ids: tl.tensor, weights: tl.tensor, at: tl.tensor, live: tl.tensor, columns: tl.tensor,
+    inside: tl.tensor, form: tl.constexpr, aligned: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The weighted rows at these positions."""
+    index = tl.where(ids != 0, tl.load(integers(ids) + at, live & (ids != 0), 0), tl.where(live, at, 0))
+    rows = tl.load(job + _POOL.source) + index * tl.load(job + _POOL.source_stride)
+    scales = tl.load(pointer(weights, tl.float32) + at, live & (weights != 0), 1.0)
+    return load_rows(rows, live, columns, inside, form, aligned) * scales[:, None]
+
+
+@inline
+def _sums(
+    job: tl.tensor, ids: tl.tensor, weights: tl.tensor, low: tl.tensor, counts: tl.tensor, columns: tl.tensor,
+    inside: tl.tensor, form: tl.constexpr, aligned: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The sums of a tile's bags. A bag's bits depend on nothing but its own rows."""
+    height: tl.constexpr = low.shape[0]
+    sums, short = tl.full((height, columns.shape[1]), 0.0, tl.float32), tl.where(counts < _LONG, counts, 0)
+    done = 0
+    most = largest(short)
+    while done < most:
+        for step in tl.static_range(_IN_FLIGHT):
+            sums += _rows(
+                job, ids, weights, low + done + step, done + step < short, columns, inside, form, aligned
+            )
+        done += _IN_FLIGHT
+    lanes = tl.arange(0, height)
+    lane = largest(tl.where(counts >= _LONG, lanes, -1))
+    while lane >= 0:
+        at = total(tl.where(lanes == lane, low, 0), 0)
+        end, parts = at + total(tl.where(lanes == lane, counts, 0), 0), tl.full(sums.shape, 0.0, tl.float32)
+        while at < end:
+            for step in tl.static_range(_IN_FLIGHT):
+                places = span(at + step * height, height)
+                parts += _rows(job, ids, weights, places, places < end, columns, inside, form, aligned)
+            at += _IN_FLIGHT * height
+        sums = tl.where((lanes == lane)[:, None], total(parts, 0)[None, :], sums)
+        lane = largest(tl.where((counts >= _LONG) & (lanes < lane), lanes, -1))
+    return sums
 
 
 @kernel
 def _pool(
-    table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, form: tl.constexpr, height: tl.constexpr,
-    breadth: tl.constexpr, aligned: tl.constexpr, single: tl.constexpr,
+    jobs: tl.int64, each: tl.int64, all_ids: tl.int64, all_offsets: tl.int64, all_weights: tl.int64,
+    cuts: tl.int64, halt: tl.int64, base: tl.int64, shared_stride: tl.int64, places: tl.int64,
+    form: tl.constexpr, height: tl.constexpr, breadth: tl.constexpr, aligned: tl.constexpr,
+    single: tl.constexpr,
 ) -> None:  # fmt: skip
-    job, task = find_job(table, jobs, stride)
-    bags = span(task * height, height)
-    live = bags < tl.load(job + _BAGS.bags)
-    columns, inside = columns_of(tl.load(job + _BAGS.width), breadth, aligned)
-    if single:  # The same bits as a sum from zero.
-        first = tl.load(array(job + _BAGS.offsets, tl.int64))
-        vectors = 0.0 + weighted_rows(job, first + bags, live, columns, inside, form, aligned)
-    else:
-        vectors = sum_bags(job, bags, live, columns, inside, form, aligned)
-    if tl.load(job + _BAGS.mean) != 0:
-        vectors = tl.div_rn(vectors, _divisors(job, bags, live)[:, None])
-    store_rows(_targets(job, bags), live, columns, inside, vectors, aligned)
+    """After a bad batch in a graph, the outputs are NaN."""
+    job, task, first_bag, count = _job(jobs, each, cuts)
+    place, length = integers(places) + 2 * tl.load(job + _POOL.place), tl.load(job + _POOL.length)
+    target, stride = base + tl.load(place), shared_stride + tl.load(place + 1)
+    ids, weights = tl.where(length > 0, 0, all_ids), tl.where(length > 0, 0, all_weights)
+    columns, inside = columns_of(tl.load(job + _POOL.width), breadth, aligned)
+    offsets, stopped = integers(all_offsets) + first_bag, halted(halt)
+    while task * height < count:
+        bags = span(task * height, height)
+        live = (bags < count) & (stopped == 0)
+        if single:  # The same bits as a sum from zero.
+            vectors = 0.0 + _rows(job, ids, weights, first_bag + bags, live, columns, inside, form, aligned)
+        else:
+            low = tl.load(offsets + bags, live, 0)
+            sizes = (tl.load(offsets + bags + 1, live, 0) - low).to(tl.int32)
+            counts = tl.where(live & (length > 0), length.to(tl.int32), sizes)
+            low = tl.where(length > 0, bags * length, low)
+            vectors = _sums(job, ids, weights, low, counts, columns, inside, form, aligned)
+            if tl.load(job + _POOL.mean) != 0:
+                vectors = tl.div_rn(vectors, tl.maximum(sizes, 1).to(tl.float32)[:, None])
+        vectors = tl.where(stopped, float("nan"), vectors)
+        store_rows(target + bags * stride, bags < count, columns, inside, vectors, aligned)
+        task += each
 
 
-def _aligned(jobs: Jobs, form: int) -> bool:
-    return are_aligned(jobs, "source source_stride", "target target_stride", form)
+class Pooler:
+    """Jobs of one format and like widths share a launch."""
 
+    def __init__(self, launcher: Launcher, jobs: Jobs) -> None:
+        self._launcher, self._classes, self._indexed = launcher, [], not jobs["length"].any()
+        for chosen, form, tile in classes(jobs, jobs["format"]):
+            own = jobs[chosen]
+            aligned = are_aligned(own, "width", "source source_stride", "", form)
+            self._classes.append((launcher.upload(words_of(own)), aligned, {"form": form, **tile}))
+        self._segments = max(len(set(jobs["segment"].tolist())), 1)
 
-def pool(launcher: Launcher, jobs: Jobs) -> None:
-    for own, form, tile in classes(jobs, jobs["format"]):
-        tile |= {"form": form, "aligned": _aligned(own, form)}
-        if all(own["single"].tolist()):
-            tasks = blocks(own["bags"], tile["height"])
-            launcher.run(_pool, _BAGS, tasks, fields_of(own), single=True, **tile)
-            continue
-        slots = max(_PARTIAL_VALUES // (len(own) * tile["breadth"]), 64)
-        partials = launcher.empty((len(own), slots * tile["breadth"]))
-        starts = address(partials) + np.arange(0, partials.nbytes, 4 * partials.shape[1])
-        fields = fields_of(own) | {"partials": starts, "slots": slots}
-        run_sums(launcher, _pool, _BAGS, fields, tile, single=False)
-
-
-@kernel
-def _spread(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> None:
-    job, task = find_job(table, jobs, stride)
-    offsets, count = array(job + _BAGS.offsets, tl.int64), tl.load(job + _BAGS.bags)
-    first, end = tl.load(offsets) + task * BLOCK, tl.load(offsets + count)
-    while first < end:
-        at = span(first, BLOCK)
-        live, bags = at < end, part_of(offsets, count, at)
-        place = tl.load(array(job + _BAGS.index, tl.int32) + at, live, 0)
-        tl.store(array(job + _BAGS.sources, tl.int64) + place, _targets(job, bags), live)
-        if tl.load(job + _BAGS.scales) != 0:
-            scales = tl.div_rn(real(job + _BAGS.scale).to(tl.float32), _divisors(job, bags, live))
-            scales *= optional(job + _BAGS.weights, tl.float32, at, live, 1.0)
-            tl.store(array(job + _BAGS.scales, tl.float32) + place, scales, live)
-        first += tl.load(job + _BAGS.tasks) * BLOCK
-
-
-def spread(launcher: Launcher, jobs: Jobs, sources: torch.Tensor, scales: torch.Tensor | None) -> None:
-    aligned = are_aligned(jobs, "", "target target_stride")
-    vars(sources)["aligned"] = aligned and vars(sources).get("aligned", True)  # The host cannot see it later.
-    fields = fields_of(jobs) | {"sources": address(sources), "scales": address(scales)}
-    launcher.run(_spread, _BAGS, launcher.shares(jobs["bags"], BLOCK.value), fields)
+    def __call__(self, bags: Bags, outputs: Vectors) -> None:
+        given = (
+            bags.ids.data_ptr(), bags.offsets.data_ptr(), address(bags.weights), bags.cuts.data_ptr(),
+            address(bags.halt), outputs.base, outputs.stride, outputs.words.data_ptr(),
+        )  # fmt: skip
+        count, outputs_aligned = bags.first_bag.item(-1), vectors_are_aligned(outputs)
+        for jobs, aligned, constants in self._classes:
+            # As many programs as an average segment has tiles, and enough to fill the device with any one.
+            tiles = blocks(count, constants["height"])
+            each = max(blocks(tiles, self._segments), min(tiles, self._launcher.programs // 4))
+            kind = {"aligned": aligned and outputs_aligned, "single": bags.single and self._indexed}
+            self._launcher.launch(_pool, each * len(jobs), (jobs.data_ptr(), each, *given), constants | kind)
 
 
 @kernel
 def _dots(
-    table: tl.tensor,
-    jobs: tl.tensor,
-    stride: tl.tensor,
-    height: tl.constexpr,
-    breadth: tl.constexpr,
+    jobs: tl.int64, each: tl.int64, ids: tl.int64, all_offsets: tl.int64, cuts: tl.int64, base: tl.int64,
+    stride: tl.int64, places: tl.int64, results: tl.int64, height: tl.constexpr, breadth: tl.constexpr,
     aligned: tl.constexpr,
-) -> None:
-    job, task = find_job(table, jobs, stride)
-    offsets, count = array(job + _BAGS.offsets, tl.int64), tl.load(job + _BAGS.bags)
-    columns, inside = columns_of(tl.load(job + _BAGS.width), breadth, aligned)
+) -> None:  # fmt: skip
+    job, task, first_bag, count = _job(jobs, each, cuts)
+    offsets, place = integers(all_offsets) + first_bag, integers(places) + 2 * tl.load(job + _POOL.place)
+    columns, inside = columns_of(tl.load(job + _POOL.width), breadth, aligned)
     first, end = tl.load(offsets) + task * height, tl.load(offsets + count)
     while first < end:
         at = span(first, height)
         live, bags = at < end, part_of(offsets, count, at)
-        index = tl.load(array(job + _BAGS.index, tl.int64) + at, live, 0)
-        rows = tl.load(job + _BAGS.source) + index * tl.load(job + _BAGS.source_stride)
-        products = load_rows(rows, live, columns, inside, FP32, aligned)
-        products *= load_rows(_targets(job, bags), live, columns, inside, FP32, aligned)
-        results = tl.div_rn(total(products, 1), _divisors(job, bags, live))
-        tl.store(array(job + _BAGS.weights, tl.float32) + at, results, live)
-        first += tl.load(job + _BAGS.tasks) * height
+        gradients = base + tl.load(place) + bags * (stride + tl.load(place + 1))
+        products = _rows(job, ids, ids * 0, at, live, columns, inside, FP32, aligned)
+        sums = total(products * load_rows(gradients, live, columns, inside, FP32, aligned), 1)
+        if tl.load(job + _POOL.mean) != 0:
+            sums = tl.div_rn(
+                sums, tl.maximum(tl.load(offsets + bags + 1) - tl.load(offsets + bags), 1).to(tl.float32)
+            )
+        tl.store(pointer(results, tl.float32) + at, sums, live)
+        first += each * height
 
 
-def dots(launcher: Launcher, jobs: Jobs) -> None:
-    for own, form, tile in classes(jobs):
-        tasks = launcher.shares(own["bags"], tile["height"])
-        launcher.run(_dots, _BAGS, tasks, fields_of(own), aligned=_aligned(own, form), **tile)
+def dots(launcher: Launcher, jobs: Jobs, bags: Bags, gradients: Vectors, results: torch.Tensor) -> None:
+    given = *map(address, (bags.ids, bags.offsets, bags.cuts)), gradients.base, gradients.stride
+    for chosen, form, tile in classes(jobs):
+        own, each = jobs[chosen], max(min(blocks(len(results), tile["height"]), launcher.programs // 4), 1)
+        aligned = are_aligned(own, "width", "source source_stride", "", form) and vectors_are_aligned(
+            gradients
+        )
+        words = launcher.upload(words_of(own))
+        numbers = address(words), each, *given, address(gradients.words), address(results)
+        launcher.launch(_dots, each * len(own), numbers, {"aligned": aligned, **tile})

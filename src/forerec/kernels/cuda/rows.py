@@ -7,12 +7,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import triton.language as tl
 
 from forerec.kernels import jobs as records
 from forerec.kernels.cuda.launch import inline
 from forerec.kernels.cuda.memory import pointer, total
-from forerec.kernels.jobs import Ints, Jobs
+from forerec.kernels.jobs import Ints, Jobs, Vectors
 from forerec.specs import QUANTISED_HEADER
 
 FP32, BF16, FP16, INT8 = map(tl.constexpr, (records.FP32, records.BF16, records.FP16, records.INT8))
@@ -21,23 +22,20 @@ _TILE, _WARPS = 1024, 4  # Values, and the warps that share them.
 _ALIGNMENT = {records.FP32: 16, records.BF16: 8, records.FP16: 8}  # Bytes of four values, or else 4.
 
 
-def classes(jobs: Jobs, formats: Ints | None = None) -> Iterator[tuple[Jobs, int, dict[str, Any]]]:
-    """The jobs that one launch can serve, their format, and their tile's `height` and `breadth`."""
-    widths = jobs["width"].tolist()
-    kinds = list(
-        zip(widths, [records.FP32] * len(widths) if formats is None else formats.tolist(), strict=True)
-    )
-    keys = {(width, form): (max(width - 1, 7).bit_length(), form) for width, form in set(kinds)}
-    for bits, form in sorted(found := set(keys.values())):
-        own = jobs if len(found) == 1 else jobs[[keys[kind] == (bits, form) for kind in kinds]]
+def classes(jobs: Jobs, formats: Ints | None = None) -> Iterator[tuple[Ints, int, dict[str, Any]]]:
+    """The numbers of the jobs that one launch can serve, their format, and their tile's shape."""
+    forms = [records.FP32] * len(jobs) if formats is None else formats.tolist()
+    keys = [(max(w - 1, 7).bit_length(), form) for w, form in zip(jobs["width"].tolist(), forms, strict=True)]
+    for bits, form in sorted(set(keys)):
         warps = min(max(_WARPS, (_WARPS << bits) // _TILE), 16)
-        yield own, form, {"height": min(max(_TILE >> bits, 1), 64), "breadth": 1 << bits, "num_warps": warps}
+        tile = {"height": min(max(_TILE >> bits, 1), 64), "breadth": 1 << bits, "num_warps": warps}
+        yield np.flatnonzero([key == (bits, form) for key in keys]), form, tile
 
 
-def are_aligned(jobs: Jobs, stored: str, floats: str, form: int = records.FP32) -> bool:
-    """Whether the widths, and these addresses or strides of stored and of float32 rows, are aligned."""
+def are_aligned(jobs: Jobs, values: str, stored: str, floats: str, form: int) -> bool:
+    """Whether these fields are aligned: counts of values, then addresses of stored and of float rows."""
     return not (
-        _divisor(jobs, "width") % 4
+        _divisor(jobs, values) % 4
         or _divisor(jobs, stored) % _ALIGNMENT.get(form, 4)
         or _divisor(jobs, floats) % 16
     )
@@ -45,6 +43,10 @@ def are_aligned(jobs: Jobs, stored: str, floats: str, form: int = records.FP32) 
 
 def _divisor(jobs: Jobs, names: str) -> int:
     return math.gcd(*(value for name in names.split() for value in jobs[name].tolist()))
+
+
+def vectors_are_aligned(vectors: Vectors) -> bool:
+    return not math.gcd(vectors.base, vectors.stride, *vectors.places.ravel().tolist()) % 16
 
 
 @inline
@@ -118,12 +120,18 @@ def store_rows(
 
 
 @inline
-def noise(seed: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """32 random bits for these rows and columns of a table: the same bits as on the CPU."""
-    key = seed.to(tl.uint64) + rows.to(tl.uint64) * 0x9E3779B97F4A7C15
+def mix(seed: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """The outputs with these numbers of the SplitMix64 generator started at `seed`."""
+    key = seed.to(tl.uint64) + values.to(tl.uint64) * 0x9E3779B97F4A7C15
     key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9
     key = (key ^ key >> 27) * 0x94D049BB133111EB
-    key = (key ^ key >> 31)[:, None]
+    return key ^ key >> 31
+
+
+@inline
+def noise(seed: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """32 random bits for these rows and columns of a table: the same bits as on the CPU."""
+    key = mix(seed, rows)[:, None]
     x = key.to(tl.uint32) + columns.to(tl.uint32) * 0x9E3779B9
     x = (x ^ x >> 16) * 0x21F0AAAD ^ (key >> 32).to(tl.uint32)
     x = (x ^ x >> 15) * 0x735A2D97

@@ -1,121 +1,233 @@
-"""Checks a batch's lengths and ids, and copies the ids into table order."""
+"""Checks a batch's lengths and ids, and copies the ids into table order. The counts stay on the device."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import triton.language as tl
+from torch import Tensor
 
-from forerec.kernels.cuda.launch import Launcher, blocks, fields_of, kernel, record
-from forerec.kernels.cuda.memory import BLOCK, array, find_job, largest, optional, span
-from forerec.kernels.jobs import Bags, Ints, Jobs, address, starts_of
-
-# A feature's `size` ids start at `first` in the batch, and at `start` among those of all jobs. If any job
-# drops its padding, `before` counts the kept ids before each of the latter. A sequence has no `offsets`.
-_SELECT = record(
-    "rows padding groups first_bag first size start bags values weights offsets before ids ends kept origin "
-    "fault uneven"
+from forerec.errors import UsageError
+from forerec.kernels.cuda.group import Grouper, finish_keys
+from forerec.kernels.cuda.launch import Launcher, fields, inline, kernel
+from forerec.kernels.cuda.memory import (
+    BLOCK,
+    any_of,
+    halted,
+    integers,
+    part_of,
+    pointer,
+    running_total,
+    span,
+    total,
 )
-# A key's `size` lengths, and the offsets of their ends. `end` reports the last of those.
-_SCAN = record("size first lengths offsets end fault")
+from forerec.kernels.jobs import MAX_IDS, SELECT, Bags, Jobs, Selection, address, starts_of, words_of
+
+_SELECT = fields(SELECT)
+
+
+@inline
+def _offset(sums: tl.tensor, bags: tl.tensor, live: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Where these bags of the batch start. Whatever the lengths, that is within its ids."""
+    return tl.minimum(tl.maximum(tl.load(sums + bags - 1, live & (bags > 0), 0), 0), count)
+
+
+@inline
+def _kept_before(before: tl.tensor, places: tl.tensor, live: tl.tensor, room: tl.tensor) -> tl.tensor:
+    """The ids before these places that are not padding."""
+    places = tl.minimum(places, room)
+    return tl.where(before != 0, tl.load(integers(before) + places, live & (before != 0), 0), places)
 
 
 @kernel
-def _check_lengths(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, kind: tl.constexpr) -> None:
-    job, task = find_job(table, jobs, stride)
-    first, offsets = tl.load(job + _SCAN.first), array(job + _SCAN.offsets, tl.int64)
-    at, end = span(first + task * BLOCK, BLOCK), first + tl.load(job + _SCAN.size)
-    lengths = tl.load(array(job + _SCAN.lengths, kind) + at, at < end, 0)
-    ends = tl.load(offsets + at + 1, at < end, 0)  # An overflow shows as a negative offset.
-    tl.store(job + _SCAN.fault, 1, largest(((lengths < 0) | (ends < 0)).to(tl.int32)) > 0)
-    tl.store(job + _SCAN.end + 0 * at, ends, at == end - 1)
-    tl.store(offsets + at, at, at == 0)
+def _select(
+    all_jobs: tl.int64, lookups: tl.int64, values: tl.int64, count: tl.int64, lengths: tl.int64,
+    all_sums: tl.int64, bags: tl.int64, stride: tl.int64, first_offset: tl.int64, weights: tl.int64,
+    room: tl.int64, before: tl.int64, ids: tl.int64, offsets: tl.int64, kept: tl.int64, cuts: tl.int64,
+    origin: tl.int64, bases: tl.int64, tables: tl.int64, keys: tl.int64, bag_of: tl.int64, tallies: tl.int64,
+    report: tl.int64, halt: tl.int64, most: tl.constexpr, sequence: tl.constexpr, length: tl.constexpr,
+    kind: tl.constexpr, counting: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each program takes a block of one lookup's ids and bags, and a block of all lengths to check.
 
+    `report` gets whether the batch is bad, whether any bag has other than one id, and each lookup's first bag
+    and first id. In a graph there is `halt` in its place: the batch may then have spare ids at its end, and a
+    sequence's `cuts` are given. If any lookup drops padding, a `counting` launch first flags the others.
+    """
+    program, jobs, sums = tl.program_id(0).to(tl.int64), integers(all_jobs), integers(all_sums)
+    every = tl.arange(0, most).to(tl.int64)
+    real = every < lookups
+    first_bags = tl.load(jobs + every * _SELECT.words + _SELECT.key, real, 0) * stride
+    firsts = _offset(sums, first_bags, real, count)
+    sizes = tl.maximum(_offset(sums, first_bags + stride, real, count) - firsts, 0)
+    tasks = tl.where(real, (tl.maximum(sizes, 0 if sequence else stride) + BLOCK - 1) // BLOCK, 0)
+    lookup = total((real & (running_total(tasks) <= program)).to(tl.int64), 0)
+    task = program - total(tl.where(every < lookup, tasks, 0), 0)
+    start, size = total(tl.where(every < lookup, sizes, 0), 0), total(tl.where(every == lookup, sizes, 0), 0)
+    first, job = (
+        total(tl.where(every == lookup, firsts, 0), 0),
+        jobs + tl.minimum(lookup, lookups - 1) * _SELECT.words,
+    )
 
-def scan(launcher: Launcher, lengths: torch.Tensor, keys: int, stride: int) -> tuple[torch.Tensor, Ints]:
-    edges = np.zeros(keys + 1, np.int64)
-    if not keys * stride:
-        return launcher.zeros((1,), torch.int64), edges
-    offsets = launcher.empty((keys * stride + 1,), torch.int64)
-    torch.cumsum(lengths, 0, dtype=torch.int64, out=offsets[1:])
-    first = np.arange(0, keys * stride, stride)
-    fields = {"size": stride, "first": first, "lengths": address(lengths), "offsets": address(offsets)}
-    kind = tl.int32 if lengths.dtype == torch.int32 else tl.int64
-    tasks = np.full(keys, blocks(stride, BLOCK.value))
-    found = launcher.run(_check_lengths, _SCAN, tasks, fields, kind=kind).read()
-    edges[1:] = found["end"]
-    if any(found["fault"].tolist()):
-        edges[-1] = -1
-    return offsets, edges
-
-
-@kernel
-def _select(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, counting: tl.constexpr) -> None:
-    job, task = find_job(table, jobs, stride)
-    first, start, at = tl.load(job + _SELECT.first), tl.load(job + _SELECT.start), span(task * BLOCK, BLOCK)
-    live, padding = at < tl.load(job + _SELECT.size), tl.load(job + _SELECT.padding)
-    ids = tl.load(array(job + _SELECT.values, tl.int64) + first + at, live, 0)
-    keep = live & ((padding < 0) | (ids != padding))
+    at, padding = span(task * BLOCK, BLOCK), tl.load(job + _SELECT.padding)
+    live = (at < size) & (start + at < room)
+    own = tl.load(integers(values) + first + at, live, 0)
+    keep = live & ((padding < 0) | (own != padding))
     if counting:
-        tl.store(array(job + _SELECT.before, tl.int64) + start + at + 1, keep.to(tl.int64), live)
+        tl.store(integers(before) + start + at + 1, keep.to(tl.int64), live)
     else:
         rows, groups = tl.load(job + _SELECT.rows), tl.load(job + _SELECT.groups)
-        tl.store(job + _SELECT.fault, 1, largest((live & ((ids < 0) | (ids >= rows))).to(tl.int32)) > 0)
+        bad = any_of(live & ((own < 0) | (own >= rows)))
         if groups > 1:
-            ids = ids % groups * ((rows - 1) // groups + 1) + ids // groups
-        to = optional(job + _SELECT.before, tl.int64, start + at, keep, start + at)
-        tl.store(array(job + _SELECT.ids, tl.int64) + to, ids, keep)
-        if tl.load(job + _SELECT.weights) != 0:
-            weights = tl.load(array(job + _SELECT.weights, tl.float32) + first + at, keep)
-            tl.store(array(job + _SELECT.kept, tl.float32) + to, weights, keep)
-            tl.store(array(job + _SELECT.origin, tl.int64) + to, first + at, keep)
+            own = own % groups * ((rows - 1) // groups + 1) + own // groups
+        to, bag0 = _kept_before(before, start + at, keep, room), tl.load(job + _SELECT.key) * stride
+        tl.store(integers(ids) + to, own, keep)
+        if weights != 0:
+            tl.store(
+                pointer(kept, tl.float32) + to, tl.load(pointer(weights, tl.float32) + first + at, keep), keep
+            )
+            tl.store(integers(origin) + to, first + at, keep)
 
-        bags = tl.load(job + _SELECT.bags)
-        ends = optional(job + _SELECT.offsets, tl.int64, at + 1, at < bags, first + at + 1) - first + start
-        ends = optional(job + _SELECT.before, tl.int64, ends, at < bags, ends)
-        tl.store(array(job + _SELECT.ends, tl.int64) + at + 1, ends, at < bags)
-        uneven = (at < bags) & (ends != tl.load(job + _SELECT.first_bag) + at + 1)
-        tl.store(job + _SELECT.uneven, 1, largest(uneven.to(tl.int32)) > 0)
-        tl.store(array(job + _SELECT.ends, tl.int64), 0, tl.program_id(0) == 0)
+        if sequence:
+            first_bag, here, ends = start, live, start + at + 1
+        else:
+            first_bag, here = lookup * stride, (at < stride) & (lookup < lookups)
+            ends = _offset(sums, bag0 + at + 1, here, count) - first + start
+        ends = _kept_before(before, tl.maximum(ends, 0), here, room)
+        tl.store(integers(offsets) + first_bag + at + 1, ends, here)
+        uneven = any_of(here & (ends != first_bag + at + 1))
+
+        flat, starts = span(program * BLOCK, BLOCK), running_total(sizes) - sizes
+        first_ids = _kept_before(before, starts, every <= lookups, room)
+        if keys != 0:
+            base = tl.load(integers(bases) + tl.load(job + _SELECT.table))
+            tl.store(pointer(keys, kind) + to, (base + own).to(kind), keep)
+            bag = at if sequence else part_of(sums + bag0 - 1, stride, first + at)
+            tl.store(integers(bag_of) + to, lookup << 32 | bag, keep)
+            used = total(tl.where(every == lookups, first_ids, 0), 0)
+            finish_keys(keys, tallies, flat, used, room, tl.load(integers(bases) + tables), kind)
+
+        given = tl.load(pointer(lengths, length) + flat, flat < bags, 0).to(tl.int64)
+        bad |= any_of((given < 0) | (given > count))
+        if program == 0:
+            tl.store(integers(offsets), 0)
+            counted = tl.load(sums + bags - 1, bags > 0, 0)
+            bad |= tl.where(halt != 0, counted > count, counted != count) | (total(sizes, 0) > room)
+            bad |= halted(first_offset)
+            found = tl.minimum(starts, room) if sequence else every * stride
+            if sequence and halt != 0:
+                bad |= any_of(
+                    (every <= lookups) & (tl.load(integers(cuts) + every, every <= lookups, 0) != found)
+                )
+            else:
+                tl.store(integers(cuts) + every, found, every <= lookups)
+            tl.store(integers(report) + 2 + every, found, (every <= lookups) & (report != 0))
+            tl.store(integers(report) + 3 + lookups + every, first_ids, (every <= lookups) & (report != 0))
+        tl.store(integers(tl.where(halt != 0, halt, report)), 1, bad)
+        tl.store(integers(report) + 1, 1, uneven & (report != 0))
 
 
-def select(
-    launcher: Launcher,
-    jobs: Jobs,
-    values: torch.Tensor,
-    offsets: torch.Tensor,
-    edges: Ints,
-    weights: torch.Tensor | None,
-    stride: int,
-    sequence: bool,
-) -> tuple[Bags, torch.Tensor | None, Ints]:
-    first = edges[jobs["key"]]
-    sizes = edges[1:][jobs["key"]] - first
-    first_id, bags = starts_of(sizes), sizes if sequence else np.full(len(jobs), stride)
-    first_bag, room = starts_of(bags), int(first_id[-1])
-    jobs["first_bag"], count = first_bag[:-1], int(first_bag[-1])
-    ids = launcher.empty((room,), torch.int64)
-    ends = (launcher.empty if count else launcher.zeros)((count + 1,), torch.int64)
-    kept = None if weights is None else launcher.empty((room,))
-    origin = None if weights is None else launcher.empty((room,), torch.int64)
-    before = launcher.zeros((room + 1,), torch.int64) if max(jobs["padding"].tolist()) >= 0 else None
-    fields = fields_of(jobs) | {
-        "first": first, "size": sizes, "start": first_id[:-1], "bags": bags, "values": address(values),
-        "weights": address(weights), "before": address(before), "ids": address(ids), "kept": address(kept),
-        "origin": address(origin), "ends": address(ends) + 8 * first_bag[:-1],
-        "offsets": 0 if sequence else address(offsets) + 8 * stride * jobs["key"],
-    }  # fmt: skip
-    table = launcher.table(_SELECT, blocks(np.maximum(sizes, bags), BLOCK.value), fields)
-    if before is not None:
-        launcher.launch(_select, table.tasks, table.words, {"counting": True})
-        before.cumsum_(0)
-    launcher.launch(_select, table.tasks, table.words, {"counting": False})
-    if before is not None:
-        first_id = before[launcher.upload(first_id)].cpu().numpy()
-        ids = ids[: first_id[-1]]
-        if kept is not None and origin is not None:
-            kept, origin = kept[: len(ids)], origin[: len(ids)]
-    found = table.read()
-    return (
-        Bags(ids, ends, kept, first_bag, first_id, not any(found["uneven"].tolist())),
-        origin,
-        found["fault"],
-    )
+class _Report:
+    """Pinned memory that the kernel writes to itself, so that learning the counts takes no copy."""
+
+    def __init__(self, lookups: int, launcher: Launcher) -> None:
+        self.memory = torch.empty(
+            2 * lookups + 4, dtype=torch.int64, device="cpu", pin_memory=launcher.device.type == "cuda"
+        )
+        self.words, self.mark = self.memory.numpy(), None
+        self.words[:2] = 0
+
+    def wait(self) -> None:
+        if self.mark is not None:
+            self.mark[1].synchronize()
+            self.mark = None
+
+    __del__ = wait  # The memory must outlast the kernel.
+
+
+class Selector:
+    """For training it groups the ids at once, so that the device has work while the host hears the check."""
+
+    def __init__(
+        self, launcher: Launcher, jobs: Jobs, keys: int, sequence: bool, tables: Jobs, halt: Tensor
+    ) -> None:
+        self._launcher, self._sequence, self._halt = launcher, sequence, halt
+        self._jobs, self._keys = launcher.upload(words_of(jobs)), jobs["key"].copy()
+        self._uses, self._pads = int(np.bincount(jobs["key"]).max()), bool(jobs["padding"].max() >= 0)
+        self._grouper = Grouper(launcher, tables)
+        self._constants = {
+            "most": 1 << len(jobs).bit_length(),
+            "sequence": sequence,
+            "kind": self._grouper.kind,
+        }
+
+    def __call__(
+        self,
+        values: Tensor,
+        lengths: Tensor,
+        first_offset: Tensor | None,
+        weights: Tensor | None,
+        stride: int,
+        trains: bool,
+        borrows: bool,
+        counts: Sequence[int] | None,
+    ) -> Selection:
+        launcher, grouper, lookups = self._launcher, self._grouper, len(self._keys)
+        empty, captured = launcher.empty, launcher.streams.capturing()
+        count, all_bags = values.numel(), lengths.numel()
+        room = min(count * self._uses, MAX_IDS)
+        most_bags = room if self._sequence else lookups * stride
+        report = None if captured else _Report(lookups, launcher)
+        if report is not None:
+            first_bag, first_id = report.words[2 : lookups + 3], report.words[lookups + 3 :]
+        else:
+            first_bag, first_id = self._promised(stride, counts), np.zeros(0, np.int64)
+        bags = Bags(
+            empty((room,), torch.int64),
+            empty((most_bags + 1,), torch.int64),
+            None if weights is None else empty((room,)),
+            launcher.put(first_bag) if captured and self._sequence else empty((lookups + 1,), torch.int64),
+            first_bag,
+            first_id,
+            self._sequence and not self._pads,
+            halt=self._halt if captured else None,
+        )
+        origin = None if weights is None else empty((room,), torch.int64)
+        sortable = grouper.new_sortable(room, True) if trains and not grouper.ranks_ids else None
+        sums = lengths.cumsum(0, dtype=torch.int64)
+        before = launcher.zeros((room + 1,), torch.int64) if self._pads else None
+        numbers = (
+            self._jobs.data_ptr(), lookups, values.data_ptr(), count, lengths.data_ptr(), sums.data_ptr(),
+            all_bags, stride, address(first_offset), address(weights), room,
+            *map(address, (before, *bags.tensors(), origin, grouper.bases)), grouper.shards,
+            *map(address, sortable or [None] * 3), address(report.memory if report else None), address(bags.halt),
+        )  # fmt: skip
+        programs = max(room + (0 if self._sequence else most_bags), all_bags) // BLOCK.value + lookups
+        constants = {**self._constants, "length": tl.int32 if lengths.dtype is torch.int32 else tl.int64}
+        if before is not None:
+            launcher.launch(_select, programs, numbers, {**constants, "counting": True})
+            before.cumsum_(0)
+        launcher.launch(_select, programs, numbers, {**constants, "counting": False})
+        if report is not None:
+            report.mark = launcher.streams.mark()
+
+        def check() -> bool:
+            if report is None:
+                return True
+            report.wait()
+            bags.single = not report.words[1]
+            return not report.words[0]
+
+        bags.groups = sortable and grouper.sort(bags, sortable, False)
+        return Selection(bags, origin, check)
+
+    def _promised(self, stride: int, counts: Sequence[int] | None) -> np.ndarray:
+        """Each lookup's first bag, in a graph, whose outputs keep their shapes."""
+        if not self._sequence:
+            return np.arange(len(self._keys) + 1) * stride
+        if counts is None:
+            raise UsageError(
+                "a CUDA graph fixes the shapes of an EmbeddingCollection's outputs: "
+                "give the batch its length_per_key, or call its sync() before the capture"
+            )
+        return starts_of(np.array(counts, np.int64)[self._keys])

@@ -8,120 +8,130 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from forerec.kernels.cuda.launch import Launcher, blocks, inline, kernel, record
-from forerec.kernels.cuda.memory import BLOCK, array, find_job, largest, optional, span, total
+from forerec.kernels.cuda.launch import Launcher, blocks, inline, kernel
+from forerec.kernels.cuda.memory import BLOCK, any_of, integers, largest, pointer, span, total
 from forerec.kernels.jobs import SLOT_CANDIDATES, SLOT_SPREAD, Ints, Swap, address
 
 # A state has the last announced batch that needs the row in its low half, then its pins, its use count, and
 # whether it is dirty.
 _PIN, _USE, _DIRTY = map(tl.constexpr, (32, 48, 56))
 _ONE_PIN, _ONE_USE = tl.constexpr(2**_PIN.value), tl.constexpr(2**_USE.value)
-_INDEX = record("count records capacity entries size keys slots order out amount hand batch missing")
 
 
 @inline
-def _items(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> tuple[tl.tensor, ...]:
-    job, task = find_job(table, jobs, stride)
-    at = span(task * BLOCK, BLOCK)
-    return job, at, at < tl.load(job + _INDEX.count), array(job + _INDEX.records, tl.int64)
+def _items(count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    at = span(tl.program_id(0).to(tl.int64) * BLOCK, BLOCK)
+    return at, at < count
 
 
 @inline
-def _home(job: tl.tensor, keys: tl.tensor) -> tl.tensor:
+def _home(keys: tl.tensor, size: tl.tensor) -> tl.tensor:
     mixed = keys.to(tl.uint64) * 0x9E3779B97F4A7C15
     mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9
-    return (mixed >> 32).to(tl.int64) * tl.load(job + _INDEX.size) >> 32
+    return (mixed >> 32).to(tl.int64) * size >> 32
 
 
 @inline
-def _next(job: tl.tensor, places: tl.tensor) -> tl.tensor:
-    return tl.where(places + 1 == tl.load(job + _INDEX.size), 0, places + 1)
+def _next(places: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.where(places + 1 == size, 0, places + 1)
 
 
 @kernel
-def _find(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, pinning: tl.constexpr) -> None:
-    job, at, live, records = _items(table, jobs, stride)
-    keys = tl.load(array(job + _INDEX.keys, tl.int64) + at, live, 0) + 1
-    places, slots, seeking = _home(job, keys), tl.full(at.shape, -1, tl.int64), live
-    while largest(seeking.to(tl.int32)) > 0:
-        slot = tl.load(array(job + _INDEX.entries, tl.int32) + places, seeking, 0).to(tl.int64) - 1
+def _find(
+    count: tl.int64, all_records: tl.int64, entries: tl.int64, size: tl.int64, all_keys: tl.int64,
+    found_slots: tl.int64, missing: tl.int64, amount: tl.int64, pinning: tl.constexpr,
+) -> None:  # fmt: skip
+    """Pin the keys' slots and add `amount` uses, with each program's misses; or announce batch `amount`."""
+    (at, live), records = _items(count), integers(all_records)
+    keys = tl.load(integers(all_keys) + at, live, 0) + 1
+    places, slots, seeking = _home(keys, size), tl.full(at.shape, -1, tl.int64), live
+    while any_of(seeking):
+        slot = tl.load(pointer(entries, tl.int32) + places, seeking, 0).to(tl.int64) - 1
         slots = tl.where(tl.load(records + 2 * slot, slot >= 0, 0) == keys, slot, slots)
-        places, seeking = _next(job, places), (slot >= 0) & (slots < 0)
+        places, seeking = _next(places, size), (slot >= 0) & (slots < 0)
     found = slots >= 0
     state = tl.load(records + 2 * slots + 1, found, 0)
     if pinning:
-        tl.store(array(job + _INDEX.slots, tl.int64) + at, slots, live)
-        tl.atomic_add(job + _INDEX.missing, total((live & (slots < 0)).to(tl.int64), 0), sem="relaxed")
-        state += _ONE_PIN + tl.where(state >> _USE & 255 < 255, tl.load(job + _INDEX.amount) << _USE, 0)
+        tl.store(integers(found_slots) + at, slots, live)
+        tl.store(integers(missing) + tl.program_id(0), total((live & (slots < 0)).to(tl.int64), 0))
+        state += _ONE_PIN + tl.where(state >> _USE & 255 < 255, amount << _USE, 0)
     else:
-        state = state >> _PIN << _PIN | tl.load(job + _INDEX.batch)
+        state = state >> _PIN << _PIN | amount
     tl.store(records + 2 * slots + 1, state, found)
 
 
 @kernel
-def _adjust(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, unpin: tl.constexpr) -> None:
-    job, at, live, records = _items(table, jobs, stride)
-    slots = tl.load(array(job + _INDEX.slots, tl.int64) + at, live, -1)
-    state = tl.load(records + 2 * slots + 1, slots >= 0, 0) | tl.load(job + _INDEX.amount) << _DIRTY
-    if unpin:
-        state -= _ONE_PIN
-    tl.store(records + 2 * slots + 1, state, slots >= 0)
+def _adjust(
+    count: tl.int64, records: tl.int64, all_slots: tl.int64, dirty: tl.int64, unpin: tl.int64
+) -> None:
+    at, live = _items(count)
+    slots = tl.load(integers(all_slots) + at, live, -1)
+    states = integers(records) + 2 * slots + 1
+    tl.store(states, (tl.load(states, slots >= 0, 0) | dirty << _DIRTY) - (unpin << _PIN), slots >= 0)
 
 
 @inline
-def _from_hand(job: tl.tensor, steps: tl.tensor) -> tl.tensor:
-    slots, capacity = tl.load(job + _INDEX.hand) + steps, tl.load(job + _INDEX.capacity)
-    return tl.where(slots < capacity, slots, slots - capacity)
+def _from_hand(hand: tl.tensor, capacity: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    return tl.where(hand + steps < capacity, hand + steps, hand + steps - capacity)
 
 
 @kernel
-def _weigh(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> None:
+def _weigh(
+    count: tl.int64, all_records: tl.int64, hand: tl.int64, capacity: tl.int64, batch: tl.int64,
+    shift: tl.int64, out: tl.int64,
+) -> None:  # fmt: skip
     """From empty slots, by way of used and wanted rows, to pinned ones. Of equals, the nearest is least."""
-    job, at, live, records = _items(table, jobs, stride)
-    slots = _from_hand(job, at)
+    (at, live), records = _items(count), integers(all_records)
+    slots = _from_hand(hand, capacity, at)
     state = tl.load(records + 2 * slots + 1, live, 0)
-    wait = (state & 0x7FFFFFFF) - tl.load(job + _INDEX.batch)
+    wait = (state & 0x7FFFFFFF) - batch
     worth = tl.where(tl.load(records + 2 * slots, live, 0) == 0, 0, 1 + (state >> _USE & 255))
     worth = tl.where(wait > 0, (1 << 16) - tl.minimum(wait, 1 << 15), worth)
     worth = tl.where(state >> _PIN & 0xFFFF != 0, 1 << 16, worth)
-    distance = at >> tl.load(job + _INDEX.amount)
-    tl.store(array(job + _INDEX.out, tl.int32) + at, (worth << 14 | distance).to(tl.int32), live)
+    tl.store(pointer(out, tl.int32) + at, (worth << 14 | at >> shift).to(tl.int32), live)
 
 
 @kernel
-def _evict(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor) -> None:
+def _evict(
+    count: tl.int64, all_records: tl.int64, hand: tl.int64, capacity: tl.int64, order: tl.int64,
+    missing: tl.int64, keys: tl.int64, found_slots: tl.int64, swap: tl.int64,
+) -> None:  # fmt: skip
     """Give a slot to each of the keys at `missing`, and write the four arrays of a `Swap`."""
-    job, at, live, records = _items(table, jobs, stride)
-    slots = _from_hand(job, optional(job + _INDEX.order, tl.int64, at, live, at))
-    places = tl.load(array(job + _INDEX.missing, tl.int64) + at, live, 0)
-    out, count = array(job + _INDEX.out, tl.int64) + at, tl.load(job + _INDEX.count)
+    (at, live), records = _items(count), integers(all_records)
+    slots = _from_hand(
+        hand, capacity, tl.where(order != 0, tl.load(integers(order) + at, live & (order != 0), 0), at)
+    )
+    places, out = tl.load(integers(missing) + at, live, 0), integers(swap) + at
     tl.store(out, slots, live)
     tl.store(out + count, tl.load(records + 2 * slots, live, 0) - 1, live)
     tl.store(out + 2 * count, tl.load(records + 2 * slots + 1, live, 0) >> _DIRTY, live)
-    tl.store(out + 3 * count, tl.load(array(job + _INDEX.keys, tl.int64) + places, live, 0), live)
-    tl.store(array(job + _INDEX.slots, tl.int64) + places, slots, live)
+    tl.store(out + 3 * count, tl.load(integers(keys) + places, live, 0), live)
+    tl.store(integers(found_slots) + places, slots, live)
     tl.debug_barrier()
     tl.store(records + 2 * slots, 0, live)
     tl.store(records + 2 * slots + 1, _ONE_PIN, live)
 
 
 @kernel
-def _insert(table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, new: tl.constexpr) -> None:
+def _insert(
+    count: tl.int64, all_records: tl.int64, entries: tl.int64, size: tl.int64, new_keys: tl.int64,
+    new_slots: tl.int64, new: tl.constexpr,
+) -> None:  # fmt: skip
     """Enter these new keys, or else those of all slots."""
-    job, at, live, records = _items(table, jobs, stride)
+    (at, live), records = _items(count), integers(all_records)
     if new:
-        slots = tl.load(array(job + _INDEX.slots, tl.int64) + at, live, 0)
-        keys = tl.load(array(job + _INDEX.keys, tl.int64) + at, live, -1) + 1
+        slots = tl.load(integers(new_slots) + at, live, 0)
+        keys = tl.load(integers(new_keys) + at, live, -1) + 1
         tl.store(records + 2 * slots, keys, live)
         tl.store(records + 2 * slots + 1, tl.load(records + 2 * slots + 1, live, 0) | _ONE_USE, live)
     else:
         slots, keys = at, tl.load(records + 2 * at, live, 0)
     # An entry that is pushed out moves on to the next place, where a search still comes to it.
-    places, carried = _home(job, keys), tl.where(keys > 0, slots + 1, 0).to(tl.int32)
+    places, carried = _home(keys, size), tl.where(keys > 0, slots + 1, 0).to(tl.int32)
     while largest(carried) > 0:
-        entries = array(job + _INDEX.entries, tl.int32) + places
-        carried = tl.where(carried > 0, tl.atomic_xchg(entries, carried, carried > 0, sem="relaxed"), 0)
-        places = _next(job, places)
+        entry = pointer(entries, tl.int32) + places
+        carried = tl.where(carried > 0, tl.atomic_xchg(entry, carried, carried > 0, sem="relaxed"), 0)
+        places = _next(places, size)
 
 
 class SlotIndex:
@@ -133,14 +143,11 @@ class SlotIndex:
         self._entries = launcher.zeros((SLOT_SPREAD * capacity,), torch.int32)
         self._pins = 0  # Taken and not given back. No more slots than this are pinned.
         self._used = self._entered = self._hand = 0
-        self._fields = {
-            "records": address(self._records), "capacity": capacity, "entries": address(self._entries),
-            "size": len(self._entries),
-        }  # fmt: skip
+        self._table = address(self._entries), len(self._entries)
 
-    def _run(self, function: object, count: int, fields: dict[str, int], **constants: bool) -> torch.Tensor:
-        tasks, fields = np.array([blocks(count, BLOCK.value)]), {**self._fields, **fields, "count": count}
-        return self._launcher.run(function, _INDEX, tasks, fields, **constants).words
+    def _run(self, function: object, count: int, *numbers: int, **constants: bool) -> None:
+        arguments = count, self._records.data_ptr(), *numbers
+        self._launcher.launch(function, blocks(count, BLOCK.value), arguments, constants)
 
     @property
     def pinned(self) -> int:
@@ -150,21 +157,22 @@ class SlotIndex:
         return self._pins <= self.capacity or missing <= self.capacity - self.pinned
 
     def announce(self, keys: torch.Tensor, batch: int) -> None:
-        self._run(_find, len(keys), {"keys": address(keys), "batch": batch}, pinning=False)
+        self._run(_find, len(keys), *self._table, address(keys), 0, 0, batch, pinning=False)
 
     def pin(self, keys: torch.Tensor, counts_as_use: bool) -> tuple[torch.Tensor, int]:
         slots = self._launcher.empty((len(keys),), torch.int64)
-        fields = {"keys": address(keys), "slots": address(slots), "amount": counts_as_use}
+        missing = self._launcher.empty((blocks(len(keys), BLOCK.value),), torch.int64)
         self._pins += len(keys)  # The missing ones too, which `claim` will pin.
-        job = self._run(_find, len(keys), fields, pinning=True)
+        places = address(keys), address(slots), address(missing)
+        self._run(_find, len(keys), *self._table, *places, int(counts_as_use), pinning=True)
         try:
-            return slots, job.tolist()[0][_INDEX.missing]
+            return slots, int(self._launcher.streams.download(missing).sum())
         except KeyboardInterrupt:  # It comes where the host waits.
             self.adjust(slots, unpin=True, dirty=False)
             raise
 
     def adjust(self, slots: torch.Tensor, unpin: bool, dirty: bool) -> None:
-        self._run(_adjust, len(slots), {"slots": address(slots), "amount": dirty}, unpin=unpin)
+        self._run(_adjust, len(slots), address(slots), int(dirty), int(unpin))
         self._pins -= len(slots) * unpin
 
     def age(self) -> None:
@@ -178,8 +186,7 @@ class SlotIndex:
         self._used = min(self._used + missing, self.capacity)
         places = torch.nonzero_static(slots < 0, size=missing)
         out = self._launcher.empty((4, missing), torch.int64)
-        tensors = {"keys": keys, "slots": slots, "order": order, "missing": places, "out": out}
-        self._run(_evict, missing, {"hand": hand} | {name: address(each) for name, each in tensors.items()})
+        self._run(_evict, missing, hand, self.capacity, *map(address, (order, places, keys, slots, out)))
         claimed, leaving, dirty, coming = self._launcher.streams.download(out)
         return Swap(claimed, leaving, dirty != 0, coming)
 
@@ -187,17 +194,17 @@ class SlotIndex:
         """How far past the hand the victims are. The slots compared are sure to have enough without pins."""
         window = min(self.capacity, SLOT_CANDIDATES * count + self._pins)
         worth, shift = self._launcher.empty((window,), torch.int32), max(window.bit_length() - 14, 0)
-        self._run(_weigh, window, {"hand": self._hand, "batch": now, "out": address(worth), "amount": shift})
+        self._run(_weigh, window, self._hand, self.capacity, now, shift, address(worth))
         return worth.topk(count, largest=False, sorted=False).indices
 
     def insert(self, keys: Ints, slots: Ints) -> None:
         if self._entered + len(keys) > len(self._entries) // 2:
             self._entries.zero_()
-            self._run(_insert, self._used, {}, new=False)
+            self._run(_insert, self._used, *self._table, 0, 0, new=False)
             self._entered = self._used
         self._entered += len(keys)
         both = self._launcher.upload(np.stack([keys, slots]))
-        self._run(_insert, len(keys), {"keys": address(both), "slots": address(both) + keys.nbytes}, new=True)
+        self._run(_insert, len(keys), *self._table, address(both), address(both) + keys.nbytes, new=True)
 
     def forget(self, low: int, high: int) -> None:
         keys = self._records[:, :1]

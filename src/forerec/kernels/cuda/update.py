@@ -1,131 +1,191 @@
 """Sums each row's gradients and applies the optimizer, touching the row once."""
 
-import torch
 import triton.language as tl
+from torch import Tensor
 
-from forerec.kernels.cuda import sums
-from forerec.kernels.cuda.launch import Launcher, fields_of, inline, kernel, record
-from forerec.kernels.cuda.memory import array, find_job, optional, real, span, total
-from forerec.kernels.cuda.rows import FP32, are_aligned, classes, columns_of, load_rows, noise, store_rows
-from forerec.kernels.cuda.sums import CHUNK, run_sums, sum_bags
-from forerec.kernels.jobs import Groups, Jobs, address
-from forerec.specs import Rule
-
-# A unique row's gradients are a bag. Row i of a job is ids[i], in slot places[i] of `matrix`.
-_ROWS = record(
-    f"{sums.FIELDS} squares ids places matrix weight_stride state0 state1 "
-    "row_start row_step column full_width noise",
-    "factor lr eps beta1 beta2",
+from forerec.kernels.cuda.group import Grouper
+from forerec.kernels.cuda.launch import Launcher, blocks, fields, inline, kernel
+from forerec.kernels.cuda.memory import array, integers, pointer, real, span, total
+from forerec.kernels.cuda.rows import (
+    FP32,
+    are_aligned,
+    classes,
+    columns_of,
+    load_rows,
+    mix,
+    noise,
+    store_rows,
+    vectors_are_aligned,
 )
+from forerec.kernels.cuda.sums import CHUNK, JOB, SLOTS_AT_ONCE, own_rows, sum_pieces, sum_runs
+from forerec.kernels.interface import Action
+from forerec.kernels.jobs import SETTINGS, Bags, Groups, Jobs, Step, Vectors, Window, address, words_of
+
+_SETTINGS = fields(SETTINGS)
+
+
+@inline
+def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    result = base * 0 + 1
+    while exponent > 0:
+        result = tl.where(exponent % 2 == 1, result * base, result)
+        base, exponent = base * base, exponent // 2
+    return result
+
+
+@inline
+def _rate(settings: tl.tensor, step: tl.tensor, action: tl.constexpr) -> tl.tensor:
+    """The learning rate in a table's step number `step`, with Adam's bias corrections."""
+    rate = real(settings + _SETTINGS.lr)
+    if action == "adam":
+        rate *= tl.sqrt(1 - _power(real(settings + _SETTINGS.beta2), step))
+        rate /= 1 - _power(real(settings + _SETTINGS.beta1), step)
+    return rate.to(tl.float32)
 
 
 @inline
 def _rounded(
-    job: tl.tensor, rows: tl.tensor, live: tl.tensor, columns: tl.tensor, values: tl.tensor
+    job: tl.tensor, key: tl.tensor, rows: tl.tensor, columns: tl.tensor, values: tl.tensor
 ) -> tl.tensor:
     """The bits of bfloat16, rounded up with a chance equal to the part that is cut off."""
-    ids = tl.load(array(job + _ROWS.ids, tl.int64) + rows, live, 0)
-    ids = tl.load(job + _ROWS.row_start) + ids * tl.load(job + _ROWS.row_step)
-    bits = noise(tl.load(job + _ROWS.noise), ids, tl.load(job + _ROWS.column) + columns)
+    ids = tl.load(job + JOB.row_start) + rows * tl.load(job + JOB.row_step)
+    bits = noise(key, ids, tl.load(job + JOB.column) + columns)
     halves = (values.to(tl.uint32, bitcast=True) + (bits >> 16)) >> 16
     return tl.where(values != values, 0x7FC0, halves).to(tl.uint16)
 
 
 @inline
-def _apply(
-    job: tl.tensor, rows: tl.tensor, live: tl.tensor, columns: tl.tensor, inside: tl.tensor, step: tl.tensor,
-    rule: tl.constexpr, form: tl.constexpr, aligned: tl.constexpr,
-) -> None:  # fmt: skip
-    slots = tl.load(array(job + _ROWS.places, tl.int64) + rows, live, 0)
-    stored = tl.load(job + _ROWS.matrix) + slots * tl.load(job + _ROWS.weight_stride)
-    weights = load_rows(stored, live, columns, inside, form, aligned)
-    rate, eps = real(job + _ROWS.lr).to(tl.float32), real(job + _ROWS.eps).to(tl.float32)
-    state0 = tl.load(job + _ROWS.state0) + 4 * slots * tl.load(job + _ROWS.width)
-    state1 = tl.load(job + _ROWS.state1) + 4 * slots * tl.load(job + _ROWS.width)
-    if rule == "rowwise_adagrad":
-        state = array(job + _ROWS.state0, tl.float32) + slots
-        added = optional(job + _ROWS.squares, tl.float32, rows, live, total(step * step, 1))
-        running = tl.load(state, live, 0.0) + tl.div_rn(added, tl.load(job + _ROWS.full_width).to(tl.float32))
+def _moved(
+    job: tl.tensor, settings: tl.tensor, rate: tl.tensor, slots: tl.tensor, squares: tl.tensor,
+    live: tl.tensor, columns: tl.tensor, inside: tl.tensor, step: tl.tensor, action: tl.constexpr,
+    aligned: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Update the rows' state with their gradient `step`. Gives what to take from their weights."""
+    eps = real(settings + _SETTINGS.eps).to(tl.float32)
+    state0 = tl.load(job + JOB.state0) + 4 * slots * tl.load(job + JOB.width)
+    state1 = tl.load(job + JOB.state1) + 4 * slots * tl.load(job + JOB.width)
+    if action == "rowwise_adagrad":
+        state = array(job + JOB.state0, tl.float32) + slots
+        running = tl.load(state, live, 0.0) + tl.div_rn(squares, tl.load(job + JOB.full_width).to(tl.float32))
         rate = tl.div_rn(rate, tl.sqrt_rn(running) + eps)[:, None]
         tl.debug_barrier()  # Several warps read a row's state, and one writes it.
         tl.store(state, running, live)
-    elif rule == "adagrad":
+    elif action == "adagrad":
         square = load_rows(state0, live, columns, inside, FP32, aligned) + step * step
         store_rows(state0, live, columns, inside, square, aligned)
         step = tl.div_rn(step, tl.sqrt_rn(square) + eps)
-    elif rule == "adam":
+    elif action == "adam":
         mean = load_rows(state0, live, columns, inside, FP32, aligned)
         square = load_rows(state1, live, columns, inside, FP32, aligned)
-        mean += (step - mean) * (1 - real(job + _ROWS.beta1)).to(tl.float32)
-        square += (step * step - square) * (1 - real(job + _ROWS.beta2)).to(tl.float32)
+        mean += (step - mean) * (1 - real(settings + _SETTINGS.beta1)).to(tl.float32)
+        square += (step * step - square) * (1 - real(settings + _SETTINGS.beta2)).to(tl.float32)
         store_rows(state0, live, columns, inside, mean, aligned)
         store_rows(state1, live, columns, inside, square, aligned)
         step = tl.div_rn(mean, tl.sqrt_rn(square) + eps)
-    weights -= step * rate
-    if form == FP32:
-        store_rows(stored, live, columns, inside, weights, aligned)
-    else:
-        store_rows(stored, live, columns, inside, _rounded(job, rows, live, columns, weights), aligned)
+    return step * rate
 
 
 @kernel
 def _update(
-    table: tl.tensor, jobs: tl.tensor, stride: tl.tensor, rule: tl.constexpr, form: tl.constexpr,
-    height: tl.constexpr, breadth: tl.constexpr, aligned: tl.constexpr,
+    jobs: tl.int64, each: tl.int64, bounds: tl.int64, low: tl.int64, high: tl.int64, halt: tl.int64,
+    starts: tl.int64, partials: tl.int64, partial_stride: tl.int64, members: tl.int64, weights: tl.int64,
+    offsets: tl.int64, cuts: tl.int64, base: tl.int64, stride: tl.int64, places: tl.int64, all_rows: tl.int64,
+    all_slots: tl.int64, all_squares: tl.int64, all_settings: tl.int64, steps: tl.int64, lag: tl.int64,
+    factor: tl.float32, action: tl.constexpr, form: tl.constexpr, height: tl.constexpr, breadth: tl.constexpr,
+    aligned: tl.constexpr, scaled: tl.constexpr,
 ) -> None:  # fmt: skip
-    job, task = find_job(table, jobs, stride)
-    rows = span(task * height, height)
-    live = rows < tl.load(job + _ROWS.bags)
-    columns, inside = columns_of(tl.load(job + _ROWS.width), breadth, aligned)
-    step = sum_bags(job, rows, live, columns, inside, FP32, aligned) * real(job + _ROWS.factor).to(tl.float32)
-    if rule == "squares":
-        tl.store(array(job + _ROWS.squares, tl.float32) + rows, total(step * step, 1), live)
-    else:
-        _apply(job, rows, live, columns, inside, step, rule, form, aligned)
+    job, task, first, last = own_rows(jobs, each, bounds, low, high, halt)
+    given, table = (members, weights, offsets, cuts, base, stride, places), tl.load(job + JOB.table)
+    columns, inside = columns_of(tl.load(job + JOB.width), breadth, aligned)
+    settings, squares = integers(all_settings) + table * _SETTINGS.words, pointer(all_squares, tl.float32)
+    if action != "squares" and action != "sums":
+        number = tl.load(integers(steps) + table) + lag + 1
+        rate = _rate(settings, number, action)
+    first += task * height
+    while first < last:
+        at = span(first, height)
+        live = at < last
+        if action != "squares" and action != "sums":  # The weights are on their way while the sums are made.
+            slots = tl.load(integers(all_slots) + at, live, 0)
+            stored = tl.load(job + JOB.weights) + slots * tl.load(job + JOB.weight_stride)
+            values = load_rows(stored, live, columns, inside, form, aligned)
+        step = sum_runs(
+            job, given, starts, partials, partial_stride, at, live, columns, inside, aligned, scaled
+        )
+        step *= factor
+        if action == "squares":
+            tl.store(squares + at, total(step * step, 1), live)
+        elif action == "sums":
+            targets = tl.load(job + JOB.weights) + at * tl.load(job + JOB.weight_stride)
+            store_rows(targets, live, columns, inside, step, aligned)
+        else:
+            whole = tl.load(squares + at, live & (all_squares != 0), 0.0)
+            whole = tl.where(all_squares != 0, whole, total(step * step, 1))
+            values -= _moved(job, settings, rate, slots, whole, live, columns, inside, step, action, aligned)
+            if form == FP32:
+                store_rows(stored, live, columns, inside, values, aligned)
+            else:
+                key = mix(-1 - tl.load(settings + _SETTINGS.seed), number) >> 1
+                rows = tl.load(integers(all_rows) + at, live, 0)
+                store_rows(stored, live, columns, inside, _rounded(job, key, rows, columns, values), aligned)
+        first += each * height
 
 
-def update(
-    launcher: Launcher,
-    rule: Rule | str,
-    jobs: Jobs,
-    groups: Groups,
-    sources: torch.Tensor,
-    scales: torch.Tensor | None,
-    factor: float,
-    row_squares: torch.Tensor | None,
-) -> None:
-    for own, form, tile in classes(jobs, jobs["format"]):
-        partials = launcher.empty((len(groups.place) // CHUNK.value + 1, tile["breadth"]))
-        first = own["first"]
-        fields = fields_of(own) | {
-            "bags": own["last"] - first,
-            "source_stride": 1,
-            "index": address(sources),
-            "offsets": address(groups.starts) + 8 * first,
-            "weights": address(scales),
-            "partials": address(partials),
-            "slots": 0,
-            "factor": factor,
-            "squares": 0 if row_squares is None else address(row_squares) + 4 * first,
-            "ids": address(groups.rows) + 8 * first,
-            "places": own["slots"],
-            "matrix": own["weights"],
-        }
-        aligned = vars(sources).get("aligned", False)  # As `spread` found.
-        aligned = aligned and are_aligned(own, "weights weight_stride", "state0 state1", form)
-        tile = tile | {"form": FP32.value, "aligned": aligned}
-        run_sums(launcher, _update, _ROWS, fields, tile, rule=rule, form=form)
+class Updater:
+    """Jobs of one format and like widths share two launches."""
 
+    def __init__(self, launcher: Launcher, action: Action, jobs: Jobs, shards: Jobs) -> None:
+        self._launcher, self._shards, self._action, self._classes = launcher, shards, action, []
+        for chosen, form, tile in classes(jobs, jobs["format"]):
+            own = jobs[chosen]
+            aligned = are_aligned(own, "width offset", "weights weight_stride", "state0 state1", form)
+            self._classes.append(
+                (launcher.upload(words_of(own)), aligned, bool(own["mean"].any()), form, tile)
+            )
+        self._partial_width = 4 * blocks(int((jobs["offset"] + jobs["width"]).max(initial=0)), 4)
+        self._grouper: Grouper | None = None
 
-def squares(
-    launcher: Launcher,
-    jobs: Jobs,
-    groups: Groups,
-    sources: torch.Tensor,
-    scales: torch.Tensor | None,
-    factor: float,
-) -> torch.Tensor:
-    result, jobs = launcher.empty((len(groups.rows),)), jobs.copy()
-    jobs["format"] = FP32.value  # No stored row is read, so one launch serves all formats.
-    update(launcher, "squares", jobs, groups, sources, scales, factor, result)
-    return result
+    def __call__(
+        self,
+        bags: Bags,
+        groups: Groups | None,
+        gradients: Vectors,
+        factor: float,
+        window: Window | None,
+        step: Step | None,
+        squares: Tensor | None,
+    ) -> None:
+        launcher, room = self._launcher, bags.ids.numel()
+        if groups is None:
+            self._grouper = self._grouper or Grouper(launcher, self._shards)
+            groups = self._grouper(bags, True, False)
+        low, high, slots = (0, room, groups.rows) if window is None else window[:3]
+        partials = launcher.empty((room // CHUNK.value + 1, self._partial_width))
+        shared = (
+            groups.bounds.data_ptr(), low, high, address(bags.halt), groups.starts.data_ptr(),
+            partials.data_ptr(), 4 * self._partial_width, address(groups.members), address(groups.weights),
+            bags.offsets.data_ptr(), bags.cuts.data_ptr(), gradients.base, gradients.stride,
+            gradients.words.data_ptr(),
+        )  # fmt: skip
+        own = (
+            groups.rows.data_ptr(), slots.data_ptr() - 8 * low, address(squares),
+            *(step.numbers() if step else (0, 0, 0)), float(factor),
+        )  # fmt: skip
+        gradients_aligned = vectors_are_aligned(gradients)
+        for jobs, aligned, means, form, tile in self._classes:
+            count = len(jobs)
+            kind = {
+                "aligned": aligned and gradients_aligned,
+                "scaled": means or groups.weights is not None,
+                **tile,
+            }
+            each = self._programs(blocks(room, CHUNK.value * SLOTS_AT_ONCE.value // 4), count)
+            launcher.launch(sum_pieces, each * count, (jobs.data_ptr(), each, *shared), kind)
+            each = self._programs(blocks(room, tile["height"]), count)
+            constants = {"action": self._action, "form": form, **kind}
+            launcher.launch(_update, each * count, (jobs.data_ptr(), each, *shared, *own), constants)
+
+    def _programs(self, tasks: int, jobs: int) -> int:
+        """For each job, which may have any share of the tasks: only the device knows."""
+        programs = self._launcher.programs
+        return min(tasks, max(min(blocks(tasks, jobs), 4 * programs // jobs), programs // 8, 1))

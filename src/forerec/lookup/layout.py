@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from forerec.kernels.jobs import SELECT, Ints, jobs_of, starts_of
+from forerec.kernels.jobs import GROUP, SELECT, Ints, jobs_of, starts_of
 from forerec.specs import Placement, PoolingType, Shard, TableSpec
 from forerec.storage import store_key
 
@@ -32,9 +32,6 @@ class Pieces:
     carrier: Ints  # The piece, among its rank's, that brings the shard's unique rows.
     pooled: Ints  # 0 or 1, as is the next.
     replicated: Ints
-
-    def part(self, chosen: slice) -> "Pieces":
-        return Pieces(*(values[chosen] for values in vars(self).values()))
 
 
 def output_names(specs: list[TableSpec]) -> list[list[str]]:
@@ -58,7 +55,6 @@ class Layout:
         self.sequence, self.weighted = specs[0].pooling is None, specs[0].weighted
         # With one whole shard a table, requester and owner are one: nothing is packed, sent or combined.
         self.direct = world_size == 1 and all(len(placement.shards) == 1 for placement in placements)
-        self.last_keys: tuple[list[str] | None, Ints] = None, np.zeros(0, np.int64)  # For `key_places`.
         self._lay_out_lookups(specs, order)
         self._lay_out_rows()
         self._lay_out_pieces()
@@ -89,7 +85,8 @@ class Layout:
             self.bases.append(np.array([i * span if strided else g.start for i, g in enumerate(groups)]))
             strides.append(len(groups) if strided else 1)
             limits.append(span * len(groups) if strided else spec.rows)
-        self.limits = np.array(limits)
+        first = self.first_lookup
+        self.group_jobs = jobs_of(GROUP, len(limits), first=first[:-1], last=first[1:], rows=limits)
         self.first_edge = starts_of(np.array([len(bases) for bases in self.bases]))  # [tables + 1]
         self.groups = np.diff(self.first_edge)[self.table]  # [lookups]
         self.first_cell = starts_of(self.groups)  # A cell is one lookup's part of one row group.
@@ -99,6 +96,7 @@ class Layout:
             rows=self._by_lookup([spec.rows for spec in self.specs]),
             padding=self._by_lookup([-1 if spec.padding is None else spec.padding for spec in self.specs]),
             groups=self._by_lookup(strides),
+            table=self.table,
         )
 
     def _lay_out_pieces(self) -> None:
@@ -123,6 +121,9 @@ class Layout:
             first_piece.append(len(records))
         self.first_piece = np.array(first_piece)  # [ranks + 1]
         self.pieces = Pieces(*np.array(records, np.int64).T.copy())
+        self.own_tables = np.array([table for table, _, _ in self.held[self.rank]], np.int64)  # By shard.
+        own = slice(*first_piece[self.rank : self.rank + 2])
+        self.own_pieces = Pieces(*(values[own] for values in vars(self.pieces).values()))
 
     def _by_lookup(self, by_table: list[Any]) -> Any:
         return np.array(by_table)[self.table]

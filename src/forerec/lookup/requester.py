@@ -1,42 +1,57 @@
 """The side of the data path that has the batch: it sends ids, combines replies and returns gradients."""
 
+import dataclasses
+
 import numpy as np
 import torch
 
 from forerec.comm import Message
-from forerec.exchange import wire
-from forerec.exchange.layout import Layout
-from forerec.exchange.owner import tensors_of
-from forerec.exchange.vectors import Vectors
 from forerec.kernels import kernels_for, streams_for
-from forerec.kernels.jobs import COPY, SPLIT, Bags, Ints, Jobs, address, bag_jobs, jobs_of, starts_of
+from forerec.kernels.jobs import (
+    COPY,
+    MOVE,
+    POOL,
+    SPLIT,
+    UPDATE,
+    Bags,
+    Groups,
+    Ints,
+    Jobs,
+    Vectors,
+    address,
+    jobs_of,
+    starts_of,
+)
 from forerec.kernels.streams import Tensors
+from forerec.lookup import wire
+from forerec.lookup.layout import Layout
+from forerec.lookup.owner import bounds_of
+from forerec.lookup.vectors import vectors_at
 
 
 class Requester:
-    """One batch's ids, with duplicates removed and grouped by owner."""
+    """One batch's ids, with duplicates removed and grouped by owner. `groups` are by table."""
 
-    def __init__(self, layout: Layout, bags: Bags, device: torch.device) -> None:
-        self._layout, self._bags, self._kernels = layout, bags, kernels_for(device)
-        self._streams = streams_for(device)
-        self._groups = self._kernels.group(bags.ids, bags.first_id[layout.first_lookup], layout.limits, True)
+    def __init__(self, layout: Layout, bags: Bags, groups: Groups, device: torch.device) -> None:
+        self._layout, self._bags, self._groups = layout, bags, groups
+        self._kernels, self._streams = kernels_for(device), streams_for(device)
+        self._bounds, pieces = bounds_of(groups, self._streams), layout.pieces
         self._edges = self._find_edges()
-        pieces = layout.pieces
         self._unique = np.diff(self._edges)[pieces.edge]
         self._bag_counts = np.where(pieces.pooled, bags.counts[pieces.lookup], self._unique)
 
     def tensors(self) -> Tensors:
-        return *tensors_of(self._groups), self._moved
+        return *self._groups.tensors(), self._moved
 
     def _find_edges(self) -> Ints:
         """Where each row group's unique rows start, and where the last one's end."""
-        layout, groups = self._layout, self._groups
+        layout, bounds = self._layout, self._bounds
         edges = np.empty(layout.first_edge[-1] + 1, np.int64)
-        edges[layout.first_edge] = groups.bounds
+        edges[layout.first_edge] = bounds
         divided = np.flatnonzero(np.diff(layout.first_edge) > 1)
-        rows = self._streams.download(groups.rows) if len(divided) else edges[:0]
+        rows = self._streams.download(self._groups.rows[: bounds[-1]]) if len(divided) else edges[:0]
         for table in divided:
-            first, last = groups.bounds[table : table + 2]
+            first, last = bounds[table : table + 2]
             own = slice(*layout.first_edge[table : table + 2])
             edges[own] = first + rows[first:last].searchsorted(layout.bases[table])
         return edges
@@ -54,7 +69,7 @@ class Requester:
             cell=layout.first_cell[chosen],
         )
         lengths, positions, weights, self._moved, first_ids, sizes = kernels.split(
-            jobs, bags, self._groups.inverse, self._edges, layout.first_cell[-1]
+            jobs, bags, self._by_unique_row().ids, self._edges, layout.first_cell[-1]
         )
         self._first_ids, self._id_counts = first_ids[pieces.cell], sizes[pieces.cell] * pieces.pooled
         first_lengths = np.zeros(len(layout.table), np.int64)
@@ -90,16 +105,17 @@ class Requester:
 
     def combine(self, replies: Message, outputs: Vectors) -> tuple[Jobs, list[torch.Tensor]]:
         """Pool the replies into the outputs. Returns the jobs that did so, and the tensors that they read."""
-        layout, bags, pieces, bounds = self._layout, self._bags, self._layout.pieces, self._groups.bounds
+        layout, bags, pieces, bounds = self._layout, self._bags, self._layout.pieces, self._bounds
         answered = (pieces.replicated == 0) | (pieces.rank == layout.rank)
         starts, _ = wire.lay_out(4 * self._bag_counts * pieces.width * answered, layout.first_piece)
         starts += address(replies.data)
 
         # Each lookup pools from one matrix: a piece as it came or, if there are several, their assembly.
         # With the `rows` exchange that is the table's unique rows; with `pooled`, [bags, groups, width].
-        unit = np.where(layout.pooled, np.arange(len(layout.table)), layout.first_lookup[layout.table])
+        every = np.arange(len(layout.table))
+        unit = np.where(layout.pooled, every, layout.first_lookup[layout.table])
         heights = np.where(layout.pooled, bags.counts * layout.groups, np.diff(bounds)[layout.table])
-        room = 4 * heights * layout.width * layout.split * (unit == np.arange(len(unit)))
+        room = 4 * heights * layout.width * layout.split * (unit == every)
         matrices, (total,) = wire.lay_out(room, np.array([0, len(room)]))
         assembly = self._kernels.empty((int(total),), torch.uint8)
         matrices += address(assembly)
@@ -108,79 +124,54 @@ class Requester:
         if total:
             row = np.where(pieces.pooled, pieces.group, self._edges[pieces.edge] - bounds[pieces.table])
             stride = 4 * layout.width[pieces.lookup]
-            copies = bag_jobs(
-                len(starts),
-                bags=self._bag_counts,
-                width=pieces.width,
-                source=starts,
+            copies = jobs_of(
+                MOVE, len(starts), count=self._bag_counts, bytes=4 * pieces.width, source=starts,
                 source_stride=4 * pieces.width,
                 target=matrices[pieces.lookup] + row * stride + 4 * pieces.column,
                 target_stride=stride * np.where(pieces.pooled, layout.groups[pieces.lookup], 1),
-            )
-            self._kernels.pool(copies[several])
+            )  # fmt: skip
+            self._kernels.move_rows(copies[several])
 
-        by_rows = ~layout.pooled
-        jobs = self._bag_jobs(outputs, by_rows)
-        jobs["source"] = matrices[unit] - 4 * layout.width * bounds[layout.table] * by_rows
-        jobs["source_stride"], jobs["length"] = 4 * layout.width, layout.groups
-        jobs["index"] = address(self._groups.inverse) * by_rows
-        self._kernels.pool(jobs)
+        jobs = jobs_of(
+            POOL, len(every), segment=every, place=every, width=layout.width, mean=layout.mean,
+            source=matrices[unit] - 4 * layout.width * bounds[layout.table] * ~layout.pooled,
+            source_stride=4 * layout.width, length=layout.groups * layout.pooled,
+        )  # fmt: skip
+        self._kernels.pooler(jobs)(self._by_unique_row(), outputs)
         return jobs, [replies.data, assembly]
 
-    def _bag_jobs(self, vectors: Vectors, by_id: np.ndarray) -> Jobs:
-        """A job for each lookup. Those that go `by_id` have the bags' own offsets and weights."""
-        layout, bags, offsets = self._layout, self._bags, self._bags.offset_addresses
-        return bag_jobs(
-            len(offsets),
-            bags=bags.counts,
-            width=layout.width,
-            offsets=offsets * by_id,
-            weights=address(bags.weights) * by_id,
-            mean=offsets * layout.mean,
-            target=vectors.address,
-            target_stride=vectors.stride,
-        )
+    def _by_unique_row(self) -> Bags:
+        return dataclasses.replace(self._bags, ids=self._groups.inverse)  # type: ignore[arg-type]
 
-    def gradient_message(self, gradients: Vectors) -> Message:
+    def gradient_message(self, gradients: Vectors, groups: Groups) -> Message:
         """For each piece its bags' gradients or, with the `rows` exchange, its unique rows' sums."""
-        layout, groups, pieces, kernels = self._layout, self._groups, self._layout.pieces, self._kernels
-        by_rows = ~layout.pooled
-        lookups = self._bag_jobs(gradients, by_rows)
-        lookups["index"] = address(groups.place)
-        sources = kernels.empty((len(groups.place),), torch.int64)
-        scaled = layout.weighted or (layout.mean & by_rows).any()
-        scales = kernels.empty((len(groups.place),)) if scaled else None
-        kernels.spread(lookups[by_rows], sources, scales)
-
+        layout, pieces, kernels = self._layout, self._layout.pieces, self._kernels
         starts, totals = wire.lay_out(4 * self._bag_counts * pieces.width, layout.first_piece, wire.LEAD)
-        data = kernels.empty((int(totals.sum()),), torch.uint8)
-        pooled, summed = pieces.pooled, 1 - pieces.pooled  # A sum's index holds whole addresses.
-        jobs = bag_jobs(
-            len(starts),
-            bags=self._bag_counts,
-            width=pieces.width,
-            source=lookups["target"][pieces.lookup] * pooled + 4 * pieces.column,
-            source_stride=lookups["target_stride"][pieces.lookup] * pooled + summed,
-            mean=lookups["mean"][pieces.lookup] * pooled,
-            index=address(sources) * summed,
-            offsets=(address(groups.starts) + 8 * self._edges[pieces.edge]) * summed,
-            weights=address(scales) * summed,
-            target=address(data) + starts,
-            target_stride=4 * pieces.width,
-        )
-        kernels.pool(jobs)
+        data, pooled = kernels.empty((int(totals.sum()),), torch.uint8), pieces.pooled == 1
+        starts += address(data)
+        shared = {"width": pieces.width, "mean": layout.mean[pieces.lookup]}
+        if pooled.any():
+            sources = (gradients.places + gradients[:2])[pieces.lookup]
+            jobs = jobs_of(
+                POOL, len(starts), segment=pieces.lookup, place=np.arange(len(starts)), length=1,
+                source=sources[:, 0] + 4 * pieces.column, source_stride=sources[:, 1], **shared,
+            )  # fmt: skip
+            kernels.pooler(jobs[pooled])(self._bags, vectors_at(kernels, starts, 4 * pieces.width, [data]))
+        if not pooled.all():
+            jobs = jobs_of(
+                UPDATE, len(starts), first=pieces.lookup, last=layout.first_lookup[pieces.table + 1],
+                shard=pieces.edge, offset=pieces.column, weight_stride=4 * pieces.width,
+                weights=starts - 4 * pieces.width * self._edges[pieces.edge], **shared,
+            )  # fmt: skip
+            by_row_group = dataclasses.replace(groups, bounds=kernels.put(self._edges))
+            sums = kernels.updater("sums", jobs[~pooled], layout.group_jobs)
+            sums(self._bags, by_row_group, gradients, 1.0, None, None, None)
         return Message(data, totals.tolist())
 
     def weight_gradients(self, combined: Jobs, gradients: Vectors, replies: Message | None) -> torch.Tensor:
         """The gradient of each id's weight: from the rows that came here, and from the owners that pooled."""
-        layout, result = self._layout, self._kernels.zeros((len(self._bags.ids),))
-        jobs = combined.copy()
-        jobs["weights"], jobs["target"], jobs["target_stride"] = (
-            address(result),
-            gradients.address,
-            gradients.stride,
-        )
-        self._kernels.dots(jobs[~layout.pooled])
+        result = self._kernels.zeros((int(self._bags.first_id[-1]),))
+        self._kernels.dots(combined[~self._layout.pooled], self._by_unique_row(), gradients, result)
         if replies is not None and self._moved is not None and len(replies.data):
             spans = zip(self._first_ids.tolist(), self._id_counts.tolist(), strict=True)
             places = torch.cat([self._moved[first : first + count] for first, count in spans])

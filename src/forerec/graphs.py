@@ -1,0 +1,194 @@
+"""A training step as CUDA graphs, so that the host launches it in one call."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from forerec.errors import UsageError
+from forerec.optim.base import TableOptimizer
+from forerec.pipeline.batches import leaves, mapped, rebuilt, tensors_in, to_device
+from forerec.sparse import JaggedTensor, KeyedJaggedTensor
+from forerec.tables import communicator_of, named_collections
+
+_PLAIN_CALLS = 2  # For each shape of inputs, before its capture. They build what a graph cannot.
+_MOST_GRAPHS = 32
+_UNLIKE = itertools.count()
+
+
+def graphed(model: nn.Module, step: Callable[..., Any]) -> "Graphed":
+    """`step`, replayed from CUDA graphs where the model's plan allows, and else called as it is.
+
+    Args:
+        model: Graphs need its tables whole and resident on one GPU, in one process.
+        step: Takes any nests of tensors and features, and does the same work on every call: forward,
+            backward, the optimizers' `step()` and `zero_grad()`. It must not read a tensor on the host. A
+            batch's ids may be followed by spare zeros that belong to no bag.
+
+    Returns:
+        A function with the arguments of `step`. It gives detached copies of what `step` returns, and counts
+        its `replays`.
+
+    Raises:
+        InputError: From a call whose batch has a bad id, before anything is changed.
+        UsageError: From the third call, if the step needs the host.
+    """
+    return Graphed(model, step)
+
+
+def padded_size(count: int) -> int:
+    """The next power of two, or one and a half times one."""
+    size = 1 << max(count - 1, 0).bit_length()
+    return size * 3 // 4 if size >= 4 and count <= size * 3 // 4 else size
+
+
+@dataclass
+class _Graph:
+    graph: Any
+    inputs: list[torch.Tensor]
+    outputs: Any
+
+
+class Graphed:
+    def __init__(self, model: nn.Module, step: Callable[..., Any]) -> None:
+        self._step, self._modules, self.replays = step, list(model.modules()), 0
+        self._collections, self._alone = list(named_collections(model).values()), not communicator_of(model)
+        self._graphs: dict[str, _Graph] = {}
+        self._calls: dict[str, int] = {}
+        self._optimizers: dict[Any, None] = {}  # Those that the step has been seen to use.
+        self._rates: dict[int, torch.Tensor] = {}  # On the device, by the id of a torch optimizer's group.
+        self._state: list[Any] = []
+        self._pool: Any = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        programs = [collection.program() for collection in self._collections]
+        devices = {program.device for program in programs}
+        if not (
+            self._alone
+            and [d.type for d in devices] == ["cuda"]
+            and all(p.resident and not p.read_only for p in programs)
+        ):
+            return mapped(self._step(*arguments), torch.Tensor.detach)
+        if (state := self._frozen_state()) != self._state:
+            self._state, self._graphs, self._calls, self._pool = state, {}, {}, None
+        arguments, pads = to_device(arguments, *devices), not any(p.layout.sequence for p in programs)
+        given = rebuilt(arguments, _by_lengths, True)
+        key = repr(rebuilt(given, functools.partial(_describe, pads), True))
+        if key not in self._graphs:
+            calls = self._calls[key] = self._calls.pop(key, 0) + 1
+            if len(self._calls) > 1024:
+                del self._calls[next(iter(self._calls))]
+            if calls <= _PLAIN_CALLS or len(self._graphs) == _MOST_GRAPHS:
+                with register_optimizer_step_pre_hook(lambda each, *_: self._optimizers.setdefault(each)):
+                    return mapped(self._step(*arguments), torch.Tensor.detach)
+        self._check_ids(arguments, programs)
+        if key not in self._graphs:
+            self._graphs[key] = self._capture(rebuilt(given, functools.partial(_buffers, pads), True))
+        return self._replay(self._graphs[key], given)
+
+    def _groups(self) -> Iterator[tuple[dict[str, Any], bool]]:
+        """The torch optimizers' groups, each with whether its kernels can read the rate from the device."""
+        for optimizer in self._optimizers:
+            for group in () if isinstance(optimizer, TableOptimizer) else optimizer.param_groups:
+                yield group, bool(group.get("fused") or group.get("capturable"))
+
+    def _frozen_state(self) -> list[Any]:
+        """All that a graph holds by address or by value. When any of it changes, the graphs are made anew."""
+        tensors = [t for m in self._modules for t in (*m._parameters.values(), *m._buffers.values())]
+        tensors += [t for each in self._optimizers for own in each.state.values() for t in own.values()]
+        state: list[Any] = [(t.data_ptr(), t.requires_grad) for t in tensors if isinstance(t, torch.Tensor)]
+        state += [module.training for module in self._modules]
+        state += [(id(each.optimizer), each.rule) for each in self._collections]
+        for group, live in self._groups():
+            options = {name: value for name, value in group.items() if name not in ("params", "lr" * live)}
+            state += [id(group), *(id(v) if isinstance(v, torch.Tensor) else v for v in options.values())]
+        return [*state, torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")]
+
+    def _check_ids(self, arguments: Any, programs: list[Any]) -> None:
+        found = [leaf for leaf in leaves(arguments) if isinstance(leaf, KeyedJaggedTensor)]
+        for program in programs:
+            for features in found:
+                if set(program.layout.features).issubset(features.keys()):
+                    prepared = features._prepared.get(program)  # `prefetch` has checked it, without a wait.
+                    if not (prepared and prepared.is_sound(features)):
+                        program.route(features, False)
+                    break
+
+    def _capture(self, arguments: Any) -> _Graph:
+        graph, inputs = torch.cuda.CUDAGraph(), list(tensors_in(arguments))
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        steps = [collection.program().steps for collection in self._collections]
+        with self._rates_on_device(), torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            outputs = mapped(self._step(*arguments), torch.Tensor.detach)
+        for collection, before in zip(self._collections, steps, strict=True):
+            if (program := collection.program()).gradients.contributions and program.steps == before:
+                raise UsageError("a graphed step must end with the step() of its tables' optimizer")
+        return _Graph(graph, inputs, outputs)
+
+    @contextlib.contextmanager
+    def _rates_on_device(self) -> Iterator[None]:
+        """For the capture only, so that schedulers and checkpoints go on seeing plain numbers."""
+        device = self._collections[0].program().device
+        with contextlib.ExitStack() as stack:
+            for group, live in self._groups():
+                if live:
+                    stack.callback(group.update, {n: group[n] for n in ("lr", "capturable") if n in group})
+                    group["lr"] = self._rates.setdefault(id(group), torch.zeros((), device=device))
+                    group.update({"capturable": True} if "capturable" in group else {})
+            for optimizer in self._optimizers:
+                if isinstance(optimizer, TableOptimizer):  # `_replay` sends all their options at once.
+                    optimizer.follows_groups = False
+                    stack.callback(setattr, optimizer, "follows_groups", True)
+            yield
+
+    def _replay(self, graph: _Graph, arguments: Any) -> Any:
+        for target, source in zip(graph.inputs, tensors_in(arguments), strict=True):
+            if target.shape != source.shape:
+                target[len(source) :].zero_()
+                target = target[: len(source)]
+            target.copy_(source)
+        for group, live in self._groups():
+            if live:
+                self._rates[id(group)].fill_(group["lr"])
+        for collection in self._collections:
+            if collection.optimizer is not None:
+                collection.optimizer.send_options(collection)
+            collection.program().trains = False  # The graph groups the ids itself.
+        with contextlib.ExitStack() as stack:
+            for collection in self._collections:
+                stack.enter_context(collection.program().changing())
+            graph.graph.replay()
+        self.replays += 1
+        return mapped(graph.outputs, torch.Tensor.clone)
+
+
+def _describe(pads: bool, leaf: Any) -> Any:
+    """What inputs must share to share a graph."""
+    tensors = list(tensors_in(leaf))
+    if not tensors or any(tensor.requires_grad for tensor in tensors):  # No graph can take it.
+        return next(_UNLIKE)
+    if not isinstance(leaf, KeyedJaggedTensor):
+        return type(leaf), getattr(leaf, "_keys", ()), [(each.shape, each.dtype) for each in tensors]
+    size = padded_size(len(leaf.values())) if pads else leaf.length_per_key()
+    return leaf.keys(), leaf.lengths().shape, size, [each.dtype for each in tensors]
+
+
+def _by_lengths(leaf: Any) -> Any:
+    """Offsets that were worked out once would not follow a graph's inputs."""
+    if not isinstance(leaf, JaggedTensor | KeyedJaggedTensor) or leaf.offsets_or_none() is None:
+        return leaf
+    parts = leaf._parts() | {"lengths": leaf.lengths(), "offsets": None}
+    return JaggedTensor(**parts) if isinstance(leaf, JaggedTensor) else leaf._with(parts)
+
+
+def _buffers(pads: bool, leaf: Any) -> Any:
+    if not (pads and isinstance(leaf, KeyedJaggedTensor)):
+        return mapped(leaf, torch.empty_like)
+    parts = leaf._map(lambda part: part.new_empty(padded_size(len(part))))
+    return KeyedJaggedTensor(leaf.keys(), **parts | {"lengths": torch.empty_like(leaf.lengths())})

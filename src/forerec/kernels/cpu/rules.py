@@ -1,0 +1,133 @@
+"""The loop of an update: it sums each row's gradients and applies the optimizer, touching the row once."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from forerec.kernels.cpu.launch import F32, I64, Routine
+from forerec.kernels.cpu.memory import (
+    address_of,
+    floats,
+    hidden,
+    inline,
+    mix,
+    prefetch_span,
+    stack,
+    summon,
+    summon_span,
+)
+from forerec.kernels.cpu.vector import (
+    BITS,
+    ONE,
+    ZERO,
+    Shape,
+    load,
+    load_some,
+    multiply_add,
+    splat,
+    sqrt,
+    store,
+    store_rounded,
+    store_some,
+    total,
+)
+from forerec.kernels.interface import Action
+from forerec.kernels.jobs import FP32, UPDATE
+
+_FAR_BYTES = 8 << 10  # Of rows, or of gradients, between summoning one and using it.
+_NEAR = 8  # Rows between prefetching one and using it.
+
+
+def _make_apply(action: Action, form: int, shape: Shape) -> Any:
+    lanes, sure, _ = shape
+    adagrad, adam, sums = action == "adagrad", action == "adam", action == "sums"
+
+    def apply(
+        step: Any, column: int, count: int, row: int, state0: int, state1: int, rate: Any, eps: Any,
+        rest1: Any, rest2: Any, key: int, first_column: int,
+    ) -> None:  # fmt: skip
+        if adagrad:
+            squares = multiply_add(step, step, load_some(FP32, state0, column, count, lanes, sure))
+            store_some(state0, column, count, squares, sure)
+            step = step / (sqrt(squares) + splat(eps, lanes))
+        if adam:
+            mean = load_some(FP32, state0, column, count, lanes, sure)
+            square = load_some(FP32, state1, column, count, lanes, sure)
+            mean = multiply_add(step - mean, splat(rest1, lanes), mean)
+            square = multiply_add(step * step - square, splat(rest2, lanes), square)
+            store_some(state0, column, count, mean, sure)
+            store_some(state1, column, count, square, sure)
+            step = mean / (sqrt(square) + splat(eps, lanes))
+        if not sums:
+            step = multiply_add(step, splat(-rate, lanes), load_some(form, row, column, count, lanes, sure))
+        if form == FP32:
+            store_some(row, column, count, step, sure)
+        else:
+            store_rounded(row, column, count, step, sure, key, first_column)
+
+    return inline(apply)
+
+
+@functools.cache
+def routine(action: Action, form: int, shape: Shape) -> Routine:
+    """Row u has the gradients at the addresses sources[starts[u]:starts[u + 1]], times `scales`."""
+    lanes, sure, wide = shape
+    apply, size = _make_apply(action, form, shape), BITS[form] // 8
+    measures, sums_only, rowwise = action == "squares", action == "sums", action == "rowwise_adagrad"
+    matrices = {"adagrad": 1, "adam": 2}.get(action, 0)
+
+    def rows(
+        jobs: Any, number: int, first: int, last: int, rows: I64, slots: I64, starts: I64, sources: I64,
+        scales: F32, squares: F32, factor: float, lr: float, eps: float, beta1: float, beta2: float,
+        noise: int,
+    ) -> None:  # fmt: skip
+        job = jobs[number]
+        width, full_width = job.width if wide or sure < lanes else lanes, np.float32(job.full_width)
+        weights, stride, state0, state1 = job.weights, job.weight_stride, job.state0, job.state1
+        row_start, row_step, first_column = job.row_start, job.row_step, job.column
+        numbers = np.float32(eps), np.float32(1 - beta1), np.float32(1 - beta2)
+        gradient = stack(4 * (width + lanes)) if wide else 0
+        far, end = min(max(_FAR_BYTES // (4 * width), 8), 48), starts[last]
+        for u in range(first, last):
+            if not (measures or sums_only):
+                ahead = slots[min(u + far, last - 1)]
+                summon_span(weights + ahead * stride, width * size)
+                prefetch_span(weights + slots[min(u + _NEAR, last - 1)] * stride, width * size)
+                if rowwise:
+                    summon(state0 + 4 * ahead)
+                if matrices >= 1:
+                    summon_span(state0 + ahead * width * 4, width * 4)
+                if matrices == 2:
+                    summon_span(state1 + ahead * width * 4, width * 4)
+            square, step = ZERO, splat(ZERO, lanes)
+            for column in range(0, width if wide else 1, lanes):
+                step, j, high = splat(ZERO, lanes), starts[u], starts[u + 1]
+                while j < high:
+                    summon_span(sources[min(j + far, end - 1)] + 4 * column, 4 * min(width, lanes))
+                    scale = splat(scales[j] if address_of(scales) else ONE, lanes)
+                    own = load_some(FP32, sources[j], column, width - column, lanes, sure)
+                    step = multiply_add(scale, own, step)
+                    j = hidden(j + 1)  # Most runs are short, so unrolling would only add branches.
+                step = step * splat(np.float32(factor), lanes)
+                if measures or rowwise:
+                    square += total(step * step)
+                if wide:
+                    store(gradient, column, step)
+            if measures:
+                squares[u] = square
+                continue
+            slot, rate = u if sums_only else slots[u], np.float32(lr)
+            if rowwise:
+                running = floats(state0)[slot] + (squares[u] if address_of(squares) else square) / full_width
+                floats(state0)[slot] = running
+                rate = rate / (np.sqrt(running) + numbers[0])
+            key = 0 if form == FP32 else mix(noise, row_start + rows[u] * row_step)
+            row, at = weights + slot * stride, 4 * slot * width
+            for column in range(0, width if wide else 1, lanes):
+                apply(
+                    load(FP32, gradient, column, lanes) if wide else step, column, width - column, row,
+                    state0 + at, state1 + at, rate, numbers[0], numbers[1], numbers[2], key, first_column,
+                )  # fmt: skip
+
+    return Routine(rows, UPDATE, f"_{action}_{form}_{lanes}_{sure}_{wide}")

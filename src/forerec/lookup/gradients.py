@@ -1,0 +1,134 @@
+"""Output gradients, kept with their ids from backward until the optimizer's step."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from forerec.errors import UsageError
+from forerec.kernels.jobs import MAX_IDS, Bags, Vectors, copy_of, starts_of
+from forerec.kernels.streams import NOT_CAPTURABLE, Tensors
+from forerec.lookup.owner import Owner, Request
+from forerec.lookup.vectors import vectors_at
+
+# A gradient for each segment, and which of those are there unless all are. None if no rank gave any.
+Received = tuple[Vectors, np.ndarray | None] | None
+
+
+@dataclass(eq=False, slots=True)
+class Contribution:
+    """One backward call. `receive` waits for its gradients."""
+
+    request: Request
+    receive: Callable[[], Received]
+    tables: tuple[bool, ...]  # Those that are not frozen, and not cleared since.
+    scale: float
+
+
+@dataclass(slots=True)
+class Total:
+    """All that waits, as one batch: each id of these tables has `factor` times its bag's gradient."""
+
+    request: Request
+    gradients: Vectors
+    factor: float
+    tables: tuple[bool, ...]
+
+    def tensors(self) -> Tensors:
+        bags = self.request.bags
+        groups = bags.groups.tensors() if bags.groups else ()
+        return *bags.tensors(), *groups, self.gradients.words, *self.gradients.tensors
+
+
+class Gradients:
+    """The gradients that wait for one collection's shards on this rank. They are keyed by id, not by slot."""
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self.contributions: list[Contribution] = []
+        self._joined: Total | None = None
+
+    def add(self, contribution: Contribution) -> None:
+        self.contributions.append(contribution)
+        self._joined = None
+
+    def clear(self) -> None:
+        self.contributions, self._joined = [], None
+
+    def keep(self, tables: list[bool]) -> None:
+        """Forget the gradients of all other tables."""
+        for each in self.contributions:
+            if (kept := tuple(map(operator.and_, each.tables, tables))) != each.tables:
+                each.tables, self._joined = kept, None
+        self.contributions = [each for each in self.contributions if any(each.tables)]
+
+    def scale(self, factor: float) -> None:
+        for each in self.contributions:
+            each.scale *= factor
+        if self._joined is not None:
+            self._joined.factor *= factor
+
+    def total(self) -> Total | None:
+        """None if no rank has a gradient. All ranks get the same tables."""
+        heard = []
+        for each in self.contributions:
+            if (received := each.receive()) is not None:
+                heard.append((each, *received))
+        if not heard:
+            return None
+        first, gradients, present = heard[0]
+        if len(heard) == 1 and present is None:
+            total = Total(first.request, gradients, first.scale, first.tables)
+        else:
+            total = self._joined = self._joined or self._join(heard)
+        if self._owner.device.type != "cpu":  # The step may be on another stream than backward.
+            self._owner.streams.hand_over(total.tensors())
+        return total
+
+    def _join(self, heard: list[tuple[Contribution, Vectors, Any]]) -> Total:
+        """Lay the segments that count end to end, shard by shard, and group their ids."""
+        owner, table = self._owner, self._owner.layout.own_tables[self._owner.shard]
+        if owner.streams.capturing():
+            raise UsageError(NOT_CAPTURABLE)
+        segments = []
+        for each, vectors, present in heard:
+            owner.streams.hand_over(each.request.bags.tensors())
+            counted = np.array(each.tables)[table] & (True if present is None else present)
+            segments += [(owner.shard[s], s, each, vectors) for s in np.flatnonzero(counted)]
+        segments.sort(key=lambda segment: segment[0])
+        uniform = len({each.scale for each, _, _ in heard}) == 1
+        nothing = owner.kernels.zeros((1,), torch.int64)
+        ids, ends, weights, sizes, places, count = [nothing[:0]], [nothing], [nothing[:0].float()], [], [], 0
+        for _, s, each, vectors in segments:
+            bags = each.request.bags
+            (low, high), (first, last) = bags.first_id[s : s + 2].tolist(), bags.first_bag[s : s + 2].tolist()
+            ids.append(bags.ids[low:high])
+            ends.append(bags.offsets[first + 1 : last + 1] + (count - low))
+            if bags.weights is not None or not uniform:
+                own = (
+                    torch.ones_like(ids[-1], dtype=torch.float32)
+                    if bags.weights is None
+                    else bags.weights[low:high]
+                )
+                weights.append(own if uniform else own * each.scale)
+            sizes.append((last - first, high - low))
+            places.append(vectors.places[s] + vectors[:2])
+            if (count := count + high - low) > MAX_IDS:
+                raise UsageError(f"one step takes at most {MAX_IDS:,} ids: was zero_grad() left out?")
+        first_bag, first_id = map(starts_of, np.array(sizes, np.int64).reshape(-1, 2).T)
+        joined = torch.cat(ids), torch.cat(ends), torch.cat(weights) if weights[1:] else None
+        bags, shards = (
+            Bags(*joined, owner.kernels.put(first_bag), first_bag, first_id),
+            copy_of(owner.group_jobs),
+        )
+        edges = np.searchsorted([segment[0] for segment in segments], np.arange(len(shards) + 1))
+        shards["first"], shards["last"] = edges[:-1], edges[1:]
+        bags.groups = owner.kernels.grouper(shards)(bags, True, owner.caches)
+        tensors = [tensor for _, vectors, _ in heard for tensor in vectors.tensors]
+        addresses, strides = np.array(places, np.int64).reshape(-1, 2).T
+        gradients = vectors_at(owner.kernels, addresses, strides, tensors)
+        tables = tuple(map(any, zip(*(each.tables for each, _, _ in heard), strict=True)))
+        return Total(Request(bags, False), gradients, heard[0][0].scale if uniform else 1.0, tables)

@@ -1,0 +1,170 @@
+"""All that one collection needs on one rank to look up and update its tables, built once."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from forerec.comm import Communicator
+from forerec.errors import InputError, UsageError
+from forerec.kernels.streams import NOT_CAPTURABLE
+from forerec.lookup.exchange import Exchange, ExchangedTicket
+from forerec.lookup.gradients import Contribution, Gradients, Total
+from forerec.lookup.layout import Layout
+from forerec.lookup.owner import Owner
+from forerec.lookup.selection import Selecting
+from forerec.lookup.settings import Settings
+from forerec.lookup.tickets import Lookup, Phases, Ticket
+from forerec.lookup.updates import Updates
+from forerec.lookup.vectors import Outputs
+from forerec.sparse import KeyedJaggedTensor
+from forerec.specs import Rule
+from forerec.storage import Store
+
+Shards = tuple[Layout, list[Store], torch.device]  # What one rank or device holds.
+
+
+class Watcher(Protocol):
+    """Told, on the thread that changes a collection's rows, before and after it does."""
+
+    def before_change(self, program: "Program") -> None: ...
+
+    def after_change(self, program: "Program", stepped: bool) -> None: ...
+
+
+class Program:
+    """Its verbs are `route`, `forward`, `backward` and `update`. A phase with nothing to do is left out.
+
+    With `peers`, every device's shards in this one process, it is for inference. Its rows then never change,
+    so any number of threads may call it at once.
+    """
+
+    def __init__(
+        self,
+        shards: Shards,
+        comm: Communicator | None = None,
+        wire_dtype: torch.dtype = torch.float32,
+        peers: Sequence[Shards] = (),
+    ) -> None:
+        layout, _, device = shards
+        self.layout, self.device, self.comm, self.read_only = layout, device, comm, bool(peers)
+        self.rows_lock: Any = contextlib.nullcontext() if peers else threading.RLock()
+        with torch.inference_mode(False):  # What is built here also serves calls outside that mode.
+            senders = range(layout.rank, layout.rank + 1) if peers else range(layout.world_size)
+            owners = [Owner(*peer, senders) for peer in peers or [shards]]
+            self.owner = owner = owners[layout.rank if peers else 0]
+            self.select, self.settings = Selecting(layout, device), Settings(len(layout.specs), device)
+            self.outputs = Outputs(layout, owner.kernels)
+            parts = self.select, owner, self.outputs, self.rows_lock
+            self._phases: Any = Phases(*parts)
+            if not layout.direct:
+                name, grouper = (
+                    layout.specs[0].collection or "tables",
+                    owner.kernels.grouper(layout.group_jobs),
+                )
+                self._phases = Exchange(*parts, owners, grouper, comm, wire_dtype, name)
+            owner.streams.finish()  # So that any stream may use it.
+        self._ticket = Ticket if layout.direct else ExchangedTicket
+        self.updates, self.gradients = Updates(owner, getattr(self._phases, "swap", None)), Gradients(owner)
+        # Whether a lookup needs nothing but its own kernels: no exchange, and no cache to fill.
+        self.resident = layout.direct and not owner.caches
+        self.steps = self.rewrites = 0  # The changes of rows so far: by an optimizer's step, and otherwise.
+        self.trains = True  # Whether the last call had gradients. The next ones are expected to be like it.
+        self.watchers: list[Watcher] = []
+        self._in_graphs: list[Any] = []  # What CUDA graphs point to, which must outlive being built anew.
+
+    def ticket(self, trains: bool, label: str) -> Ticket:
+        """A ticket for `prefetch` to route, phase by phase."""
+        return self._ticket(self._phases, trains, label)
+
+    def route(self, features: KeyedJaggedTensor, trains: bool) -> Ticket:
+        """Check a batch's ids, and deliver them to their owners. `trains` tells that gradients will follow."""
+        if self.device.type != "cpu":
+            self.check_graphs()
+        ticket = self._ticket(self._phases, trains)
+        ticket.send(features)
+        ticket.receive()
+        if ticket.selection.bags.halt is not None:
+            self._in_graphs.append(self.select.prepared(tuple(features.keys())))
+        return ticket
+
+    def forward(self, ticket: Ticket) -> Lookup:
+        """Pool the rows as they are now."""
+        lookup = ticket.lookup()
+        lookup.answer()
+        lookup.combine()
+        if ticket.selection.bags.halt is not None:
+            self._keep_for_graph()
+        return lookup
+
+    def backward(
+        self, lookup: Lookup, given: Sequence[Any], tables: tuple[bool, ...]
+    ) -> tuple[Contribution, torch.Tensor | None]:
+        """Send the outputs' gradients, None where there is none, to the owners of these tables.
+
+        Gives them as they arrive, to be added to `gradients`; and the gradient of the selected ids' weights.
+        """
+        matrices, missing = list(given), [at for at, gradient in enumerate(given) if gradient is None]
+        if missing:
+            shapes = self.outputs.shapes(lookup.ticket.selection.bags)
+            for at in missing if len(missing) < len(given) else ():
+                matrices[at] = self.owner.kernels.zeros(shapes[at])
+        receive, weights = lookup.backward(None if len(missing) == len(given) else self.outputs.of(matrices))
+        return Contribution(lookup.ticket.request, receive, tables, 1 / self.layout.world_size), weights
+
+    def update(self, rule: Rule) -> None:
+        """Apply the waiting gradients, with the options in `settings`."""
+        total = self.gradients.total()
+        for watcher in self.watchers:
+            watcher.before_change(self)
+        with self.rows_lock:
+            self.steps += 1
+            if total is not None:
+                self.updates.apply(rule, total, self.settings.step())
+                self.settings.count(total.tables, halt := total.request.bags.halt)
+                if halt is not None:
+                    self._keep_for_graph()
+        for watcher in self.watchers:
+            watcher.after_change(self, True)
+
+    def dense_gradients(self, contribution: Contribution) -> list[torch.Tensor | None]:
+        """What plain PyTorch would give each table of an unsharded collection, in place of an update."""
+        if (received := contribution.receive()) is None:
+            return [None] * len(contribution.tables)
+        return self.updates.dense_gradients(
+            Total(contribution.request, received[0], 1.0, contribution.tables)
+        )
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """For code that overwrites rows. It waits for lookups on lanes, and discards rows looked up early."""
+        if self.read_only:
+            raise UsageError(
+                "these tables are shared by several devices, for inference: they cannot be changed"
+            )
+        for watcher in self.watchers:
+            watcher.before_change(self)
+        with self.rows_lock:
+            self.rewrites += 1
+            yield
+        for watcher in self.watchers:
+            watcher.after_change(self, False)
+
+    def _keep_for_graph(self) -> None:
+        (store,) = self.owner.stores
+        self._in_graphs += [*self.owner.prepared.values(), *map(store.matrices, range(len(store.parts)))]
+
+    def check_graphs(self) -> None:
+        """Raise in a capture that cannot work, or if a replay has met a bad batch since the last call."""
+        if self.owner.streams.capturing():
+            if not self.resident:
+                raise UsageError(NOT_CAPTURABLE)
+        elif self._in_graphs and self.owner.streams.download(self.select.halt)[0]:
+            self.select.halt.zero_()
+            raise InputError(
+                f"a CUDA graph of the tables {[spec.name for spec in self.layout.specs]} was replayed on a "
+                "batch with an id or a length out of range. From then on its lookups gave NaN, and no row "
+                "changed. Call the model on that batch outside the graph to have the value named."
+            )

@@ -1,0 +1,162 @@
+"""Steps that are captured in CUDA graphs, against the same steps called plainly."""
+
+import pytest
+import torch
+from torch import nn
+
+import forerec as fr
+from forerec.graphs import padded_size
+from tests.gpu.support import placed
+from tests.support.tables import OPTIMIZERS, features, loss_of, one_table, random_features, weights_of
+
+
+class Model(nn.Module):
+    def __init__(self, data_type=fr.DataType.FP32, sequence=False):
+        super().__init__()
+        torch.manual_seed(0)
+        kind, config = fr.EmbeddingBagCollection, fr.EmbeddingBagConfig
+        if sequence:
+            kind, config = fr.EmbeddingCollection, fr.EmbeddingConfig
+        configs = [config(30, 4, "x", data_type), config(9, 4, "y", padding_idx=None if sequence else 1)]
+        self.tables, self.head = kind(configs, device="cuda"), nn.Linear(4, 1).to("cuda")
+
+    def forward(self, batch):
+        found = self.tables(batch)
+        return sum(
+            (self.head(found[key].values() if isinstance(found, dict) else found[key]) - 1).square().sum()
+            for key in "xy"
+        )
+
+
+def batch_of(seed, counts=None):
+    """With `counts`, every batch has the same number of ids for each feature."""
+    batch = random_features(seed, {"x": 30, "y": 9}, 4)
+    if counts is None:
+        return batch
+    ids = torch.randint(9, (4 * sum(counts),), generator=torch.Generator().manual_seed(seed))
+    return fr.KeyedJaggedTensor(["x", "y"], ids, lengths=torch.tensor(counts).repeat_interleave(4)).sync()
+
+
+def step_of(model, optimizers):
+    def step(batch):
+        (loss := model(batch)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [("adam", {"data_type": fr.DataType.BF16}), ("rowwise_adagrad", {"sequence": True})],
+    ids=["adam", "sequence"],
+)
+def test_a_replay_follows_its_inputs_and_a_scheduler(graphs, rule, options):
+    def run(captured):
+        model = Model(**options)
+        optimizers = [OPTIMIZERS[rule](model, 0.1), torch.optim.SGD(fr.dense_parameters(model), 0.01)]
+        scheduler, step = (
+            torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.5),
+            step_of(model, optimizers),
+        )
+        static, graph = batch_of(0, (2, 1)).to("cuda"), torch.cuda.CUDAGraph()
+        for seed in range(5):
+            static.values().copy_(batch_of(seed, (2, 1)).values())
+            if captured and seed == 1:
+                with torch.cuda.graph(graph):
+                    step(static)
+            graph.replay() if captured and seed not in (0, 3) else step(static)
+            scheduler.step()
+        return fr.full_state_dict(model), [table.steps for table in model.tables.tables]
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_graphed_pads_batches_to_a_few_sizes_and_follows_both_optimizers_rates(graphs, ahead):
+    def run(captured):
+        model = Model()
+        dense = torch.optim.Adam(fr.dense_parameters(model), 0.1, fused=True)
+        optimizers, losses = [fr.optim.Adagrad(model, 0.1), dense], []
+        step = fr.graphed(model, step_of(model, optimizers)) if captured else step_of(model, optimizers)
+        batches = [batch for batch in map(batch_of, range(30)) if 12 < len(batch.values()) <= 16][:7]
+        assert len({len(batch.values()) for batch in batches[4:]}) > 1
+        for batch in fr.prefetch(model, batches) if ahead else (batch.to("cuda") for batch in batches):
+            losses.append(step(batch))
+            for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+                group["lr"] *= 0.7
+        assert not captured or step.replays >= 3
+        assert isinstance(dense.param_groups[0]["lr"], float)
+        return fr.full_state_dict(model), losses
+
+    torch.testing.assert_close(run(True), run(False))
+
+
+def test_graphed_refuses_a_bad_id_before_anything_changes_and_notices_new_state(graphs):
+    model = one_table(device="cuda")
+    optimizer, good = fr.optim.SGD(model, 0.1), features(x=[[1, 2]])
+    step = fr.graphed(model, step_of(lambda batch: loss_of(model, batch), [optimizer]))
+    for _ in range(3):
+        step(good)
+    before, replays = weights_of(model).clone(), step.replays
+    with pytest.raises(fr.InputError, match="has id 10"):
+        step(features(x=[[1, 10]]))
+    assert replays and torch.equal(weights_of(model), before)
+    model.tables[0].weight.data = before.clone()
+    step(good)
+    assert step.replays == replays and not torch.equal(weights_of(model), before)
+
+
+@pytest.mark.parametrize("bad", [{"values": [1, 10]}, {"lengths": [3]}, {"lengths": [-1]}], ids=str)
+def test_a_bad_batch_in_a_replay_changes_no_row_and_is_reported(graphs, bad):
+    model, static = one_table(device="cuda"), features(x=[[1, 2]]).to("cuda")
+    optimizer, graph = fr.optim.SGD(model, 0.1), torch.cuda.CUDAGraph()
+    step = step_of(lambda batch: loss_of(model, batch), [optimizer])
+    step(static)
+    before = model.tables[0].weight.detach().clone()
+    with torch.cuda.graph(graph):
+        loss = step(static)
+    for name, values in bad.items():
+        getattr(static, name)().copy_(torch.tensor(values))
+    graph.replay()
+    assert loss.isnan() and torch.equal(model.tables[0].weight, before) and model.tables[0].steps == 1
+    with pytest.raises(fr.InputError, match="replayed on a batch with an id or a length out of range"):
+        model(features(x=[[1]]).to("cuda"))
+    assert step(features(x=[[1]]).to("cuda")).isfinite()
+
+
+@pytest.mark.parametrize("case", ["cached", "clipped", "twice", "cold"])
+def test_what_needs_the_host_is_refused_in_a_capture(graphs, case):
+    model = placed(one_table(), **({"tier": "host"} if case == "cached" else {}))
+    optimizer, batch = fr.optim.SGD(model, 0.1), features(x=[[1, 2]]).to("cuda")
+
+    def step():
+        sum(loss_of(model, batch) for _ in range(1 + (case == "twice"))).backward()
+        if case == "clipped":
+            fr.clip_grad_norm_(model, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    if case != "cold":
+        step()
+    with (
+        pytest.raises(fr.UsageError, match="a CUDA graph cannot hold it"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        step()
+
+
+def test_graphed_is_the_plain_step_where_the_plan_allows_no_graph():
+    model, expected, batch = one_table(), one_table(), features(x=[[1, 2]])
+    plain = step_of(lambda given: loss_of(expected, given), [fr.optim.SGD(expected, 0.1)])
+    step = fr.graphed(model, step_of(lambda given: loss_of(model, given), [fr.optim.SGD(model, 0.1)]))
+    assert [step(batch) for _ in range(4)] == [plain(batch) for _ in range(4)] and step.replays == 0
+
+
+def test_padding_leaves_few_sizes_and_adds_at_most_half():
+    sizes = {count: padded_size(count) for count in range(1, 5000)}
+    assert (
+        all(count <= size <= 1.5 * count for count, size in sizes.items()) and len(set(sizes.values())) < 26
+    )
