@@ -7,6 +7,7 @@ import pytest
 
 from forerec.comm import default_backend
 from forerec.comm.ucc import NAME, context, library, requests, status
+from forerec.comm.ucc.lifeline import Lifeline
 from forerec.errors import InputError
 
 
@@ -35,9 +36,22 @@ def test_without_the_library_the_status_says_how_to_get_it_and_gloo_is_the_defau
 def test_another_library_or_version_is_refused(ucc, monkeypatch):
     with pytest.raises(InputError, match="ucc_get_version"):
         library.Library(ctypes.util.find_library("m"))
-    monkeypatch.setattr(library, "VERSION", (1, 7))
-    with pytest.raises(InputError, match=r"is UCC 1\.8\..*layouts of 1\.7 only"):
-        library.Library(library.locate())
+    for known in [(0, 8), (0, 9)], [(9, 0), (9, 1)]:
+        monkeypatch.setattr(library, "OLDEST", known[0])
+        monkeypatch.setattr(library, "NEWEST", known[1])
+        with pytest.raises(InputError, match=r"is UCC 1\..*layouts.* of \d\.\d to \d\.\d only"):
+            library.Library(library.locate())
+
+
+def test_a_peer_is_watched_on_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    watcher, peer = Lifeline(), Lifeline()
+    watcher.watch(1, *peer.address)
+    peer.finished[0] = 3
+    assert watcher.lost(3) == []
+    peer.cut()
+    assert (watcher.lost(2), watcher.lost(3)) == ([], [1])
+    watcher.cut()
 
 
 def test_a_log_level_that_would_hide_failed_transfers_is_refused(ucc, monkeypatch):

@@ -87,7 +87,7 @@ class Context:
 def _initialised() -> c_void_p:
     ucc, config, handle = library.load(), c_void_p(), c_void_p()
     ucc.check(ucc.long.ucc_lib_config_read(None, None, config), "read its settings")
-    status = ucc.long.ucc_init_version(*library.VERSION, LIBRARY_PARAMETERS, config, handle)
+    status = ucc.long.ucc_init_version(*ucc.release, LIBRARY_PARAMETERS, config, handle)
     ucc.long.ucc_lib_config_release(config)
     ucc.check(status, "start")
     return handle

@@ -15,13 +15,16 @@ from forerec.comm.progress import keep_forever
 from forerec.errors import CollectiveError, InputError
 
 SETTING = "FOREREC_UCC_LIBRARY"
-VERSION = (1, 8)  # Of the headers that the layouts in `requests` and `context` follow.
+# The releases whose headers give the layouts in `requests` and `context`, and which pass the tests.
+# 1.5 has the same layouts, but crashes the process when a peer dies amid a transfer.
+OLDEST, NEWEST = (1, 6), (1, 8)
+_OWN_LOG_SINCE = (1, 7)  # Earlier releases log through UCX, whose handlers take the same arguments.
 
 FAILED = -6  # UCC's status for an error of no particular kind.
 
 _FILE = "libucc.so.1"
 _REMEDY = (
-    f"Get it with `micromamba create -p ./.ucc -c conda-forge ucc={VERSION[0]}.{VERSION[1]}` and set "
+    f"Get it with `micromamba create -p ./.ucc -c conda-forge ucc={NEWEST[0]}.{NEWEST[1]}` and set "
     f"{SETTING}=.ucc/lib/{_FILE}, or install it in the active conda environment."
 )
 # UCC and UCX take these only from the environment. The user's own values win.
@@ -54,14 +57,13 @@ _ARGUMENTS: dict[str, list[type]] = {
     "ucc_collective_post": [c_void_p],
     "ucc_collective_finalize": [c_void_p],
     "ucc_status_string": [c_int],
-    "ucc_log_push_handler": [_LOG_HANDLER],
 }
 
 
 class Library:
     """`brief` keeps the GIL in a call, since winning it back from busy Python takes 5 ms. `long` frees it.
 
-    When a send or receive fails, as from a peer that has died, UCC 1.8 logs that and may still report the
+    When a send or receive fails, as from a peer that has died, UCC logs that and may still report the
     collective as a success. So `complained` is set to `FAILED` whenever it logs an error.
     """
 
@@ -75,10 +77,11 @@ class Library:
         except (OSError, AttributeError) as error:
             raise InputError(f"the UCC library could not be loaded: {error}. {_REMEDY}") from error
         self.version = ".".join(str(number.value) for number in numbers)
-        if (numbers[0].value, numbers[1].value) != VERSION:
+        self.release = numbers[0].value, numbers[1].value
+        if not OLDEST <= self.release <= NEWEST:
             raise InputError(
-                f"{path} is UCC {self.version}, and forerec knows the struct layouts of "
-                f"{VERSION[0]}.{VERSION[1]} only. {_REMEDY}"
+                f"{path} is UCC {self.version}, and forerec knows the struct layouts and the faults of "
+                f"{OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]} only. {_REMEDY}"
             )
         for functions in (self.long, self.brief):
             for name, arguments in _ARGUMENTS.items():
@@ -89,7 +92,8 @@ class Library:
                 raise InputError(f"{name}={level} would hide failed transfers from forerec: use 'error'")
         self.complained = np.zeros(1, np.int64)
         keep_forever(handler := _LOG_HANDLER(self._note))
-        self.brief.ucc_log_push_handler(handler)
+        logger = "ucc" if self.release >= _OWN_LOG_SINCE else "ucs"
+        getattr(self.brief, f"{logger}_log_push_handler")(handler)
 
     def _note(self, file: int, line: int, function: int, level: int, *_: int) -> int:
         if level <= _LOG_ERROR:

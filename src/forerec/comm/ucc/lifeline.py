@@ -1,10 +1,13 @@
 """How a rank learns that a peer on its host is gone. Shared memory has no connection that would break."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
 from typing import NamedTuple
+
+_CLOSE_ON_EXEC = 1
 
 
 class _Peer(NamedTuple):
@@ -18,7 +21,7 @@ class Lifeline:
     """A nameless file, open while this rank takes part, that counts the collectives it has finished."""
 
     def __init__(self) -> None:
-        self._descriptor: int | None = os.memfd_create(f"forerec-{secrets.token_hex(16)}")
+        self._descriptor: int | None = _memory_file(f"forerec-{secrets.token_hex(16)}")
         os.ftruncate(self._descriptor, 8)
         self.finished = memoryview(mmap.mmap(self._descriptor, 8)).cast("q")
         self.address = (
@@ -42,6 +45,14 @@ class Lifeline:
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._descriptor, self._peers = None, []
+
+
+def _memory_file(name: str) -> int:
+    """Call the C library, since a Python that was built against an old one has no `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create failed: {os.strerror(ctypes.get_errno())}")
+    return descriptor
 
 
 def _holds(path: str, link: str) -> bool:
