@@ -1,10 +1,56 @@
-"""Which `torch.distributed` backend a job gets when its user names none."""
+"""What carries each type of device's tensors: for a process group, and for a job whose user names none."""
 
-from forerec.comm import ucc
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from forerec.comm import torch_private, ucc
+from forerec.errors import InputError
+
+GLOO, NCCL = "gloo", "nccl"
+_HOST_BACKENDS = (GLOO, ucc.NAME)
+
+
+class Carriers(NamedTuple):
+    """The backends on which forerec makes its own connections between a group's ranks."""
+
+    cpu: str  # Gloo or UCC. It carries the headers of all operations too.
+    cuda: str | None  # Gloo, UCC or NCCL. None if the group takes no CUDA tensors.
 
 
 def default_backend(device_type: str, single_host: bool) -> str:
     """UCC measured faster than Gloo within one host. Between hosts it has not been measured."""
     if device_type == "cuda":
-        return "nccl"
-    return ucc.NAME if single_host and ucc.status()[0] else "gloo"
+        return NCCL
+    return ucc.NAME if single_host and ucc.status()[0] else GLOO
+
+
+def carriers_of(group: dist.ProcessGroup) -> Carriers:
+    """Choose by the devices that each of the group's backends serves, however the user spelled them.
+
+    A backend that serves CUDA devices alone counts as NCCL, whose variants have several names in torch.
+    """
+    names = _names_by_device(group)
+    cuda = names.get("cuda")
+    cpu = names.get("cpu", cuda if cuda in _HOST_BACKENDS else GLOO)
+    if cuda is not None and cuda not in _HOST_BACKENDS:
+        cuda = NCCL
+    if cpu not in _HOST_BACKENDS or (cuda is None and "cpu" not in names):
+        raise InputError(
+            f"forerec cannot work over the backend {dist.get_backend_config(group)!r}: "
+            f"use a process group with the backend {GLOO!r}, {NCCL!r} or {ucc.NAME!r}"
+        )
+    return Carriers(cpu, cuda)
+
+
+def group_timeout(group: dist.ProcessGroup) -> float:
+    """The seconds that the user gave the group as its timeout, if a backend tells, or else torch's."""
+    names = _names_by_device(group)
+    if ucc.NAME in names.values():  # Then the whole group is that backend's, whatever else is named.
+        return group.timeout  # type: ignore[attr-defined]
+    told = (torch_private.timeout_of(group, device_type) for device_type in names)
+    return next(filter(None, told), dist.default_pg_timeout).total_seconds()
+
+
+def _names_by_device(group: dist.ProcessGroup) -> dict[str, str]:
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))

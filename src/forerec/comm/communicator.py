@@ -8,11 +8,12 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from forerec.comm import progress
+from forerec.comm import progress, torch_private
+from forerec.comm.backends import NCCL, Carriers, carriers_of, group_timeout
 from forerec.comm.channel import Channel
-from forerec.comm.engine import backends_of, group_timeout, host_engine
+from forerec.comm.engine import connect, private_store
 from forerec.comm.header import Layout
-from forerec.comm.nccl import LaunchOrder, NcclEngine, group_without_nccl
+from forerec.comm.nccl import NcclConnection, NcclEngine
 from forerec.comm.progress import LAST_WAIT
 from forerec.comm.protocol import Settings, Transport
 from forerec.errors import CollectiveError, InputError, UsageError
@@ -25,11 +26,13 @@ _shared: dict[dist.ProcessGroup, "Communicator"] = {}
 
 
 class Communicator:
-    """Channels that never wait for each other. All ranks of `group`, and no others, build it together.
+    """Channels that keep their own order each. All ranks of `group`, and no others, build it together.
 
     `timeout`, by default the group's own, bounds the wait for a peer once an operation has reached the
     head of its channel. A rank that has posted the operation but still waits for its payload keeps telling
     its peers so, and is bound by `payload_timeout` instead. Both are in seconds.
+
+    No channel waits for another's payload. Over NCCL, the GPU runs their transfers one after another.
 
     Give DDP `ddp_group` and `gradient_hook`. Beside NCCL that group is on Gloo, so that DDP's few
     collectives of its own cannot be launched between the channels' in another order on each rank.
@@ -43,6 +46,7 @@ class Communicator:
     ) -> None:
         self.group = _resolve(group)
         self.rank, self.world_size = self.group.rank(), self.group.size()
+        carriers = carriers_of(self.group)
         if isinstance(timeout, timedelta):
             timeout = timeout.total_seconds()
         self.timeout = group_timeout(self.group) if timeout is None else timeout
@@ -52,12 +56,16 @@ class Communicator:
             payload_timeout = PAYLOAD_TIMEOUTS * self.timeout
         self._settings = Settings(self.rank, Layout(self.world_size), self.timeout, payload_timeout)
         self.bytes_sent = self._settings.bytes_sent  # Payload bytes to other ranks, by the tag's first word.
-        self.ddp_group, self._order = self.group, None
+        self.ddp_group = self.group
+        self._nccl: NcclConnection | None = None
         try:
-            if backends_of(self.group).get("cuda") == "nccl":
-                self.ddp_group = group_without_nccl(self.group, self.timeout)
-                self._order = LaunchOrder(self.group, self.timeout)
-            transports = {name: self._transport(number) for number, name in enumerate(CHANNELS)}
+            if carriers.cuda == NCCL:
+                self.ddp_group = torch_private.gloo_group(
+                    private_store(self.group), self.rank, self.world_size, timedelta(seconds=self.timeout)
+                )
+                announcer = connect(self.group, carriers.cpu, self.timeout)
+                self._nccl = NcclConnection(self.group, self.timeout, announcer)
+            transports = {name: self._transport(carriers, number) for number, name in enumerate(CHANNELS)}
         except RuntimeError as error:
             raise CollectiveError(
                 f"rank {self.rank} could not connect to its peers within {self.timeout:g} s. "
@@ -68,11 +76,13 @@ class Communicator:
         }
         _open.append(self)
 
-    def _transport(self, channel: int) -> Transport:
-        host, backends = host_engine(self.group, self.timeout), backends_of(self.group)
-        if self._order is not None:
-            return Transport(host, NcclEngine(self.group, self.timeout, self._order, channel))
-        return Transport(host, host if backends.get("cuda") == backends["cpu"] else None)
+    def _transport(self, carriers: Carriers, channel: int) -> Transport:
+        host = connect(self.group, carriers.cpu, self.timeout)
+        if self._nccl is not None:
+            return Transport(host, NcclEngine(self._nccl, channel))
+        if carriers.cuda is None or carriers.cuda == carriers.cpu:
+            return Transport(host, None if carriers.cuda is None else host)
+        return Transport(host, connect(self.group, carriers.cuda, self.timeout))
 
     def channel(self, name: str) -> Channel:
         if name not in self._channels:
@@ -80,8 +90,8 @@ class Communicator:
         return self._channels[name]
 
     def _fail(self, failure: CollectiveError) -> None:
-        if self._order is not None:
-            self._order.fail(failure)
+        if self._nccl is not None:
+            self._nccl.fail(failure)
         for channel in self._channels.values():
             channel.fail(failure)
 
@@ -95,8 +105,8 @@ class Communicator:
         self._settings.closing_deadline = time.monotonic() + LAST_WAIT
         for channel in self._channels.values():
             channel.close(patience)
-        if self._order is not None:
-            self._order.close()
+        if self._nccl is not None:
+            self._nccl.close(patience)
         if self in _open:
             _open.remove(self)
         if _shared.get(self.group) is self:

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 LAST_WAIT = 2.0  # Seconds that closing waits for a payload, and a crashing process for its peers.
+# `look_until` pauses for a share of the time that it has waited so far, within these bounds in seconds.
+PAUSE_SHARE, SHORTEST_PAUSE, LONGEST_PAUSE = 1 / 8, 50e-6, 5e-3
 
 
 class Wait(NamedTuple):
@@ -110,6 +112,17 @@ def wake(_: object = None) -> None:
     """Make the thread look at its jobs again. It can be passed as a future's completion callback."""
     _progress.inbox.put(None)
     _progress.ring[0] = 1
+
+
+def look_until(happened: Callable[[], bool], deadline: float) -> Generator[Wait, bool, bool]:
+    """In a job: await something that wakes nobody, such as a CUDA event. Gives False at the deadline."""
+    started = time.monotonic()
+    while not happened():
+        if (now := time.monotonic()) >= deadline:
+            return False
+        pause = min(max(PAUSE_SHARE * (now - started), SHORTEST_PAUSE), LONGEST_PAUSE)
+        yield Wait(lambda: False, now + pause)
+    return True
 
 
 def on_progress_thread() -> bool:

@@ -13,7 +13,7 @@ from forerec.comm.engine import Engine
 from forerec.comm.header import Header, Layout, State
 from forerec.comm.operations import Operation
 from forerec.comm.progress import Wait
-from forerec.comm.streams import ChannelStream, Handover, Outcome
+from forerec.comm.streams import Handover, Outcome, SideStream
 from forerec.errors import CollectiveError, InputError
 
 HEARTBEAT = 1.0  # Seconds between a rank's "no payload yet" headers.
@@ -57,11 +57,11 @@ class Transport:
 
     host: Engine
     device: Engine | None  # For CUDA payloads.
-    stream: ChannelStream = field(default_factory=ChannelStream)
+    stream: SideStream = field(default_factory=SideStream)
 
     def close(self) -> None:
         self.host.close()
-        if self.device is not None:
+        if self.device is not None and self.device is not self.host:
             self.device.close()
 
 

@@ -1,7 +1,8 @@
-"""How a CUDA payload passes from its producer to a channel's stream, and the result on to its consumer."""
+"""How a CUDA payload passes from its producer to a stream of forerec's, and the result on to its consumer."""
 
 from collections.abc import Generator
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -31,6 +32,10 @@ class Handover:
             self.tensor.record_stream(stream)
         return self.value
 
+    def has_arrived(self) -> bool:
+        """Whether the work that produces the value has run. This does not wait."""
+        return self.tensor is None or self._event.query()
+
 
 class Outcome(Future):
     """A future whose `result` makes the caller's current stream wait for a result on a device."""
@@ -42,20 +47,24 @@ class Outcome(Future):
         return value if self.handover is None else self.handover.take()
 
 
-class ChannelStream:
-    """A channel's own stream, made for its first CUDA payload. Only the progress thread uses it."""
+class SideStream:
+    """A stream of the progress thread's own, made when it first gets a CUDA tensor."""
 
     def __init__(self) -> None:
         self._stream: torch.cuda.Stream | None = None
 
-    def run(self, device: torch.device, steps: Generator[Wait, bool, Any]) -> Generator[Wait, bool, Any]:
-        """Make the stream current whenever `steps` runs, and only then: other jobs run in between."""
+    def on(self, device: torch.device) -> AbstractContextManager:
+        """Context manager that makes the stream current. A job must not yield inside it."""
         if self._stream is None or self._stream.device != device:
             self._stream = torch.cuda.Stream(device)
         torch.cuda.set_device(device)
+        return torch.cuda.stream(self._stream)
+
+    def run(self, device: torch.device, steps: Generator[Wait, bool, Any]) -> Generator[Wait, bool, Any]:
+        """Make the stream current whenever `steps` runs, and only then: other jobs run in between."""
         answer: Any = None
         while True:
-            with torch.cuda.stream(self._stream):
+            with self.on(device):
                 try:
                     wait = steps.send(answer)
                 except StopIteration as end:

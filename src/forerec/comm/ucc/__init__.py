@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from forerec.comm import torch_private
 from forerec.comm.ucc import library
 from forerec.errors import InputError
 
@@ -25,4 +26,4 @@ def _create(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -
     return Group(store, rank, world_size, timeout.total_seconds())
 
 
-dist.Backend.register_backend(NAME, _create, devices=["cpu"])
+torch_private.register_backend(NAME, _create, devices=["cpu", "cuda"])
