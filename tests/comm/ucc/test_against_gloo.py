@@ -20,6 +20,15 @@ def strided(tensor):
     return torch.stack([tensor, tensor], -1)[..., 0]
 
 
+def all_to_all(outputs, inputs, group):
+    """Torch 2.11's Gloo lacks the form for lists, so there the same pieces go as one tensor."""
+    if dist.get_backend(group) != "gloo":
+        dist.all_to_all(outputs, inputs, group)
+        return
+    dist.all_to_all_single(received := torch.stack(outputs), torch.stack(inputs), group=group)
+    outputs[:] = received.unbind()
+
+
 def every_collective(group, dtype, rows, form):
     rank, size = group.rank(), group.size()
     generator, last = torch.Generator().manual_seed(rank), size - 1
@@ -39,7 +48,7 @@ def every_collective(group, dtype, rows, form):
     dist.broadcast(found.setdefault("broadcast", new()), last, group)
     dist.all_gather(found.setdefault("all_gather", several()), new(), group)
     dist.all_gather_into_tensor(found.setdefault("all_gather_tensor", new(size * rows)), new(), group)
-    dist.all_to_all(found.setdefault("all_to_all", several()), several(), group)
+    all_to_all(found.setdefault("all_to_all", several()), several(), group)
     dist.all_to_all_single(found.setdefault("even", new(size * rows)), new(size * rows), group=group)
     splits = torch.randint(0, 3, (size, size), generator=torch.Generator().manual_seed(rows)) * rows
     sent, expected = splits[rank].tolist(), splits[:, rank].tolist()

@@ -1,4 +1,4 @@
-"""Collectives on any CPU tensors, as a UCC request and what is left to do after it.
+"""Collectives on any host tensors, as a UCC request and what is left to do after it.
 
 These run on the progress thread. Each yields its request once, and is resumed when that has succeeded.
 """

@@ -35,26 +35,37 @@ class Group(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensor = _only("all_reduce", tensors)
         op = _op(opts, tensor)
-        steps = collectives.all_reduce(tensor, op, self._size)
-        return self._queue.post(f"all_reduce {op} of {tensor.numel()} {tensor.dtype}", [tensor], steps)
+        return self._queue.post(
+            f"all_reduce {op} of {tensor.numel()} {tensor.dtype}",
+            lambda host: collectives.all_reduce(host(tensor), op, self._size),
+            read=[tensor],
+            written=[tensor],
+        )
 
     def reduce(self, tensors: Any, opts: Any = None) -> Work:
         tensor, root = _only("reduce", tensors), self._root(opts)
-        op = _op(opts, tensor)
-        steps = collectives.all_reduce(tensor, op, self._size, root == self._rank)
+        op, is_root = _op(opts, tensor), root == self._rank
         return self._queue.post(
-            f"reduce {op} of {tensor.numel()} {tensor.dtype} to rank {root}", [tensor], steps
+            f"reduce {op} of {tensor.numel()} {tensor.dtype} to rank {root}",
+            lambda host: collectives.all_reduce(host(tensor), op, self._size, is_root),
+            read=[tensor],
+            written=[tensor] if is_root else [],
+            results=[tensor],
         )
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
         tensor, root = _only("broadcast", tensors), self._root(opts)
-        steps = collectives.broadcast(tensor, root, root == self._rank)
+        is_root = root == self._rank
         return self._queue.post(
-            f"broadcast of {tensor.numel()} {tensor.dtype} from rank {root}", [tensor], steps
+            f"broadcast of {tensor.numel()} {tensor.dtype} from rank {root}",
+            lambda host: collectives.broadcast(host(tensor), root, is_root),
+            read=[tensor] if is_root else [],
+            written=[] if is_root else [tensor],
+            results=[tensor],
         )
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._queue.post("barrier", [], iter(()))  # The guard's headers are one.
+        return self._queue.post("barrier", lambda host: iter(()))  # The guard's headers are one.
 
     def allgather(self, output_lists: Any, tensors: Any, opts: Any = None) -> Work:
         return self._move("all_gather", _first(output_lists), [_only("all_gather", tensors)] * self._size)
@@ -77,20 +88,34 @@ class Group(dist.ProcessGroup):
     ) -> Work:
         _check("all_to_all_single", output, tensor)
         sizes = self._split(tensor, input_splits), self._split(output, output_splits)
-        steps = collectives.all_to_all(self._rank, output, tensor, *sizes)
-        return self._queue.post(f"all_to_all_single of {tensor.dtype}", [output], steps, sizes)
+        return self._queue.post(
+            f"all_to_all_single of {tensor.dtype}",
+            lambda host: collectives.all_to_all(self._rank, host(output), host(tensor), *sizes),
+            read=[tensor],
+            written=[output],
+            sizes=sizes,
+        )
 
     def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
         self._check_multiple("all_gather_single", output, tensor)
-        steps = collectives.all_gather(self._rank, output, tensor, self._size)
-        return self._queue.post(f"all_gather_single of {tensor.numel()} {tensor.dtype}", [output], steps)
+        return self._queue.post(
+            f"all_gather_single of {tensor.numel()} {tensor.dtype}",
+            lambda host: collectives.all_gather(self._rank, host(output), host(tensor), self._size),
+            read=[tensor],
+            written=[output],
+        )
 
     def reduce_scatter(self, tensors: Any, input_lists: Any, opts: Any = None) -> Work:
         output, inputs = _only("reduce_scatter", tensors), _first(input_lists)
         _check("reduce_scatter", output, *inputs)
         op, sizes = _op(opts, output), (self._sizes("reduce_scatter", inputs), (output.nbytes,) * self._size)
-        steps = collectives.reduce_scatter(self._rank, output, inputs, op)
-        return self._queue.post(f"reduce_scatter {op} of {output.dtype}", [output], steps, sizes)
+        return self._queue.post(
+            f"reduce_scatter {op} of {output.dtype}",
+            lambda host: collectives.reduce_scatter(self._rank, host(output), [*map(host, inputs)], op),
+            read=inputs,
+            written=[output],
+            sizes=sizes,
+        )
 
     def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
         self._check_multiple("reduce_scatter_single", tensor, output)
@@ -103,7 +128,7 @@ class Group(dist.ProcessGroup):
     _reduce_scatter_base = reduce_scatter_single
 
     send, recv, recv_anysource = _refused("send"), _refused("recv"), _refused("recv")
-    monitored_barrier = _refused("monitored_barrier")
+    monitored_barrier, gather_single = _refused("monitored_barrier"), _refused("gather_single")
     allreduce_coalesced = allgather_coalesced = _start_coalescing = _refused("coalesced collectives")
     all_gather_single_coalesced = allgather_into_tensor_coalesced = allreduce_coalesced
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = allreduce_coalesced
@@ -125,11 +150,16 @@ class Group(dist.ProcessGroup):
 
     def _move(self, name: str, outputs: list[Any], inputs: list[Any]) -> Work:
         sizes = self._sizes(name, inputs), self._sizes(name, outputs)
-        given = [tensor for tensor in outputs + inputs if tensor is not None]
-        _check(name, *given)
-        results = [tensor for tensor in outputs if tensor is not None]
-        steps = collectives.move(self._rank, outputs, inputs)
-        return self._queue.post(f"{name} of {given[0].dtype}", results, steps, sizes)
+        read = [tensor for tensor in inputs if tensor is not None]
+        written = [tensor for tensor in outputs if tensor is not None]
+        _check(name, *written, *read)
+        return self._queue.post(
+            f"{name} of {(written + read)[0].dtype}",
+            lambda host: collectives.move(self._rank, [*map(host, outputs)], [*map(host, inputs)]),
+            read=read,
+            written=written,
+            sizes=sizes,
+        )
 
     def _at(self, rank: int, tensor: Tensor) -> list[Tensor | None]:
         return [tensor if peer == rank else None for peer in range(self._size)]
@@ -184,12 +214,21 @@ def _only(name: str, tensors: Tensor | Sequence[Tensor]) -> Tensor:
 
 def _check(name: str, *tensors: Tensor) -> None:
     for tensor in tensors:
-        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        is_dense = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+        if not is_dense or not (tensor.is_cpu or tensor.is_cuda):
             kind = "nested" if tensor.is_nested else f"{tensor.layout} {tensor.dtype}"
-            raise InputError(f"{name} on {NAME} takes dense CPU tensors, not {kind} on {tensor.device}")
+            raise InputError(
+                f"{name} on {NAME} takes dense CPU or CUDA tensors, not {kind} on {tensor.device}"
+            )
         if not tensor.data_ptr() and tensor.numel():
             raise InputError(
                 f"{name} on {NAME} cannot take a {type(tensor).__name__} without memory of its own"
+            )
+        if tensor is tensors[0]:
+            continue
+        if tensor.device != tensors[0].device:
+            raise InputError(
+                f"{name} takes tensors on one device, not on {tensors[0].device} and {tensor.device}"
             )
         if tensor.dtype != tensors[0].dtype:
             raise InputError(f"{name} takes tensors of one dtype, not {tensors[0].dtype} and {tensor.dtype}")

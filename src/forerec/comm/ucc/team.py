@@ -153,13 +153,18 @@ class Team:
         self._lifeline.cut()
         progress.wake()
 
-    def close(self, patience: float | None = None) -> threading.Event:
-        """From any thread: leave the team once earlier jobs are done, or after `patience` seconds."""
+    def close(
+        self, patience: float | None = None, drained: Callable[[], bool] = lambda: True
+    ) -> threading.Event:
+        """From any thread: leave the team once earlier jobs are done, or after `patience` seconds.
+
+        `drained` tells whether the caller has posted all the work that it still holds.
+        """
         closed = threading.Event()
 
         def leave() -> progress.Job:
             deadline = time.monotonic() + (self.timeout + 1 if patience is None else patience)
-            yield Wait(lambda: self not in _busy, deadline)
+            yield Wait(lambda: self not in _busy and drained(), deadline)
             if self.failure is None and not self._flying:
                 while (status := self._ucc.brief.ucc_team_destroy(self._handle)) == IN_PROGRESS:
                     yield Wait(lambda: False, time.monotonic() + EAGER_SECONDS)

@@ -1,6 +1,7 @@
 """What a caller gets for a collective that it has enqueued."""
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from forerec.comm import progress
+from forerec.comm.streams import Handover
 from forerec.errors import CollectiveError, UsageError
 
 _lock = threading.Lock()
@@ -16,32 +18,46 @@ _callbacks = ThreadPoolExecutor(64, "forerec-callback")
 
 
 class Work(dist.Work):
+    """`device` is that of the collective's tensors if they are CUDA tensors, and otherwise None."""
+
     _error: BaseException | None = None
+    _uploads: Sequence[Handover] = ()
     _done = False
     _future: torch.futures.Future | None = None
 
-    def __init__(self, name: str, sequence: int, outputs: list[torch.Tensor]) -> None:
+    def __init__(
+        self, name: str, sequence: int, outputs: list[torch.Tensor], device: torch.device | None
+    ) -> None:
         super().__init__()
-        self._name, self._sequence, self._outputs = name, sequence, outputs
+        self._name, self._sequence, self._outputs, self._device = name, sequence, outputs, device
         self._pending = threading.Lock()  # An Event would take several times as long.
         self._pending.acquire()
 
     def __str__(self) -> str:
         return f"{self._name} (sequence number {self._sequence})"
 
-    def finish(self, error: BaseException | None) -> None:
+    def finish(self, error: BaseException | None, uploads: Sequence[Handover]) -> None:
+        """The transfer has ended. Results for a GPU are still on their way there, as `uploads`."""
         with _lock:
-            self._error, self._done = error, True
+            self._uploads, self._error, self._done = uploads, error, True
             future, self._future = self._future, None
         self._pending.release()
         if future is not None:
             try:
-                _callbacks.submit(future.set_result, None)
+                _callbacks.submit(self._complete, future)
             except RuntimeError:  # The interpreter is exiting.
-                future.set_result(None)
+                self._complete(future)
+
+    def _complete(self, future: torch.futures.Future) -> None:
+        if self._device is not None:
+            torch.cuda.set_device(self._device)  # The future's callbacks inherit the current device.
+        future.set_result(None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """Raise if the collective failed. If `timeout` ends first, it goes on and can be awaited again."""
+        """Wait for the transfer, and make the current stream wait for results that are copied to a GPU.
+
+        It raises if the collective failed. If `timeout` ends first, that goes on and can be awaited again.
+        """
         if not self._done:
             if progress.on_progress_thread():
                 raise UsageError(f"{self} cannot be awaited on the progress thread, which has to run it")
@@ -51,13 +67,15 @@ class Work(dist.Work):
             self._pending.release()
         if self._error is not None:
             raise self._error
+        for upload in self._uploads:
+            upload.take()
         return True
 
     def is_completed(self) -> bool:
-        return self._done
+        return self._done and all(upload.has_arrived() for upload in self._uploads)
 
     def is_success(self) -> bool:
-        return self._done and self._error is None
+        return self.is_completed() and self._error is None
 
     def exception(self) -> BaseException | None:
         return self._error
@@ -67,11 +85,14 @@ class Work(dist.Work):
         return self._outputs
 
     def get_future(self) -> torch.futures.Future:
+        # With devices, torch runs `then` on a stream of its own, and makes each consumer's wait for that one.
+        future: torch.futures.Future = torch.futures.Future(
+            devices=None if self._device is None else [self._device]
+        )
         with _lock:
             if self._done:
-                future: torch.futures.Future = torch.futures.Future()
                 future.set_result(None)
             else:
-                future = self._future = self._future or torch.futures.Future()
+                future = self._future = self._future or future
         # An error raised in `then` reaches C++ callers as one; `set_exception` would hand it over as a value.
         return future.then(lambda _: self.result())
