@@ -24,9 +24,13 @@ class Workers:
 
     Functions, arguments and results are pickled. After any failure the next call gets new processes,
     since the ranks may be out of step. A test that breaks a communicator builds one of its own.
+
+    There are `size` processes. With `spawn` each is a new interpreter, which is slower to start, but safe
+    for CUDA whatever importing torch has touched.
     """
 
-    def __init__(self):
+    def __init__(self, size=SIZE, spawn=False):
+        self.size, self._spawn = size, spawn
         self._processes, self._pipes, self._folder = [], [], None
 
     def run(self, world_size, function, *args, timeout=200):
@@ -65,10 +69,11 @@ class Workers:
     def _start(self):
         self.stop(patience=0)
         self._folder = tempfile.TemporaryDirectory(prefix="forerec-ranks-")
-        context = fork_server()
-        for rank in range(SIZE):
+        context = multiprocessing.get_context("spawn") if self._spawn else fork_server()
+        for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self._folder.name, theirs), daemon=True)
+            arguments = rank, self.size, self._folder.name, theirs
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -103,12 +108,12 @@ def join_group(rank, world_size, folder, timeout=GROUP_TIMEOUT, backend="gloo"):
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
 
 
-def _serve(rank, folder, pipe):
+def _serve(rank, count, folder, pipe):
     import torch.distributed as dist
 
-    join_group(rank, SIZE, folder)
-    groups = {size: dist.new_group(list(range(size)), timeout=GROUP_TIMEOUT) for size in range(1, SIZE)}
-    groups[SIZE] = dist.group.WORLD
+    join_group(rank, count, folder)
+    groups = {size: dist.new_group(list(range(size)), timeout=GROUP_TIMEOUT) for size in range(1, count)}
+    groups[count] = dist.group.WORLD
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             world_size, module, name, args = pickle.loads(pipe.recv_bytes())
