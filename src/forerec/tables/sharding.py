@@ -83,9 +83,14 @@ def shard(
         )
     for table, seed in zip(tables.values(), views[0]["seeds"], strict=True):
         table.first.seed = seed
+    named = [each for at, m in model.named_modules() for each in m.named_parameters(at, recurse=False)]
+    ties = {key: [name for name, p in named if p is table.weight] for key, table in tables.items()}
     folder = None if storage_dir is None else Path(storage_dir)
     for path, collection in collections.items():
         _place(collection, path, plan, comm, device, folder, wire_dtype)
+    for key, tied in ties.items():
+        if tables[key].sharded and len(tied) > 1:
+            raise PlanError(f"{tied} are one weight, which sharding would split in two: untie them")
     if comm is None:
         return model
     for name, tensor in dense_tensors(model).items():
@@ -143,7 +148,8 @@ def _place(
         if not whole:
             table.hand_over(spec, placement, device)
         elif table.weight.is_meta:  # It stays a plain parameter.
-            table.weight = nn.Parameter(table.new_weights(device), table.weight.requires_grad)
+            weight = nn.Parameter(table.new_weights(device), table.weight.requires_grad)
+            torch.utils.swap_tensors(table.weight, weight)  # In place, for the layers that are tied to it.
         else:
             table.to(device)
         table.spec, table.placement = spec, placement
