@@ -18,6 +18,7 @@ from forerec.tables import RowBlock, Table, unwrap
 def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
     """CPU copies of all weights under the unsharded keys. All ranks call it, and each gets every table."""
     team, (tables, dense) = Team(model), parts_of(model)
+    team.check_in_step()
     whole: dict[Table, torch.Tensor] = {}
     team.together("allocate", lambda: whole.update({table: _unwritten(table) for table in tables.values()}))
     for key, table in tables.items():

@@ -71,6 +71,7 @@ def save(
 
     content: Record = {}
     try:
+        team.check_in_step()
         place = team.together("begin", begin)[0]
         shares = team.together("write", write)
         team.together("commit", commit)

@@ -1,14 +1,18 @@
 """The module that `shard` returns on several ranks: dense layers under DDP, around the sharded tables."""
 
 import contextlib
+import functools
+import warnings
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 
-from forerec.comm import Communicator, gradient_hook
+from forerec.comm import Channel, Communicator, gradient_hook
+from forerec.errors import UsageError
 from forerec.tables.collection import Collection
 
 
@@ -20,18 +24,26 @@ class ShardedModel(nn.Module):
         self.module, self.comm = module, comm
         self._collections = [each for each in module.modules() if isinstance(each, Collection)]
         handles = {id(table.weight) for collection in self._collections for table in collection.tables}
+        dense = {name: p for name, p in module.named_parameters() if id(p) not in handles}
+        self._frozen = {name: p for name, p in dense.items() if not p.requires_grad}
+        self._averaging = _Averaging()
         replicated: nn.Module = module
-        if trained := [p for p in module.parameters() if p.requires_grad and id(p) not in handles]:
-            inner = _WithSpare(module, trained[0])
-            ignored = [name for name, p in inner.named_parameters(remove_duplicate=False) if id(p) in handles]
-            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(inner, ignored)
-            replicated = DistributedDataParallel(
-                inner, process_group=comm.ddp_group, find_unused_parameters=True, init_sync=False
-            )
-            replicated.register_comm_hook(comm.channel("dense"), gradient_hook)
+        if trained := dense.keys() - self._frozen.keys():
+            _skip_advice(comm)
+            named = module.named_parameters(remove_duplicate=False)
+            ignored = [name for name, p in named if id(p) in handles]
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ignored)
+            replicated = _replicate(module, comm)
+            replicated.register_comm_hook(comm.channel("dense"), self._averaging.average)
+            for name in trained:
+                dense[name].register_post_accumulate_grad_hook(functools.partial(self._averaging.check, name))
         vars(self)["_replicated"] = replicated  # Not as a submodule: its parameters are `module`'s.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            if thawed := [name for name, p in self._frozen.items() if p.requires_grad]:
+                raise UsageError(f"the ranks cannot train {thawed}: freeze layers after shard, not before it")
+            self._averaging.expected = True
         calls: list[torch.Tensor] = []
         for collection in self._collections:
             collection.calls = calls
@@ -47,15 +59,41 @@ class ShardedModel(nn.Module):
         return getattr(self._replicated, "no_sync", contextlib.nullcontext)()
 
 
-class _WithSpare(nn.Module):
-    """DDP's search for unused parameters lets models branch. If it finds none, it prints advice to stop."""
+class _Averaging:
+    """DDP averages one backward for each call. It passes over any other, and the ranks would drift apart."""
 
-    def __init__(self, module: nn.Module, like: torch.Tensor) -> None:
-        super().__init__()
-        self.module, self.spare = module, nn.Parameter(like.new_zeros(1))
+    expected = False
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+    def average(self, channel: Channel, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+        self.expected = not bucket.is_last()
+        return gradient_hook(channel, bucket)
+
+    def check(self, name: str, _: torch.Tensor) -> None:
+        if not self.expected:
+            raise UsageError(
+                f"the gradient of {name!r} would not be averaged over the ranks: call the module that shard "
+                "returned, not your own, and add up the losses for one backward() after each call"
+            )
+
+
+def _replicate(module: nn.Module, comm: Communicator) -> DistributedDataParallel:
+    """DDP's search for unused parameters lets models branch."""
+    return DistributedDataParallel(
+        module, process_group=comm.ddp_group, find_unused_parameters=True, init_sync=False
+    )
+
+
+def _skip_advice(comm: Communicator) -> None:
+    """DDP advises against its search once in a process. Only inside a Function can that be caught."""
+
+    class Search(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any) -> None:
+            with torch.enable_grad():
+                _replicate(nn.PReLU(device="cpu"), comm)(torch.ones(1, device="cpu"))
+
+    with warnings.catch_warnings(action="ignore"):
+        Search.apply()
 
 
 def _tied(result: Any, calls: list[torch.Tensor]) -> Any:

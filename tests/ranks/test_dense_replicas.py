@@ -1,0 +1,62 @@
+"""The ranks' dense layers stay in step, or an error says why they cannot."""
+
+import pytest
+import torch
+from torch import nn
+
+import forerec as fr
+from tests.ranks.product import shard_as
+from tests.support.tables import features, one_table
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = one_table().requires_grad_(False)
+        self.heads = nn.ModuleList(nn.Linear(4, 1) for _ in range(3))
+
+    def forward(self, row, head):
+        return self.score(row, head)
+
+    def score(self, row, head):
+        return self.heads[head](self.tables(features(x=[[row]])).values()).square().sum()
+
+
+def bypass(group, folder):
+    own = Branching()
+    own.heads[1].requires_grad_(False)
+    model = shard_as(group, own, {})
+    for call in (own, own.score):
+        with pytest.raises(fr.UsageError, match=r"'heads\.0\..*call the module that shard returned"):
+            call(group.rank(), 0).backward()
+        model(group.rank(), 0).backward()
+    assert own(1, 0) == model(1, 0)  # Without backward, it is harmless.
+    own.heads[1].requires_grad_(True)
+    with pytest.raises(fr.UsageError, match=r"heads\.1\.weight.*freeze layers after shard"):
+        model(0, 1)
+    nn.init.constant_(own.heads[2].bias, group.rank())
+    with pytest.raises(fr.UsageError, match=r"'heads\.2\.bias' differs between ranks 0 and 1"):
+        fr.save(folder / "saved", own)
+
+
+def test_ranks_that_would_drift_apart_raise_before_anything_is_saved(ranks, tmp_path):
+    ranks.run(2, bypass, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def branch(group):
+    model = shard_as(group, Branching(), {})
+    with model.no_sync():
+        model(group.rank(), 0).backward()
+    model(group.rank() + 2, group.rank()).backward()
+    replicated = sum(p.numel() for p in model._replicated.parameters() if p.requires_grad)
+    return [p.grad for p in fr.dense_parameters(model)], replicated
+
+
+def test_ranks_may_branch_and_ddp_holds_only_the_models_parameters(ranks):
+    plain = Branching()
+    (sum(plain(rank, 0) + plain(rank + 2, rank) for rank in range(2)) / 2).backward()
+    for gradients, replicated in ranks.run(2, branch):
+        torch.testing.assert_close(gradients, [p.grad for p in plain.heads.parameters()])
+        assert gradients[-1] is None
+        assert replicated == 15  # For a parameter that is never used, DDP's backward waits for the host.
