@@ -3,14 +3,15 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from forerec.errors import InputError
 from forerec.kernels import kernels_for
 from forerec.kernels.jobs import INITIALISE, jobs_of
 from forerec.specs import EmbeddingConfig
+from forerec.storage.initialisers import initialise
 
 INIT_BLOCK_ROWS = 256  # Stored models rely on this: another size would change their unwritten rows.
+_WHOLE_VALUES = 1 << 26  # The largest table whose first values are kept whole, if its init_fn needs that.
 _CPU = torch.device("cpu")
 
 
@@ -25,8 +26,25 @@ def derive_seed(seed: int, number: int) -> int:
 class FirstValues:
     """A pure function of (seed, row, column), shared by a table and its shards."""
 
+    _seed_by_block: int | None = None
+    _examined: tuple[int, torch.Tensor | None] | None = None  # A seed, and what `_examine` gave for it.
+
     def __init__(self, config: EmbeddingConfig, seed: int) -> None:
         self.config, self.seed = config, seed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_examined": None}
+
+    @property
+    def by_block(self) -> bool:
+        """Whether `init_fn` takes each block for a table, as it did for rows that format 1 left unwritten.
+
+        It lasts until the seed changes.
+        """
+        return self._seed_by_block == self.seed
+
+    def restore(self, seed: int, by_block: bool) -> None:
+        self.seed, self._seed_by_block = seed, seed if by_block else None
 
     def fill(self, out: torch.Tensor, rows: torch.Tensor, among: range, columns: range) -> None:
         """Fill a contiguous float32 matrix, on the device of `rows`, with columns of rows `among[rows]`."""
@@ -51,48 +69,49 @@ class FirstValues:
         kernels_for(out.device).initialise(job)
 
     def _fill_by_blocks(self, out: torch.Tensor, ids: torch.Tensor, columns: range) -> None:
-        config = self.config
         ids, order = ids.sort()
         blocks, counts = (ids // INIT_BLOCK_ROWS).unique_consecutive(return_counts=True)
         sizes = counts.tolist()
         for block, own, places in zip(blocks.tolist(), ids.split(sizes), order.split(sizes), strict=True):
-            first = block * INIT_BLOCK_ROWS
-            shape = min(INIT_BLOCK_ROWS, config.num_embeddings - first), config.embedding_dim
-            values = torch.full(shape, torch.nan, dtype=torch.float32, device=_CPU)
-            with (
-                torch.no_grad(),
-                torch.autocast("cpu", enabled=False),
-                _Seeded(derive_seed(self.seed, block)),
-            ):
-                config.init_fn(values)  # type: ignore[misc]
-            if values.isnan().any():
-                raise InputError(f"table {config.name!r}: init_fn must fill the tensor it is given, in place")
-            out[places] = values[own - first, columns.start : columns.stop]
+            out[places] = self._block(block)[own - block * INIT_BLOCK_ROWS, columns.start : columns.stop]
 
+    @torch.inference_mode(False)  # In that mode torch splits a function into other operations.
+    def _block(self, number: int) -> torch.Tensor:
+        first, rows = number * INIT_BLOCK_ROWS, self.config.num_embeddings
+        count = min(INIT_BLOCK_ROWS, rows - first)
+        if self.by_block:
+            return self._run(number, count, count)
+        if self._examined is None or self._examined[0] != self.seed:
+            self._examined = self.seed, self._examine()
+        whole = self._examined[1]
+        return self._run(number, count, rows) if whole is None else whole[first : first + count]
 
-class _Seeded(TorchDispatchMode):
-    """Gives this thread's random operations their own generator.
+    def _examine(self) -> torch.Tensor | None:
+        """The whole table's first values, if `init_fn` cannot make them a block at a time."""
+        config, rows = self.config, self.config.num_embeddings
+        try:
+            values = self._run(0, min(INIT_BLOCK_ROWS, rows), rows)
+            whole = None
+        except Exception as error:  # One of the function's own comes again, from the whole table.
+            if rows * config.embedding_dim > _WHOLE_VALUES:
+                raise InputError(
+                    f"table {config.name!r}: init_fn cannot fill a block of rows at a time ({error}), and "
+                    f"the table has more than {_WHOLE_VALUES:,} values. Make it treat all rows alike, or "
+                    "build the table on a real device and set its weight there"
+                ) from error
+            values = whole = self._run(0, rows, rows)
+        if not torch.allclose(values, self._run(0, len(values), rows)):
+            raise InputError(
+                f"table {config.name!r}: init_fn gives other values each time, so ranks and checkpoints "
+                "would disagree. Draw them from torch, without a generator of your own"
+            )
+        return whole
 
-    Rows are also made on background lanes, where seeding the global one would disturb the model's dropout.
-    """
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        self._generator = torch.Generator().manual_seed(seed)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in func.tags and kwargs.get("generator") is None:
-            func, kwargs = _with_generator(func), {**kwargs, "generator": self._generator}
-        return func(*args, **kwargs)
-
-
-def _with_generator(operation: Any) -> Any:
-    wanted = {argument.name for argument in operation._schema.arguments} | {"generator"}
-    packet = operation.overloadpacket
-    for overload in (operation, *(getattr(packet, name) for name in packet.overloads())):
-        if {argument.name for argument in overload._schema.arguments} == wanted:
-            return overload
-    raise InputError(
-        f"init_fn calls {operation}, which cannot be seeded: use torch.nn.init or Tensor.normal_"
-    )
+    def _run(self, number: int, count: int, rows: int) -> torch.Tensor:
+        """Block `number`, which has `count` rows, from an `init_fn` that sees a table of `rows`."""
+        config = self.config
+        values = torch.full((count, config.embedding_dim), torch.nan, dtype=torch.float32, device=_CPU)
+        initialise(config.init_fn, values, derive_seed(self.seed, number), rows)  # type: ignore[arg-type]
+        if values.isnan().any():
+            raise InputError(f"table {config.name!r}: init_fn must fill the tensor it is given, in place")
+        return values
