@@ -56,7 +56,7 @@ class EmbeddingConfig:
     """A table whose features are looked up id by id, as sequences.
 
     Rows start uniform in [weight_init_min, weight_init_max], by default ±sqrt(1 / num_embeddings).
-    `init_fn` replaces that: it fills, in place, one block of rows at a time. `padding_idx` names an id
+    `init_fn` replaces that: it fills, in place, a tensor of the table's shape. `padding_idx` names an id
     that stands for nothing: it reads as zeros, is not counted in a mean and gets no gradient.
     """
 

@@ -114,9 +114,16 @@ class Table(nn.Module):
             (s, number) for s in stores for number, part in enumerate(s.parts) if part.first is self.first
         ]
 
-    def read_blocks(self, max_bytes: int) -> Iterator[RowBlock]:
-        """This rank's rows that exist: on the host and disk tiers, those that were written."""
-        if self.placement.sharding != "replicated" or self._collection.data_path().layout.rank == 0:
+    def read_blocks(self, max_bytes: int, replicas: bool = False) -> Iterator[RowBlock]:
+        """This rank's rows that exist: on the host and disk tiers, those that were written.
+
+        Of a replicated table only rank 0 gives any, unless `replicas` is set.
+        """
+        if (
+            replicas
+            or self.placement.sharding != "replicated"
+            or not self._collection.data_path().layout.rank
+        ):
             for store, part in self._local_parts():
                 yield from store.read_blocks(part, max_bytes)
 
