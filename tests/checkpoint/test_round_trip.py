@@ -70,17 +70,6 @@ def test_schedulers_resume_from_their_saved_keys(tmp_path):
         assert group["lr"] == 0.1
 
 
-def test_weights_load_alone_and_table_state_then_starts_over(tmp_path):
-    (model, optimizers), plain, (used, _) = trained(), Small(), trained(1)
-    save(tmp_path, model, optimizers)
-    for other in (plain, used):
-        assert load(tmp_path, other) == {}
-        assert_same(other.state_dict(), model.state_dict())
-    table = named_tables(used)["tables.item"]
-    assert (table.steps, table.seed) == (0, named_tables(model)["tables.item"].seed)
-    assert not next(table.read_blocks(10_000)).state["exp_avg"].any()
-
-
 def test_pieces_are_bounded(tmp_path):
     save(tmp_path, *trained(rows=2_000, hidden=1_500), piece_bytes=10_000)
     sizes = [file.stat().st_size for file in tmp_path.glob("*/*.safetensors")]

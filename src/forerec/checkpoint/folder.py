@@ -4,10 +4,10 @@ import contextlib
 import fcntl
 import os
 import secrets
-import shutil
 from pathlib import Path
 
 from forerec.checkpoint import manifest
+from forerec.checkpoint.access import copy_access
 from forerec.checkpoint.pieces import write_file
 from forerec.errors import StorageError
 
@@ -29,7 +29,7 @@ class Draft:
         self._lock: int | None = None
 
     def begin(self) -> None:
-        _check_replaceable(self.home)
+        _check_replaceable(self.home, is_draft=self.home != self.path)
         self.home.mkdir(parents=True, exist_ok=True)
         lock = os.open(self.home / LOCK, os.O_CREAT | os.O_RDWR, 0o666)
         try:
@@ -43,13 +43,15 @@ class Draft:
             pass  # Some cluster file systems have no locks. One writer at a time does not need them.
         self._lock = lock
         self._sweep()  # What a killed save left takes disk space that this one may need.
-        self.pieces.mkdir()
+        self.pieces.mkdir(0o700 if self._replaced() else 0o777)  # The commit gives it the old one's mode.
 
     def commit(self, content: manifest.Record) -> None:
         for piece in manifest.all_pieces(content):
             if not (self.home / piece["file"]).exists():
                 raise StorageError(f"rank 0 cannot see {piece['file']}: all ranks must share {self.path}")
         write_file(self.pieces / manifest.NAME, manifest.encode(content))
+        if self._replaced():
+            self._keep_access()
         sync(self.pieces)
         sync(self.home)
         os.replace(self.pieces / manifest.NAME, self.home / manifest.NAME)
@@ -58,16 +60,35 @@ class Draft:
             self.home = self.home.rename(self.path)
             sync(self.path.parent)
 
+    def _replaced(self) -> bool:
+        return (self.home / manifest.NAME).exists()
+
+    def _keep_access(self) -> None:
+        """The new manifest, pieces and their folder get the modes of those that they replace."""
+        old = (self.home / manifest.NAME).stat()
+        pieces = [file for each in self._folders() if each != self.pieces for file in _own_files(each)]
+        piece = pieces[0].stat() if pieces else old
+        for file in _own_files(self.pieces):
+            copy_access(old if file.name == manifest.NAME else piece, file)
+        copy_access(pieces[0].parent.stat() if pieces else self.home.stat(), self.pieces)
+
+    def _folders(self) -> list[Path]:
+        named = [entry for entry in self.home.iterdir() if manifest.PIECES_FOLDER.fullmatch(entry.name)]
+        return [entry for entry in named if entry.is_dir() and not entry.is_symlink()]
+
     def end(self) -> None:
         """Remove whichever pieces the manifest does not name: the old after a commit, or else the new."""
         lock, self._lock = self._lock, None
         if lock is None:
             return
         try:
-            if self.home == self.path:
+            with contextlib.suppress(OSError):  # What cannot be removed now is left to the next save.
+                if self.home != self.path:
+                    (self.home / manifest.NAME).unlink(missing_ok=True)
                 self._sweep()
-            else:
-                shutil.rmtree(self.home, ignore_errors=True)
+                if self.home != self.path:
+                    (self.home / LOCK).unlink()
+                    self.home.rmdir()
         finally:
             with contextlib.suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_UN)  # A forked data loader may hold a copy of the descriptor.
@@ -82,21 +103,38 @@ class Draft:
                 }
             except StorageError:
                 return  # Which pieces are in use is unknown, so all stay.
-        for entry in self.home.iterdir():
-            if manifest.PIECES_FOLDER.fullmatch(entry.name) and entry.name not in kept:
-                shutil.rmtree(entry, ignore_errors=True)
+        for folder in (each for each in self._folders() if each.name not in kept):
+            with contextlib.suppress(
+                OSError
+            ):  # A folder that holds anyone else's file stays, with that file.
+                for file in _own_files(folder):
+                    file.unlink()
+                folder.rmdir()
 
 
-def _check_replaceable(folder: Path) -> None:
+def _own_files(pieces: Path) -> list[Path]:
+    """The files that a save writes into a folder of pieces."""
+    return [f for f in pieces.iterdir() if f.name == manifest.NAME or manifest.PIECE_FILE.fullmatch(f.name)]
+
+
+def _holds_only(folder: Path, *names: str) -> bool:
+    """Whether it is a folder of nothing but these and folders of pieces."""
+    return folder.is_dir() and all(
+        entry.name in names or manifest.PIECES_FOLDER.fullmatch(entry.name) for entry in folder.iterdir()
+    )
+
+
+def _check_replaceable(folder: Path, is_draft: bool) -> None:
+    if is_draft and (
+        folder.is_symlink() or (folder.exists() and not _holds_only(folder, LOCK, manifest.NAME))
+    ):
+        raise StorageError(f"will not overwrite {folder}, which no save left there: move it away")
     if (folder / manifest.NAME).exists():
         try:
             manifest.read_envelope(folder)
         except StorageError as error:
             raise StorageError(f"will not overwrite {folder}: {error}. Save to another path") from error
-    elif folder.exists() and not (
-        folder.is_dir()
-        and all(e.name == LOCK or manifest.PIECES_FOLDER.fullmatch(e.name) for e in folder.iterdir())
-    ):
+    elif folder.exists() and not _holds_only(folder, LOCK):
         raise StorageError(
             f"will not overwrite {folder}, which is not a checkpoint: save to a new or empty folder"
         )

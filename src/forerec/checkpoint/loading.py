@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from forerec.checkpoint import dense, manifest, rows
+from forerec.checkpoint import dense, manifest, rows, state
 from forerec.checkpoint import optimizers as optimizer_records
 from forerec.checkpoint.manifest import Record
 from forerec.checkpoint.optimizers import Optimizers
@@ -21,8 +21,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers 
     """Load what `save` wrote, under any plan and number of ranks, and return its `extra`.
 
     All ranks call it together. Nothing changes until every rank has checked every piece that it needs.
-    Optimizers may come in any order, or be left out. Without the table optimizer, the tables' optimizer
-    state and step counts start from zero.
+    Optimizers may come in any order. One that is left out keeps its state, that of the tables too.
     """
     team = Team(model)
     reader = _Reader(Path(path), model, team.rank)
@@ -86,10 +85,14 @@ class _Reader:
         try:
             for key, table in self.tables.items():
                 saved = self.content["tables"][key]
-                table.reset(saved["seed"])
+                if table.rule is not None and not self.with_state:
+                    state.reset_weights(table, saved)
+                else:
+                    rows.reset(table, saved)
                 for block in rows.read_table(self.folder, table, saved, self.rank, self.with_state):
                     table.write_block(block)
-                table.steps = saved["steps"] if self.with_state else 0
+                if self.with_state:
+                    table.steps = saved["steps"]
             dense.read_tensors(self.folder, self.content["pieces"], self.dense, write=True)
         except OSError as error:
             raise StorageError(f"{error}. The model is partly loaded: load again before using it") from error

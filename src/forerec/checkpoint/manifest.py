@@ -10,9 +10,10 @@ from forerec.errors import StorageError
 
 NAME = "checkpoint.json"
 FORMAT = "forerec-checkpoint"
-VERSION = 1
+VERSION = 2
 PIECES_FOLDER = re.compile(r"pieces-[0-9a-f]{16}")
-_PIECE = re.compile(PIECES_FOLDER.pattern + r"/\d+-\d+\.safetensors")
+PIECE_FILE = re.compile(r"\d+-\d+\.safetensors")
+_PIECE = re.compile(f"{PIECES_FOLDER.pattern}/{PIECE_FILE.pattern}")
 
 Record = dict[str, Any]
 
@@ -35,6 +36,21 @@ def all_pieces(content: Record) -> list[Record]:
     return [piece for holder in (content, *content["tables"].values()) for piece in holder["pieces"]]
 
 
+def check_version(file: Path, manifest: Record, newest: int) -> None:
+    if manifest.get("version") not in range(1, newest + 1):
+        raise StorageError(
+            f"{file} has format version {manifest.get('version')!r}, and this forerec reads versions up to "
+            f"{newest}: upgrade forerec"
+        )
+
+
+def migrate(version: int, content: Record) -> None:
+    """Bring the tables of a checkpoint or an export up to date, in place."""
+    if version == 1:  # The `init_fn` of its unwritten rows took each block of rows for a whole table.
+        for table in content["tables"].values():
+            table["init_by_block"] = table.get("first_values") is not None
+
+
 def read_envelope(folder: Path) -> Record:
     """The manifest, if it is in a format and version that this code knows."""
     file = folder / NAME
@@ -48,11 +64,7 @@ def read_envelope(folder: Path) -> Record:
         raise StorageError(f"{file} is damaged or unreadable: {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise StorageError(f"{file} is not the manifest of a forerec checkpoint")
-    if manifest.get("version") != VERSION:
-        raise StorageError(
-            f"{file} has format version {manifest.get('version')!r}, and this forerec reads version "
-            f"{VERSION}: upgrade forerec"
-        )
+    check_version(file, manifest, VERSION)
     return manifest
 
 
@@ -62,6 +74,7 @@ def read(folder: Path) -> Record:
     if not isinstance(content, dict) or checksum(content) != manifest.get("sha256"):
         raise StorageError(f"{folder / NAME} is damaged: its checksum does not match. Restore it from a copy")
     try:
+        migrate(manifest["version"], content)
         strays = [piece["file"] for piece in all_pieces(content) if not _PIECE.fullmatch(piece["file"])]
     except (KeyError, TypeError, AttributeError) as error:
         raise StorageError(

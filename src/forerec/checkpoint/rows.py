@@ -27,23 +27,39 @@ def record(table: Table, with_state: bool, pieces: list[Record]) -> Record:
         "seed": table.seed,
         "steps": table.steps,
         "rule": table.rule if with_state else None,
-        "first_values": None if complete else _probe(table, table.seed).tolist(),
+        **unwritten(table, complete),
         "pieces": pieces,
     }
 
 
-def _probe(table: Table, seed: int) -> torch.Tensor:
+def unwritten(table: Table, complete: bool) -> Record:
+    """What, with its seed, decides the rows that a stored table lacks."""
+    return {
+        "first_values": None if complete else _probe(table, table.first).tolist(),
+        "init_by_block": not complete and table.first.by_block and table.config.init_fn is not None,
+    }
+
+
+def reset(table: Table, saved: Record) -> None:
+    """Return every row to the first value that it has in a stored table, and the optimizer state to zero."""
+    table.first.restore(saved["seed"], saved["init_by_block"])
+    table.reset(saved["seed"])
+
+
+def _probe(table: Table, first: FirstValues) -> torch.Tensor:
     rows, columns = range(table.spec.rows), range(min(table.spec.width, 8))
     ids = torch.tensor([n * rows[-1] // (_PROBES - 1) for n in range(_PROBES)], device="cpu")
     values = torch.empty(len(ids), len(columns), dtype=torch.float32, device="cpu")
-    FirstValues(table.config, seed).fill(values, ids, rows, columns)
+    first.fill(values, ids, rows, columns)
     return values
 
 
 def check_first_values(key: str, table: Table, saved: Record) -> None:
     if saved["first_values"] is not None:
         expected = torch.tensor(saved["first_values"], dtype=torch.float32, device="cpu")
-        if not torch.allclose(_probe(table, saved["seed"]), expected, rtol=1e-4, atol=1e-12):
+        first = FirstValues(table.config, saved["seed"])
+        first.restore(saved["seed"], saved["init_by_block"])
+        if not torch.allclose(_probe(table, first), expected, rtol=1e-4, atol=1e-12):
             raise InputError(
                 f"the checkpoint holds only the written rows of table {key!r}, and the others would change: "
                 "give the table the weight_init_min, weight_init_max and init_fn that it was saved with"
