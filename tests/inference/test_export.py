@@ -100,10 +100,11 @@ def test_an_export_never_overwrites_and_a_failed_one_leaves_nothing(exported, tm
 
 
 def test_one_export_at_a_time_writes_a_path_and_sweeps_what_a_killed_one_left(exported, tmp_path):
-    (tmp_path / ".new.exporting").mkdir()
-    (tmp_path / ".new.exporting/table-9.rows").write_bytes(b"left")
+    (tmp_path / ".new.exporting/forerec-draft").mkdir(parents=True)
+    (tmp_path / ".new.exporting/forerec-draft/table-9.rows").write_bytes(b"left")
     export(tmp_path / "new", seeded(), MIXED)
     assert files_of(tmp_path / "new") == files_of(exported)
+    assert not (tmp_path / ".new.exporting").exists()
     with folder.drafting(tmp_path / "busy"), pytest.raises(fr.InputError, match="another process"):
         export(tmp_path / "busy", seeded())
 
@@ -161,8 +162,8 @@ def test_a_manifest_that_disagrees_with_its_files_is_refused(exported, change):
 
 def test_a_newer_version_is_refused(exported):
     manifest = json.loads((exported / "export.json").read_text())
-    (exported / "export.json").write_text(json.dumps(manifest | {"version": 2}))
-    with pytest.raises(fr.StorageError, match=r"version 2.*upgrade"):
+    (exported / "export.json").write_text(json.dumps(manifest | {"version": 3}))
+    with pytest.raises(fr.StorageError, match=r"version 3.*upgrade"):
         Predictor.load(exported, model=Model("meta"))
 
 

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from forerec.checkpoint import dense, pieces, rows
+from forerec.checkpoint.access import narrow_access
 from forerec.checkpoint.manifest import Record
 from forerec.data import Encoder
+from forerec.errors import InputError
 from forerec.inference import folder, ordering
 from forerec.inference.sources import LiveModel, SavedModel
 from forerec.specs import DataType
@@ -23,7 +25,7 @@ FILLED_BYTES = 16 << 20  # A table up to this size is stored whole, since that i
 def export(
     path: str | os.PathLike[str],
     model: nn.Module,
-    precision: str | Mapping[str, str] = "int8",
+    precision: str | Mapping[str, str] | None = None,
     *,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> None:
@@ -31,11 +33,12 @@ def export(
 
     Args:
         precision: "fp32", "fp16", "int8" or "int4" for all tables, or a mapping by table name or key.
+            A table that is given none keeps its own type, so by default the export gives the model's scores.
         checkpoint: A folder that `forerec.save` wrote, under any plan. The weights then stream from there,
             and the model may be on the meta device.
     """
     source = LiveModel(model) if checkpoint is None else SavedModel(unwrap(model), Path(checkpoint))
-    write_export(Path(path), source, data_types(model, precision))
+    write_export(Path(path), source, data_types(model, {} if precision is None else precision))
 
 
 def write_export(
@@ -47,6 +50,7 @@ def write_export(
 ) -> None:
     """A built-in model also has a description, from which it is rebuilt, and an encoder."""
     with folder.drafting(path) as draft, torch.no_grad():
+        narrow_access(draft, source.files)
         tables = {}
         for number, (key, table) in enumerate(source.tables.items()):
             files = [draft / name for name in folder.table_files(number)]
@@ -77,6 +81,8 @@ def _write_table(
     spec, stored = table.spec, 0
     with rows_file.open("wb") as values, ids_file.open("wb") as ids:
         for block in blocks:
+            if block.weight.isnan().any():
+                raise InputError(f"table {spec.name!r} has values that are not finite: train the model again")
             values.write(_packed(block.weight, table, data_type).data)
             ids.write(block.rows.contiguous().numpy().data)
             stored += len(block.rows)
@@ -91,7 +97,7 @@ def _write_table(
         "lookup": lookup_of(table),
         "stored_rows": stored,
         "seed": table.seed,
-        "first_values": None if stored == spec.rows else rows.record(table, False, [])["first_values"],
+        **rows.unwritten(table, stored == spec.rows),
     }
 
 

@@ -4,7 +4,7 @@ import mmap
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import safetensors
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -16,6 +16,7 @@ from forerec.errors import InputError
 from forerec.inference.exporting import lookup_of
 from forerec.inference.folder import DENSE, ENCODER, MANIFEST, ExportFolder, table_files
 from forerec.inference.sources import shapes
+from forerec.meta import check_attributes
 from forerec.models.description import build_model
 from forerec.specs import DataType
 from forerec.storage import StoredRows, stored_as
@@ -28,9 +29,13 @@ def read_encoder(folder: ExportFolder) -> Encoder | None:
     with folder.reading() as content:
         if content["description"] is None:
             return None
-    for name in ("encoder.json", "encoder.safetensors"):  # Another export's would pass its own checksum.
-        folder.read(f"{ENCODER}/{name}")
-    return Encoder.load(folder.path / ENCODER)
+    # Another export's files would pass their own checksum, and may be copied in at any moment.
+    files = {name: folder.read(f"{ENCODER}/{name}")[:] for name in ("encoder.json", "encoder.safetensors")}
+    encoder = Encoder.load(folder.path / ENCODER)
+    for name, data in files.items():
+        if folder.read(f"{ENCODER}/{name}")[:] != data:
+            raise folder.damaged(f"{ENCODER}/{name}", "changed while it was read")
+    return encoder
 
 
 def skeleton(folder: ExportFolder, model: nn.Module | None, with_dense: bool) -> nn.Module:
@@ -54,8 +59,10 @@ def skeleton(folder: ExportFolder, model: nn.Module | None, with_dense: bool) ->
         types = {table: DataType(saved[key]["data_type"]) for key, table in tables.items()}
         twins = {c: c.meta_twin([types[t] for t in c.tables]) for c in named_collections(model).values()}
         copy = copy_around(model, twins, _read_dense(folder, tensors) if with_dense else {})
+        if with_dense:
+            check_attributes(copy)
         for key, table in named_tables(copy).items():
-            table.reset(saved[key]["seed"])
+            rows.reset(table, saved[key])
             rows.check_first_values(key, table, saved[key])
     return copy
 
@@ -77,16 +84,15 @@ def _facts(tables: dict[str, Record], tensors: dict[str, Record]) -> dict[str, s
 
 def _read_dense(folder: ExportFolder, tensors: dict[str, torch.Tensor]) -> dict[int, Any]:
     """What replaces each of these tensors in a copy of the model."""
-    folder.read(DENSE)
+    try:
+        stored = safetensors.torch.load(bytes(folder.read(DENSE)))
+    except safetensors.SafetensorError as error:
+        raise folder.damaged(DENSE, f"is not a safetensors file ({error})") from None
     replacements = {}
     for name, tensor in tensors.items():
-        try:  # Opened for each tensor, so that only one is ever both mapped and copied.
-            with safetensors.safe_open(folder.path / DENSE, "pt") as file:
-                values = file.get_tensor(name).clone()  # Aligned, as matrix products want it.
-        except safetensors.SafetensorError as error:
-            raise folder.damaged(DENSE, f"does not hold {name!r} ({error})") from None
-        if dense.describe(values) != dense.describe(tensor):
+        if name not in stored or dense.describe(stored[name]) != dense.describe(tensor):
             raise folder.damaged(DENSE, f"does not hold {name!r} as the manifest says")
+        values = stored.pop(name).clone()  # Aligned, as matrix products want it.
         replacements[id(tensor)] = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
     return replacements
 

@@ -50,6 +50,7 @@ class Predictor:
         *,
         model: nn.Module | None = None,
         verify: bool = True,
+        copy: bool = True,
     ) -> "Predictor":
         """Load what `forerec export` or `forerec.export` wrote. On the CPU, tables are memory-mapped.
 
@@ -58,9 +59,11 @@ class Predictor:
             plan: A plan for that many devices, or the path of its JSON. See `make_plan`.
             model: For a custom model, its module, best built on the meta device. It is left as it is.
             verify: Whether to read every file once for its checksum. Sizes are checked in any case.
+            copy: Whether to map private copies, made in the folder for temporary files, so that anything may
+                then be done to the export. Without them, nothing may write into its files.
         """
         targets = [checked_device(device) for device in parse_devices(devices)]
-        folder = ExportFolder(path, verify)
+        folder = ExportFolder(path, verify, copy)
         encoder, skeleton = loading.read_encoder(folder), loading.skeleton(folder, model, with_dense=True)
         if plan is None:
             plan = plans.default_plan(skeleton, encoder, targets)

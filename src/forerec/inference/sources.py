@@ -26,6 +26,7 @@ class LiveModel:
         if empty := [key for key, table in self.tables.items() if not table.loaded]:
             raise UsageError(f"the weights of the tables {empty} were never loaded: see load_full_state_dict")
         self.dense = _dense_of(model)
+        self.files: list[Path] = []
 
     def blocks(self, key: str) -> Iterator[RowBlock]:
         return self.tables[key].read_blocks(ordering.BLOCK_BYTES)
@@ -37,6 +38,10 @@ class SavedModel:
     def __init__(self, model: nn.Module, folder: Path) -> None:
         content = manifest.read(folder)
         self._folder, self._saved = folder, content["tables"]
+        pieces = [folder / piece["file"] for piece in manifest.all_pieces(content)]
+        # What a reader of the checkpoint must be able to open. A missing piece is named when it is read.
+        self.files = [folder, folder / manifest.NAME, *{piece.parent for piece in pieces}, *pieces]
+        self.files = [path for path in self.files if path.exists()]
         state = {name: dense.describe(tensor) for name, tensor in dense_state(model).items()}
         own = {key: rows.describe(table) for key, table in named_tables(model).items()}
         check_alike(f"the checkpoint at {folder}", shapes(self._saved, content["dense"]), shapes(own, state))
@@ -45,7 +50,7 @@ class SavedModel:
         }
         self.tables: dict[str, Table] = named_tables(copy_around(model, twins, {}))
         for key, table in self.tables.items():
-            table.reset(self._saved[key]["seed"])
+            rows.reset(table, self._saved[key])
             rows.check_first_values(key, table, self._saved[key])
         kept = _dense_of(model)
         saved = {name: dense.allocate(state[name]) for name in kept if name in state}

@@ -1,46 +1,14 @@
 """A loaded export, which turns a batch of request bodies into answers."""
 
-import contextlib
 import json
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Self
 
-from forerec.errors import ForerecError, InputError, StorageError
+from forerec.errors import InputError
 from forerec.inference import Predictor
-from forerec.inference.folder import MANIFEST, ExportFolder
 from forerec.serving.protocol import Message, Outcome, Request, read_request, write_answer
 from forerec.serving.settings import Settings
 from forerec.serving.tensors import Signature
-
-
-@contextlib.contextmanager
-def _private_copy(path: Path) -> Iterator[Path]:
-    """Writing to a mapped file changes the model, and shortening one kills the process.
-
-    The copy is deleted as soon as it is mapped, so nothing can reach it and nothing is left behind.
-    """
-    folder = ExportFolder(path)
-    with folder.reading() as content:
-        names = {MANIFEST, *content["files"]}
-    with tempfile.TemporaryDirectory(prefix="forerec-serve-") as temporary:
-        copy = Path(temporary).resolve()
-        try:
-            for file in folder.path.rglob("*"):
-                if (name := file.relative_to(folder.path)).as_posix() in names and file.is_file():
-                    (copy / name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(file, copy / name)
-        except OSError as error:
-            raise StorageError(
-                f"cannot copy {path} to {copy.parent}: {error}. "
-                "Set TMPDIR to a disk with room, or pass --no-copy."
-            ) from error
-        try:
-            yield copy
-        except ForerecError as error:
-            raise type(error)(str(error).replace(str(copy), str(path))) from error
 
 
 def _detached(error: Exception) -> Exception:
@@ -58,8 +26,7 @@ class Model:
     @classmethod
     def load(cls, settings: Settings) -> Self:
         """Returns only a model that is warm and has answered a request."""
-        with _private_copy(settings.path) if settings.copy else contextlib.nullcontext(settings.path) as path:
-            predictor = Predictor.load(path, settings.devices, settings.plan)
+        predictor = Predictor.load(settings.path, settings.devices, settings.plan, copy=settings.copy)
         if predictor.devices[0].type == "meta":
             raise InputError("the meta device holds no weights. Give --devices such as cpu or cuda:0.")
         predictor.warm()
