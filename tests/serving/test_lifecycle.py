@@ -68,9 +68,10 @@ def test_a_server_swaps_under_load_survives_damage_and_drains(trained, tmp_path)
             done.set()
         for seen in (client.result() for client in clients):
             assert set(seen) == {"old", "new"} and seen == sorted(seen, reverse=True)
-        assert not list(server.temporary.glob("forerec*"))
+        assert not list(server.temporary.glob("tmp*"))
+        mapped = sum(file.stat().st_size >= 1 << 20 for file in trained.other_export.glob("*.rows"))
         if (maps := Path(f"/proc/{server.process.pid}/maps")).exists():  # The old model's files are let go.
-            until(lambda: largest.name not in maps.read_text())
+            until(lambda: maps.read_text().count(str(server.temporary)) == mapped)
 
         upload, idle = server.begin(*request), server.connect()
         until(lambda: server.metric("forerec_held_bytes") > 0)
@@ -108,6 +109,7 @@ def test_the_example_answers_one_request(trained):
     [
         ("", "Choose another --host or --port"),
         ("--name a/b", "another --name"),
+        ("--allow-host https://ml.example", "a name alone"),
         ("--timeout nan", "--timeout must be"),
         ("--max-body 2GB", "--max-body must be"),
         ("--token-file empty", "must hold the token alone"),

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+import tritonclient.http as triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -20,7 +21,9 @@ SIGNATURE = Signature({"item": "sparse", "price": "dense", "tags": "list", "seen
 ROWS = pd.DataFrame({"item": ["a", ""], "price": ["1.5", ""], "tags": ["x|y", "é"], "seen_at": ["17", ""]})
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
-leaves |= st.sampled_from([-1, 0, 2, 8, 2**31, 2**64, 10**400, "\ud800", "FP32", "BYTES", "item", "score"])
+leaves |= st.sampled_from(
+    [-1, 0, 2, 8, 2**31, 2**64, 10**400, "\ud800", "FP32", "BYTES", "INT64", "BOOL", "item", "score"]
+)
 values = leaves | st.lists(leaves, max_size=3) | st.sampled_from([{}, [[]], [{}], {"binary_data_size": 8}])
 
 
@@ -93,11 +96,40 @@ def test_json_takes_integer_ids_nulls_and_numbers_past_float32():
     np.testing.assert_equal(read["price"], [np.finfo(np.float32).min, np.nan])
 
 
+@pytest.mark.parametrize("binary", [False, True])
+@pytest.mark.parametrize("price", [np.float64, np.int16, np.bool_])
+def test_columns_of_other_number_types_are_read(binary, price):
+    given = {"item": np.array([2**62 + 1, -3]), "price": np.array([1, 0], price)}
+    given |= {"tags": np.array(["x|y", ""], object), "seen_at": np.array([17, 2**31], np.uint32)}
+    tensors = [
+        triton.InferInput(name, [2, 1], triton.np_to_triton_dtype(values.dtype)).set_data_from_numpy(
+            values[:, None], binary
+        )
+        for name, values in given.items()
+    ]
+    body, length = triton.InferenceServerClient.generate_request_body(tensors)
+    assert columns(Message(body, length and str(length))) == {
+        "item": [str(2**62 + 1), "-3"],
+        "price": [1, 0],
+        "tags": ["x|y", ""],
+        "seen_at": ["17", str(2**31)],
+    }
+
+
+def test_nested_rows_and_mlservers_cells_of_json_are_read():
+    request, _ = parts(False)
+    coded = {"shape": [2, 1], "data": ['"a"', "null"], "parameters": {"content_type": "pd_json"}}
+    request["inputs"][0] |= coded
+    request["inputs"][1] |= {"shape": [2, 1], "data": [[1.5], [2]]}
+    read = columns(joined(request, b""))
+    assert (read["item"], read["price"]) == (["a", ""], [1.5, 2])
+
+
 @pytest.mark.parametrize(
     ("binary", "index", "change", "error"),
     [
-        (False, 0, {"datatype": "INT64"}, "'item' needs the datatype BYTES"),
-        (False, 0, {"shape": [2, 1]}, r"shape \[rows\]"),
+        (False, 0, {"datatype": "FP64"}, "'item' needs the datatype BYTES"),
+        (False, 0, {"shape": [1, 2]}, r"shape \[rows\]"),
         (False, 0, {"shape": [2**63]}, "limit of 100"),
         (False, 0, {"data": ["a"]}, "has 1 values"),
         (False, 0, {"data": ["a", 1.5]}, "row 1: a BYTES value"),
@@ -106,6 +138,9 @@ def test_json_takes_integer_ids_nulls_and_numbers_past_float32():
         (False, 1, {"data": [1, 10**400]}, "not FP32"),
         (False, 1, {"shape": [1], "data": [1]}, "1 rows, but the inputs before it have 2"),
         (False, 1, {"name": "item"}, "given twice"),
+        (False, 0, {"parameters": {"content_type": "base64"}}, "base64, which is not read"),
+        (False, 0, {"parameters": {"content_type": "pd_json"}}, "not JSON text"),
+        (True, 1, {"datatype": "FP64"}, "8 bytes of input 'price' are not 2 FP64"),
         (True, 0, {"data": ["a", "b"]}, "both 'data' and"),
         (True, 0, {"parameters": {"binary_data_size": -1}}, "does not fit"),
         (True, 3, {"parameters": {"binary_data_size": 9}}, "1 bytes of the body belong to no input"),

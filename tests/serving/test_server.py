@@ -15,7 +15,9 @@ TOKEN, QUEUE = "test-token-5f3a", 4
 
 @pytest.fixture(scope="module")
 def server(trained, tmp_path_factory):
-    limits = f"--max-rows 300 --max-body 100KB --max-queue {QUEUE} --timeout 2".split()
+    limits = (
+        f"--max-rows 300 --max-body 100KB --max-queue {QUEUE} --timeout 2 --allow-host ML.example".split()
+    )
     with Server(trained.export, tmp_path_factory.mktemp("server"), *limits, token=TOKEN).running() as server:
         yield server
 
@@ -55,7 +57,8 @@ def test_health_and_metadata_follow_the_protocol(server, client):
     assert client.is_model_ready("ranker", headers=server.headers)
     assert not client.is_model_ready("other", headers=server.headers)
     assert not client.is_model_ready("ranker", "2", headers=server.headers)
-    about = {"name": "forerec", "version": forerec.__version__, "extensions": ["binary_tensor_data"]}
+    extensions = ["binary_tensor_data", "model_configuration"]
+    about = {"name": "forerec", "version": forerec.__version__, "extensions": extensions}
     assert client.get_server_metadata(server.headers) == about
     model = client.get_model_metadata("ranker", headers=server.headers)
     kinds = {"user_id": "BYTES", "item": "BYTES", "tags": "BYTES", "price": "FP32", "seen_at": "BYTES"}
@@ -63,6 +66,22 @@ def test_health_and_metadata_follow_the_protocol(server, client):
         {"name": name, "datatype": kind, "shape": [-1]} for name, kind in kinds.items()
     ]
     assert model["outputs"] == [{"name": "score", "datatype": "FP32", "shape": [-1]}]
+
+
+def test_the_routes_that_kserves_and_tritons_clients_read_have_their_json(server, client):
+    assert json.loads(server.call("/v2/health/live")[1]) == {"live": True}
+    assert json.loads(server.call("/v2/models/ranker/ready")[1]) == {"name": "ranker", "ready": True}
+    assert server.call("/v2/") == server.call("/v2")
+    config = client.get_model_config("ranker", "1", headers=server.headers)
+    assert (config["name"], config["max_batch_size"]) == ("ranker", 300)
+    assert {"name": "item", "data_type": "TYPE_STRING", "dims": []} in config["input"]
+
+
+def test_a_proxy_or_page_that_is_named_gets_scores(server, trained):
+    body, headers = encoded(trained.rows[:2])
+    for given in ({"Host": "ml.example"}, {"Host": "ml.example:443", "Origin": "https://ml.example"}):
+        close(server.infer(body, headers | given)[1], trained.scores[:2])
+    assert server.infer(body, headers | {"Origin": "https://ml.example.page.test"})[0] == 403
 
 
 def test_errors_reach_the_client_as_the_protocol_defines_them(server, client, trained):
@@ -115,7 +134,7 @@ def test_only_probes_get_by_without_the_token(server, trained):
         for path in ("/v2", "/v2/models/ranker", "/v2/models/other", "/metrics"):
             assert server.call(path, headers=wrong)[0] == 401
         assert server.call(INFER, encoded(trained.rows[:1], False)[0], wrong)[0] == 401
-        assert server.call("/v2/health/ready", headers=wrong) == (200, "")
+        assert server.call("/v2/health/ready", headers=wrong) == (200, '{"ready": true}')
     assert TOKEN not in " ".join(server.process.args) + server.log.read_text() + server.call("/metrics")[1]
 
 

@@ -27,6 +27,10 @@ def serve(
     name: Annotated[str | None, Option(help="The model's name in URLs. Default: the folder's.")] = None,
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8000,
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 admits other machines.")] = "127.0.0.1",
+    allow_host: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Of a proxy in front, or of a web page that may call. Repeatable."),
+    ] = None,
     devices: Annotated[
         str, Option(metavar="LIST", help="One worker each: cpu,cpu or cuda:0,cuda:1.")
     ] = "cpu",
@@ -66,6 +70,7 @@ def serve(
         plan=plan,
         host=host,
         port=port,
+        allowed_hosts=[each.lower() for each in allow_host or []],
         threads=threads,
         copy=copy,
         max_rows=max_rows,

@@ -13,9 +13,18 @@ from prometheus_client.exposition import choose_encoder
 
 from forerec.errors import InputError
 from forerec.serving.batcher import Batcher, Unavailable
+from forerec.serving.browsers import refusal
 from forerec.serving.metrics import Metrics
 from forerec.serving.model import Model
-from forerec.serving.protocol import JSON_LENGTH, VERSION, Message, Outcome, TooLarge, describe_model
+from forerec.serving.protocol import (
+    JSON_LENGTH,
+    VERSION,
+    Message,
+    Outcome,
+    TooLarge,
+    describe_config,
+    describe_model,
+)
 from forerec.serving.settings import Settings
 from forerec.version import VERSION as RELEASE
 
@@ -41,8 +50,8 @@ def _failure(error: Exception) -> web.Response:
 class Service:
     """`model` is None until the first is warm. Assigning another swaps it in from the next batch on."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.metrics = settings, Metrics()
+    def __init__(self, settings: Settings, on_loopback: bool = True) -> None:
+        self.settings, self.metrics, self._on_loopback = settings, Metrics(), on_loopback
         self.model: Model | None = None
         self.draining = False
         self.in_flight = self._held = 0
@@ -68,14 +77,17 @@ class Service:
         for model in ("/v2/models/{name:[^/]+}", "/v2/models/{name:[^/]+}/versions/{version}"):
             app.router.add_post(f"{model}/infer", self.infer)
             app.router.add_get(f"{model}/ready", self.model_ready)
+            app.router.add_get(f"{model}/config", self.model_config)
             app.router.add_get(model, self.model_metadata)
         app.router.add_get("/v2/health/live", self.live)
         app.router.add_get("/v2/health/ready", self.ready)
-        app.router.add_get("/v2", self.server_metadata)
+        app.router.add_get("/v2{slash:/?}", self.server_metadata)
         app.router.add_get("/metrics", self.scrape)
         return app
 
     async def _respond(self, request: web.Request, handler: Handler, endpoint: str) -> web.StreamResponse:
+        if reason := refusal(request.headers, self.settings, self._on_loopback):
+            return _error(403, reason)
         if endpoint not in _OPEN and not self._authorised(request):
             return _error(
                 401, "send the token as 'Authorization: Bearer TOKEN'.", {"WWW-Authenticate": "Bearer"}
@@ -114,21 +126,29 @@ class Service:
         return self._loaded().answer(messages, self.metrics.batch_rows.observe)
 
     async def live(self, request: web.Request) -> web.Response:
-        return web.Response()
+        return web.json_response({"live": True})
 
     async def ready(self, request: web.Request) -> web.Response:
         """The protocol spells "no" as a 4xx status."""
-        return web.Response(status=400 if self.model is None or self.draining else 200)
+        return self._readiness({})
 
     async def model_ready(self, request: web.Request) -> web.Response:
-        return await self.ready(request)
+        return self._readiness({"name": self.settings.name})
+
+    def _readiness(self, body: dict[str, str]) -> web.Response:
+        ready = self.model is not None and not self.draining
+        return web.json_response({**body, "ready": ready}, status=200 if ready else 400)
 
     async def server_metadata(self, request: web.Request) -> web.Response:
-        extensions = ["binary_tensor_data"]
+        extensions = ["binary_tensor_data", "model_configuration"]
         return web.json_response({"name": "forerec", "version": RELEASE, "extensions": extensions})
 
     async def model_metadata(self, request: web.Request) -> web.Response:
         return web.json_response(describe_model(self.settings.name, self._loaded().signature))
+
+    async def model_config(self, request: web.Request) -> web.Response:
+        settings = self.settings
+        return web.json_response(describe_config(settings.name, self._loaded().signature, settings.max_rows))
 
     async def scrape(self, request: web.Request) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))

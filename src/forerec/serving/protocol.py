@@ -9,7 +9,7 @@ import numpy as np
 
 from forerec.data.names import listing
 from forerec.errors import InputError
-from forerec.serving.tensors import Packed, Rows, Signature, pack
+from forerec.serving.tensors import ACCEPTED, Packed, Rows, Signature, convert, pack
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 OUTPUT = "score"
@@ -81,14 +81,32 @@ def _wants_binary(request: dict) -> bool:
 
 
 def _count(tensor: dict, where: str, datatype: str, max_rows: int) -> int:
-    if tensor.get("datatype") != datatype:
-        raise InputError(f"{where} needs the datatype {datatype}.")
+    if tensor.get("datatype") not in ACCEPTED[datatype]:
+        other = "another type of number" if datatype == "FP32" else "an integer type"
+        raise InputError(f"{where} needs the datatype {datatype}, or {other}.")
     shape = _field(tensor, "shape", list, where)
-    if len(shape) != 1 or type(shape[0]) is not int or shape[0] < 0:
-        raise InputError(f"{where} needs the shape [rows]: one dimension, with one value for each row.")
+    if not shape or shape[1:] not in ([], [1]) or type(shape[0]) is not int or shape[0] < 0:
+        raise InputError(f"{where} needs the shape [rows] or [rows, 1], with one value for each row.")
     if shape[0] > max_rows:
         raise TooLarge(f"{where} has more rows than the limit of {max_rows:,}. Split the request.")
     return shape[0]
+
+
+def _values(tensor: dict, where: str, rows: int, each_is_json: bool) -> list:
+    """One value for each row, from a tensor in JSON."""
+    data = _field(tensor, "data", list, where)
+    if len(data) != rows:
+        raise InputError(f"{where} has {len(data):,} values, but its shape is {tensor['shape']}.")
+    if len(tensor["shape"]) == 2:  # The protocol allows nested arrays as well as flat ones.
+        data = [value[0] if type(value) is list and len(value) == 1 else value for value in data]
+    if tensor["datatype"] == "BOOL":
+        data = [int(value) if type(value) is bool else value for value in data]
+    if not each_is_json:
+        return data
+    try:  # MLServer's pandas codec writes a column of objects in this way unless all are text.
+        return [json.loads(value, parse_constant=lambda _: None) for value in data]
+    except (ValueError, TypeError, RecursionError):
+        raise InputError(f"{where} has the content_type pd_json, but a value is not JSON text.") from None
 
 
 def read_request(message: Message, signature: Signature, max_rows: int) -> Request:
@@ -101,7 +119,8 @@ def read_request(message: Message, signature: Signature, max_rows: int) -> Reque
         where = f"input {name[:60]!r}"
         if name in tensors:
             raise InputError(f"{where} is given twice.")
-        size = _field(_field(tensor, "parameters", dict, where, {}), "binary_data_size", int, where, None)
+        parameters = _field(tensor, "parameters", dict, where, {})
+        size = _field(parameters, "binary_data_size", int, where, None)
         if size is not None and not 0 <= size <= len(binary) - used:
             raise InputError(
                 f"the binary_data_size of {where} does not fit the {len(binary) - used:,} bytes that are "
@@ -114,12 +133,15 @@ def read_request(message: Message, signature: Signature, max_rows: int) -> Reque
         if count is not None and rows != count:
             raise InputError(f"{where} has {rows:,} rows, but the inputs before it have {count:,}.")
         count = rows
+        coding = parameters.get("content_type")
+        if coding == "base64" or (coding == "pd_json" and size is not None):
+            raise InputError(f"{where} has the content_type {coding}, which is not read. Send plain text.")
         if size is None:
-            if len(data := _field(tensor, "data", list, where)) != rows:
-                raise InputError(f"{where} has {len(data):,} values, but its shape is [{rows}].")
-            tensors[name] = pack(name, datatype, data)
+            tensors[name] = pack(name, datatype, _values(tensor, where, rows, coding == "pd_json"))
         elif tensor.get("data") is not None:
             raise InputError(f"{where} has both 'data' and a binary_data_size. Give one.")
+        elif tensor["datatype"] != datatype:
+            tensors[name] = convert(name, datatype, tensor["datatype"], tensors[name], rows)
     if missing := [name for name in signature.datatypes if name not in tensors]:
         raise InputError(
             f"the request lacks {listing(missing)}. It has {listing(list(tensors)) or 'no input'}."
@@ -152,4 +174,19 @@ def describe_model(name: str, signature: Signature) -> dict[str, Any]:
         "platform": "forerec",
         "inputs": [{"name": n, "datatype": kind, "shape": [-1]} for n, kind in signature.datatypes.items()],
         "outputs": [{"name": OUTPUT, "datatype": "FP32", "shape": [-1]}],
+    }
+
+
+def describe_config(name: str, signature: Signature, max_rows: int) -> dict[str, Any]:
+    """As Triton's model configuration, which its tools ask for. `dims` leaves out the rows."""
+    types = {"FP32": "TYPE_FP32", "BYTES": "TYPE_STRING"}
+    return {
+        "name": name,
+        "platform": "forerec",
+        "max_batch_size": max_rows,
+        "input": [
+            {"name": n, "data_type": types[kind], "dims": []} for n, kind in signature.datatypes.items()
+        ],
+        "output": [{"name": OUTPUT, "data_type": "TYPE_FP32", "dims": []}],
+        "dynamic_batching": {},
     }

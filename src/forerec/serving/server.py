@@ -31,7 +31,7 @@ def run(settings: Settings, announce: Callable[[str], None]) -> None:
     """Serve until told to stop. `announce` gets the URL once the model is warm."""
     with _listen(settings) as listener:
         host, port = listener.getsockname()[:2]
-        if settings.token is None and not ipaddress.ip_address(host).is_loopback:
+        if settings.token is None and not _on_loopback(listener):
             log.warning("anyone who can reach %s may use this server. --token-file restricts it.", host)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         # One core is left for the event loop, which a spinning kernel thread would hold up.
@@ -40,6 +40,10 @@ def run(settings: Settings, announce: Callable[[str], None]) -> None:
         )
         gc.freeze()  # A full collection would stall requests while it walked the imports' objects.
         asyncio.run(_serve(settings, listener, lambda: announce(url)))
+
+
+def _on_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -68,7 +72,7 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Callable
     for number in _STOPS:
         loop.add_signal_handler(number, stop.set)
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-    service = Service(settings)
+    service = Service(settings, _on_loopback(listener))
     runner = web.AppRunner(
         service.application(),
         access_log=None,

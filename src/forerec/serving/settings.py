@@ -20,6 +20,7 @@ class Settings:
     plan: Path | None
     host: str
     port: int
+    allowed_hosts: Sequence[str]  # In lower case: the names of proxies, and of web pages that may call.
     threads: int | None  # Of each device's worker. None shares out the cores.
     copy: bool  # Whether to map a private copy of the export.
     max_rows: int
@@ -31,6 +32,9 @@ class Settings:
     def __post_init__(self) -> None:
         if not self.name.strip(".") or "/" in self.name or not self.name.isprintable():
             raise InputError(f"the model's name {self.name!r} cannot be part of a URL. Give another --name.")
+        for name in self.allowed_hosts:
+            if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name):
+                raise InputError(f"--allow-host takes a name alone, such as ml.example.com, not {name!r}.")
         if not 0 < self.timeout <= 86_400:
             raise InputError(f"--timeout must be above 0 and at most 86,400 seconds, not {self.timeout}.")
 

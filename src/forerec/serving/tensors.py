@@ -18,6 +18,31 @@ Packed = bytes | memoryview
 
 _LARGEST = float(np.finfo(np.float32).max)
 _JSON_TYPES = {"FP32": {float, int, type(None)}, "BYTES": {str, int, type(None)}}
+_INTEGERS = {
+    f"{sign}INT{8 * size}": f"<{code}{size}"
+    for sign, code in (("", "i"), ("U", "u"))
+    for size in (1, 2, 4, 8)
+}
+_NUMBERS = {"BOOL": "?", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8", **_INTEGERS}
+# What a request may give for each of a model's datatypes. A float is no id, since it may have been rounded.
+ACCEPTED = {"FP32": tuple(_NUMBERS), "BYTES": ("BYTES", *_INTEGERS)}
+
+
+def convert(name: str, datatype: str, given: str, data: Packed, count: int) -> bytes:
+    """A binary tensor of `count` numbers of the type `given`, as one of `datatype`."""
+    if len(data) != count * np.dtype(_NUMBERS[given]).itemsize:
+        raise InputError(f"the {len(data):,} bytes of input {name!r} are not {count:,} {given} values.")
+    numbers = np.frombuffer(data, _NUMBERS[given])
+    return (
+        _as_float32(numbers.astype(np.float64))
+        if datatype == "FP32"
+        else pack(name, datatype, numbers.tolist())
+    )
+
+
+def _as_float32(numbers: np.ndarray) -> bytes:
+    """As in a file, a number past the range counts as the largest, and infinity as missing."""
+    return numbers.clip(-_LARGEST, _LARGEST, numbers, where=np.isfinite(numbers)).astype("<f4").tobytes()
 
 
 def pack(name: str, datatype: str, data: list) -> bytes:
@@ -28,11 +53,7 @@ def pack(name: str, datatype: str, data: list) -> bytes:
         raise InputError(f"input {name!r}, row {row}: a {datatype} value must be {wanted} or null.")
     try:
         if datatype == "FP32":
-            numbers = np.array(data, np.float64)
-            # As in a file, a number past the range counts as the largest, and infinity as missing.
-            return (
-                numbers.clip(-_LARGEST, _LARGEST, numbers, where=np.isfinite(numbers)).astype("<f4").tobytes()
-            )
+            return _as_float32(np.array(data, np.float64))
         cells = [b"" if value is None else str(value).encode() for value in data]
     except (OverflowError, UnicodeError) as error:
         raise InputError(f"input {name!r} holds a value that is not {datatype}: {error}.") from error
