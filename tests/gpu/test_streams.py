@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import forerec as fr
-from forerec.exchange import Lookup, Route
-from forerec.exchange.gradients import Gradients
+from forerec.lookup import Lookup, Ticket
+from forerec.lookup.gradients import Total
 from forerec.kernels.streams import CudaStreams
 from forerec.pipeline import stages, stream_lanes
 from forerec.storage import cached
@@ -161,9 +161,9 @@ def test_a_lookup_outside_the_pipeline_waits_for_rows_that_came_for_a_later_batc
     ("owner", "name", "reuse"),
     [
         (stages, "tensors_in", ("_to_copy", "select")),
-        (Route, "tensors", ("select", "pool")),
+        (Ticket, "tensors", ("select", "pool")),
         (Lookup, "tensors", ("empty", "sub")),
-        (Gradients, "_tensors", ("group", "update")),
+        (Total, "tensors", ("group", "update")),
         (CudaStreams, "hand_over", ("pin", "update")),
     ],
 )

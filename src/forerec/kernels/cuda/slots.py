@@ -42,7 +42,8 @@ def _find(
     found_slots: tl.int64, missing: tl.int64, amount: tl.int64, pinning: tl.constexpr,
 ) -> None:  # fmt: skip
     """Pin the keys' slots and add `amount` uses, with each program's misses; or announce batch `amount`."""
-    (at, live), records = _items(count), integers(all_records)
+    at, live = _items(count)
+    records = integers(all_records)
     keys = tl.load(integers(all_keys) + at, live, 0) + 1
     places, slots, seeking = _home(keys, size), tl.full(at.shape, -1, tl.int64), live
     while any_of(seeking):
@@ -81,7 +82,8 @@ def _weigh(
     shift: tl.int64, out: tl.int64,
 ) -> None:  # fmt: skip
     """From empty slots, by way of used and wanted rows, to pinned ones. Of equals, the nearest is least."""
-    (at, live), records = _items(count), integers(all_records)
+    at, live = _items(count)
+    records = integers(all_records)
     slots = _from_hand(hand, capacity, at)
     state = tl.load(records + 2 * slots + 1, live, 0)
     wait = (state & 0x7FFFFFFF) - batch
@@ -97,7 +99,8 @@ def _evict(
     missing: tl.int64, keys: tl.int64, found_slots: tl.int64, swap: tl.int64,
 ) -> None:  # fmt: skip
     """Give a slot to each of the keys at `missing`, and write the four arrays of a `Swap`."""
-    (at, live), records = _items(count), integers(all_records)
+    at, live = _items(count)
+    records = integers(all_records)
     slots = _from_hand(
         hand, capacity, tl.where(order != 0, tl.load(integers(order) + at, live & (order != 0), 0), at)
     )
@@ -118,7 +121,8 @@ def _insert(
     new_slots: tl.int64, new: tl.constexpr,
 ) -> None:  # fmt: skip
     """Enter these new keys, or else those of all slots."""
-    (at, live), records = _items(count), integers(all_records)
+    at, live = _items(count)
+    records = integers(all_records)
     if new:
         slots = tl.load(integers(new_slots) + at, live, 0)
         keys = tl.load(integers(new_keys) + at, live, -1) + 1
