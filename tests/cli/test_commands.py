@@ -10,30 +10,13 @@ import pandas as pd
 import pytest
 import torch
 
-from forerec.cli import main
 from forerec.data.writers import TableWriter
 from forerec.models import DLRM
 from forerec.models.description import build_model
 from forerec.training.folder import RunFolder
-from tests.support.logs import read_scores, write_log
+from tests.support.logs import read_scores
 
 SAMPLE = Path(__file__).parents[1] / "samples/run-v1"
-
-
-@pytest.fixture
-def forerec(capfd, tmp_path, monkeypatch):
-    """Runs a command line in a folder that holds log.csv. Gives its JSON result, or else its errors."""
-    monkeypatch.chdir(tmp_path)
-    write_log("log.csv", 600)
-
-    def run(line, code=0):
-        ended = main([*line.split(), "--json"])
-        out, errors = capfd.readouterr()
-        assert ended == code, errors
-        assert "Traceback" not in errors
-        return errors if code else json.loads(out)
-
-    return run
 
 
 @pytest.mark.parametrize("model", ["deepfm", "dlrm", "dcn"])
@@ -88,6 +71,8 @@ def test_a_config_gives_the_plain_dlrm_in_one_pass(forerec):
         ("log.csv --epochs 0", "epochs must be"),
         ("log.csv --memory lots", "--memory must be"),
         ("log.csv --trace absent/trace.json", "--trace"),
+        ("log.csv --encoding klingon", "'klingon' is not known"),
+        ("log.csv --valid log.csv", "no row is left"),
         ("log.csv --device tpu", "--device tpu"),
         ("log.csv --backend nccl", "choose from gloo, forerec_ucc"),
         ("log.csv --config absent.toml", "cannot read the config"),
@@ -134,11 +119,11 @@ def test_nothing_is_overwritten(forerec):
     first = forerec("train log.csv --out run --epochs 1")
     assert "already exists" in forerec("train log.csv --out run", code=2)
     assert forerec("train log.csv --out run --epochs 1 --resume") == first
-    assert "exists" in forerec("predict run log.csv --out log.csv", code=2)
+    assert "is the input" in forerec("predict run log.csv --out log.csv", code=2)
     assert "click" in pd.read_csv("log.csv")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 @pytest.mark.parametrize("line", ["synth --rows 10", "predict run log.csv"])
 def test_a_signal_leaves_no_half_written_file(forerec, monkeypatch, line, number):
     forerec("train log.csv --out run --epochs 1")

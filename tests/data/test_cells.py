@@ -40,6 +40,28 @@ def test_ids_that_only_look_alike_stay_apart():
     assert len(set(keys(ids))) == len(ids)
 
 
+def test_an_id_is_its_text():
+    ids = ["", "NA", "na", "None", "null", "?", "inf", "4.1", "4.10", "04.1", "+4.1", "0.5", ".5"]
+    ids += ["1700000000.000101", "1700000000.000102", "1700000000.123456781", "1700000000.123456782"]
+    ids += ["2024-01-05", "2024.1.5", "2024.01.05", "2024-01-05 00:00:00.001", "1704412800"]
+    assert len(set(keys(ids))) == len(ids)
+    assert keys(["", " ", None]) == keys([np.nan, None, np.inf])
+
+
+@quick
+@given(st.lists(st.floats(-1e15, 1e15).filter(lambda x: abs(x) > 1e-30), min_size=1, unique=True))
+def test_each_double_has_a_key_of_its_own_and_so_has_its_text(numbers):
+    assert keys(numbers) == keys([f" {number!r}" for number in numbers])
+    assert len(set(keys(numbers))) == len(numbers)
+
+
+@quick
+@given(st.datetimes(datetime(1950, 1, 1), datetime(2090, 1, 1)))
+def test_a_time_has_one_key_as_text_and_as_a_timestamp(moment):
+    assert keys([moment, moment]) == keys([str(moment), moment.isoformat()])
+    assert keys([moment.date()]) == keys([str(moment.date())])
+
+
 def test_many_short_ids_get_distinct_keys():
     ids = [f"{number:x}" for number in range(300_000)]
     assert len(set(keys(ids))) == len(ids)

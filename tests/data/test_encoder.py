@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
-from forerec.data import Encoder, Prepared, fitting
+from forerec.data import Encoder, Prepared, fitting, text
 from forerec.errors import InputError, StorageError
 from tests.data.logs import as_text, contents, make_rows, prepared, save, streamed
 
@@ -41,8 +42,8 @@ def test_a_vocabulary_ranks_frequent_values_and_folds_the_rest(tmp_path):
 
 
 def test_a_value_that_is_often_missing_gets_a_row_for_that(tmp_path):
-    encoder = one_column(tmp_path, ["a", "a", "", "b"] * 9 + ["NA"] * 4).encoder
-    assert ids(encoder, ["a", None, "null", "b", "c"]) == [1, 2, 2, 3, 0]
+    encoder = one_column(tmp_path, ["a", "a", "", "b"] * 9 + [" "] * 4).encoder
+    assert ids(encoder, ["a", None, "", "b", "c"]) == [1, 2, 2, 3, 0]
 
 
 def test_held_out_rows_do_not_shape_the_vocabulary(tmp_path):
@@ -148,18 +149,41 @@ def test_a_saved_encoder_is_the_same_encoder(clean, clean_path, tmp_path):
     assert streamed(loaded, clean_path) == streamed(clean.encoder, clean_path)
 
 
-def test_the_stored_sample_still_encodes_as_it_did():
-    data = Prepared.open(SAMPLE)
+@pytest.mark.parametrize("name", ["encoder-v1", "encoder-v1-spellings", "encoder-v2"])
+def test_a_stored_sample_still_encodes_as_it_did_also_when_saved_again(name, tmp_path):
+    sample = SAMPLE.with_name(name)
+    data = Prepared.open(sample)
     stored = contents(data.train.batches(8, shuffle=False))
     assert len(stored) == 24
-    assert streamed(data.encoder, SAMPLE / "log.csv") == stored
+    data.encoder.save(tmp_path)
+    for encoder in (data.encoder, Encoder.load(tmp_path)):
+        assert streamed(encoder, sample / "log.csv") == stored
+
+
+def test_more_than_a_million_ids_each_get_a_row_by_default(tmp_path):
+    values = np.random.default_rng(0).permutation(1_050_000) * 7919
+    pq.write_table(
+        pa.table({"x_id": np.tile(values, 2), "label": np.arange(2 * len(values)) % 2}), tmp_path / "log"
+    )
+    encoder = prepared(tmp_path, tmp_path / "log", valid_fraction=0).encoder
+    rows = encoder.encode({"x_id": values}).sparse.values().numpy()
+    assert np.array_equal(np.sort(rows), np.arange(1, len(values) + 1))
+
+
+def test_a_vocabulary_is_counted_alike_however_often_its_counter_grows(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 97)
+    values = [f"v{number}" for number in np.random.default_rng(1).zipf(1.2, 1500)]
+    encoder = one_column(tmp_path, values, min_count=1).encoder
+    ranked, counts = zip(*Counter(values).most_common(), strict=True)
+    assert ids(encoder, list(ranked)) == [*range(1, len(ranked) + 1)]
+    assert encoder.features[0].counts.tolist() == list(counts)
 
 
 @pytest.mark.parametrize("name", ["encoder.json", "prepared.json"])
 def test_a_newer_format_is_refused(name, tmp_path):
     path = shutil.copytree(SAMPLE, tmp_path / "copy") / name
-    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 2}))
-    with pytest.raises(StorageError, match=r"version 2.*Upgrade"):
+    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 3}))
+    with pytest.raises(StorageError, match=r"version 3.*Upgrade"):
         Prepared.open(path.parent)
 
 

@@ -49,7 +49,7 @@ FORMS = {
     "byte-order mark": TEXT.encode("utf-8-sig"),
     "utf-16": TEXT.encode("utf-16"),
     "utf-16 without a mark": TEXT.encode("utf-16-be"),
-    "latin-1": TEXT.encode("latin-1"),
+    "utf-32": TEXT.encode("utf-32"),
     "blank lines": "\n" + TEXT.replace("\n", "\n\n \t\n", 5) + "\n\n",
     "title": "Clicks, by day\nexported 2024-01-01\n\n" + TEXT,
     "padded title": "Clicks,,,,,,,\n,,,,,,,\n" + TEXT,
@@ -104,7 +104,7 @@ def test_a_form_trains_and_predicts_like_the_clean_file(form, clean, clean_path,
     assert streamed(clean.encoder, path) == streamed(clean.encoder, clean_path)
 
 
-@pytest.mark.parametrize("form", ["crlf", "cr", "utf-16", "latin-1", "json lines", "double colons"])
+@pytest.mark.parametrize("form", ["crlf", "cr", "utf-16", "byte-order mark", "json lines", "double colons"])
 def test_block_boundaries_change_nothing(form, clean, tmp_path, monkeypatch):
     monkeypatch.setattr(text, "BLOCK_BYTES", 701)
     assert everything(prepared(tmp_path, save(tmp_path, FORMS[form]))) == everything(clean)

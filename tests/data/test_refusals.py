@@ -50,7 +50,7 @@ BAD_FILES = {
     "only one class": as_text(ROWS, click=lambda _: 1),
     "line 201.*other rows hold 0": with_line("1,Köln,1,1,1,2024-01-01,a,-1"),
     "line 201: column 'price' holds 'free'.*--sparse price": with_line("1,Köln,free,1,1,2024-01-01,a,1"),
-    "line 2.*%d/%m/%Y or %m/%d/%Y.*date_format": as_text(ROWS, seen="{0:%m}/02/2024".format),
+    "line 3.*%d/%m/%Y or %m/%d/%Y.*date_format": as_text(ROWS, seen="{0:%m}/02/2024".format),
     "line 2.*decimals or thousands": as_text(ROWS, views=lambda value: f"{1000 + value:,}"),
     "--label.*no header line": "".join(LINES[1:]),
     "line 2: longer than the limit of 16 MiB": LINES[0] + "x" * (17 << 20),

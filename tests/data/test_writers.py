@@ -1,9 +1,11 @@
 """Score files and synthetic logs, read back by other libraries."""
 
+import csv
 import resource
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -11,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import OneHotEncoder
 
 from forerec.data import ScoreWriter, synth
+from forerec.data.writers import TableWriter
 from forerec.errors import InputError, StorageError
 from tests.data.logs import everything, prepared
 
@@ -50,6 +53,19 @@ def test_a_full_disk_leaves_nothing_even_before_the_header(name, room, tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.dictionary(pa.int32(), pa.string())])
+def test_text_that_a_spreadsheet_would_run_stays_text(kind, tmp_path):
+    formulas, harmless = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=A1"], ["a=b", "-5", "+4.5", 'a,"b"', "x\ny"]
+    for name in ("ids.csv", "ids.parquet"):
+        with TableWriter(tmp_path / name, pa.schema([("=id", kind)]), overwrite=False) as writer:
+            writer.write_columns([pa.array(formulas + harmless).cast(kind)])
+    with open(tmp_path / "ids.csv", newline="") as file:
+        assert [cell for (cell,) in csv.reader(file)] == [
+            f"'{each}" for each in ["=id", *formulas]
+        ] + harmless
+    assert pd.read_parquet(tmp_path / "ids.parquet")["=id"].tolist() == formulas + harmless
 
 
 def test_a_seed_gives_one_log_in_every_format(tmp_path):

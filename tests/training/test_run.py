@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
 from forerec.errors import InputError
+from forerec.training import trainer
 from forerec.training.job import Job, Silence
 from forerec.training.measuring import BATCH_SIZE
 from forerec.training.run import train
@@ -136,6 +137,35 @@ def test_a_crash_and_a_resume_change_nothing(tmp_path, reference, log, step):
     with pytest.raises(RuntimeError, match="crash"):
         train(job, tmp_path / "run", [log], Settings.from_sections(SHORT), checkpoint_every=22)
     np.testing.assert_array_equal(run_scores(None, tmp_path, log, SHORT, resume=True), reference[1])
+
+
+def test_a_crash_finds_a_timed_checkpoint_by_default(tmp_path, reference, log, monkeypatch):
+    monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0, raising=False)
+    job = Job(watcher=Interrupter(12, RuntimeError("crash")))
+    with pytest.raises(RuntimeError, match="crash"):
+        train(job, tmp_path / "run", [log], Settings.from_sections(SHORT))
+    saved = json.loads((tmp_path / "run/work/checkpoint/checkpoint.json").read_text())
+    assert saved["content"]["extra"]["steps"] == 8
+    np.testing.assert_array_equal(run_scores(None, tmp_path, log, SHORT, resume=True), reference[1])
+
+
+def saved_steps_with_one_fast_clock(group, folder, log):
+    steps, save = [], trainer.Trainer._save_checkpoint
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer, "CHECKPOINT_SECONDS", 0 if group.rank() else 1e9)
+        patch.setattr(
+            trainer.Trainer, "_save_checkpoint", lambda t: (steps.append(t.progress.steps), save(t))
+        )
+        train(Job(group), folder / "run", [log], Settings.from_sections(STREAMED))
+    return steps
+
+
+def test_ranks_agree_on_a_timed_checkpoint_and_all_keep_a_log_private(ranks, tmp_path):
+    log = write_log(tmp_path / "log.csv")
+    log.chmod(0o600)
+    first, second = ranks.run(2, saved_steps_with_one_fast_clock, tmp_path, log)
+    assert first and first == second
+    assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
 
 
 def test_resuming_with_other_settings_or_data_names_the_difference(tmp_path):

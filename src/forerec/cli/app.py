@@ -9,7 +9,7 @@ import typer
 from forerec.cli import launch
 from forerec.cli.doctor import doctor
 from forerec.cli.export import export
-from forerec.cli.output import printable
+from forerec.cli.output import tell
 from forerec.cli.plan import plan
 from forerec.cli.score import evaluate, predict
 from forerec.cli.serve import serve
@@ -30,7 +30,7 @@ for command in (train, evaluate, predict, export, serve, plan, synth, doctor):
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     """Without the line of source, which means nothing to a command's user."""
-    print(printable(f"warning: {message}"), file=sys.stderr, flush=True)
+    tell(f"warning: {message}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

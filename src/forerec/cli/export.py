@@ -13,21 +13,27 @@ def export(
     context: Context,
     run: Annotated[Path, Argument(help="A finished run.", show_default=False)],
     out: Annotated[Path, Option(metavar="DIR", help="A folder that does not exist yet.", show_default=False)],
-    precision: Annotated[str, Option(metavar="P", help="Of the tables: fp32, fp16, int8 or int4.")] = "int8",
+    precision: Annotated[
+        str,
+        Option(metavar="P", help="Of the tables: fp32, or the smaller and less exact fp16, int8 or int4."),
+    ] = "fp32",
     data: Annotated[
         list[Path] | None,
-        Option(metavar="PATH", help="Labelled rows on which to measure the loss in AUC. Repeatable."),
+        Option(
+            metavar="PATH", help="Labelled rows on which to measure the change in scores and AUC. Repeatable."
+        ),
     ] = None,
     skip_bad_rows: options.SkipBadRows = False,
+    encoding: options.Encoding = None,
     memory: options.Memory = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a run's model, with quantised tables and its feature transforms, to one folder."""
+    """Write a run's model and its feature transforms to one folder. It gives the run's scores."""
     from forerec.training import scoring
 
     run_job(
         context.obj,
-        lambda job: scoring.export(job, run, out, precision, data or [], skip_bad_rows),
+        lambda job: scoring.export(job, run, out, precision, data or [], skip_bad_rows, encoding),
         ranks=1,
         device="cpu",
         memory=memory,

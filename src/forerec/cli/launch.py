@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forerec.cli.output import Display, printable, show
+from forerec.cli.output import Display, show, tell
 from forerec.errors import InputError
 from forerec.training.stopping import Stopped
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 # Set for the ranks that `--ranks` starts: a private folder to meet in, and the launcher's process id.
 FOLDER, PARENT = "FOREREC_LAUNCH_FOLDER", "FOREREC_LAUNCH_PARENT"
+# Set for them too when their OMP_NUM_THREADS is the launcher's doing, and not the user's choice.
+DEFAULT_THREADS = "FOREREC_LAUNCH_DEFAULT_THREADS"
 
 
 class Ended(Exception):
@@ -40,7 +42,7 @@ def fail(code: int, message: str) -> int:
             partial.write_text(json.dumps([code, message]))
             partial.rename(partial.with_suffix(".failure"))
             return code
-    print(printable(message), file=sys.stderr, flush=True)
+    tell(message)
     return code
 
 
@@ -64,9 +66,8 @@ def run_job(
     launched = int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
     if launched and ranks and launched != ranks:
         raise InputError(f"--ranks is {ranks}, but the launcher started {launched}; leave --ranks out")
-    joining.check_usable(
-        device, backend, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else ranks or 1
-    )
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else ranks or 1
+    joining.check_usable(device, backend, local_ranks)
     try:
         if launched is None and ranks and ranks > 1:
             _start_ranks(arguments, ranks)
@@ -74,18 +75,27 @@ def run_job(
         from torch.distributed import get_backend
 
         from forerec.training.job import Job
+        from forerec.training.threads import following_load
 
         chosen = joining.take_device(device)
         with joining.join(launched or 1, chosen, backend, os.environ.get(FOLDER)) as group:
             first = group is None or group.rank() == 0
-            with Display(visible=first) as display:
+            with (
+                Display(visible=first) as display,
+                following_load(_threads_are_chosen(), local_ranks) as threads,
+            ):
                 if group is not None:
                     display.say(f"{group.size()} ranks, over {get_backend()}")
-                result = work(Job(group, chosen, budget, display))
+                result = work(Job(group, chosen, budget, display, threads))
             if first:
                 show(result, as_json)
     except Stopped as stopped:  # Typer would drop its signal and message.
         raise Ended(128 + stopped.number, str(stopped)) from None
+
+
+def _threads_are_chosen() -> bool:
+    named = any(os.environ.get(name) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"))
+    return named and not os.environ.get(DEFAULT_THREADS)
 
 
 def _follow_launcher(parent: int) -> None:
@@ -110,6 +120,7 @@ def _start_ranks(arguments: list[str], ranks: int) -> None:
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             "UCX_NET_DEVICES": "lo",
             "OMP_NUM_THREADS": str(max(torch.get_num_threads() // ranks, 1)),
+            DEFAULT_THREADS: "" if _threads_are_chosen() else "1",
         }
         own = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
         number, failed = supervise(arguments, own)

@@ -25,6 +25,10 @@ Memory = Annotated[
         metavar="SIZE", help="Memory for each host, such as 2GB. Tables that exceed it are cached from disk."
     ),
 ]
+Encoding = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Of the text files, such as cp1252. Default: UTF-8, UTF-16 or UTF-32."),
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")]
 SkipBadRows = Annotated[bool, Option("--skip-bad-rows", help="Count and skip rows that cannot be read.")]
 

@@ -1,5 +1,6 @@
 """Results on standard output, and progress on standard error."""
 
+import contextlib
 import json
 import sys
 import time
@@ -17,6 +18,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def tell(line: str) -> None:
+    """Print to standard error. When its terminal has closed, a command must still reach its checkpoint."""
+    with contextlib.suppress(OSError):
+        print(printable(line), file=sys.stderr, flush=True)
+
+
 def show(result: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result), flush=True)
@@ -29,7 +36,7 @@ def show(result: Mapping[str, Any], as_json: bool) -> None:
 def _text(value: Any) -> str:
     match value:
         case float():
-            return f"{value:.4f}"
+            return f"{value:.1e}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
         case int():
             return f"{value:,}"
         case list():
@@ -63,11 +70,12 @@ class Display:
 
     def __exit__(self, *_: object) -> None:
         if self._live:
-            self._bar.stop()
+            with contextlib.suppress(OSError):  # The terminal has closed.
+                self._bar.stop()
 
     def say(self, line: str) -> None:
         if self._visible:
-            print(printable(line), file=sys.stderr, flush=True)
+            tell(line)
             self._last_line = time.monotonic()
 
     def advance(self, task: str, done: int, total: int | None = None) -> None:

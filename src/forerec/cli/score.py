@@ -21,6 +21,7 @@ def evaluate(
     model: Model,
     data: options.Data,
     skip_bad_rows: options.SkipBadRows = False,
+    encoding: options.Encoding = None,
     ranks: options.Ranks = None,
     device: options.Device = "cpu",
     backend: options.Backend = None,
@@ -35,7 +36,7 @@ def evaluate(
     where = scoring.Devices(options.device_names(devices), plan)
     run_job(
         context.obj,
-        lambda job: scoring.evaluate(job, model, data, skip_bad_rows, where),
+        lambda job: scoring.evaluate(job, model, data, skip_bad_rows, where, encoding),
         ranks=ranks,
         device=device,
         backend=backend,
@@ -50,6 +51,7 @@ def predict(
     data: options.Data,
     out: Annotated[Path, Option(metavar="FILE", help="A .csv or .parquet file.", show_default=False)],
     overwrite: options.Overwrite = False,
+    encoding: options.Encoding = None,
     ranks: options.Ranks = None,
     device: options.Device = "cpu",
     backend: options.Backend = None,
@@ -64,7 +66,7 @@ def predict(
     where = scoring.Devices(options.device_names(devices), plan)
     run_job(
         context.obj,
-        lambda job: scoring.predict(job, model, data, out, overwrite, where),
+        lambda job: scoring.predict(job, model, data, out, overwrite, where, encoding),
         ranks=ranks,
         device=device,
         backend=backend,

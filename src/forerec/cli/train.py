@@ -8,7 +8,6 @@ from typer import Context, Option
 
 from forerec.cli import options
 from forerec.cli.launch import run_job
-from forerec.errors import InputError
 
 if TYPE_CHECKING:
     from forerec.training.job import Job
@@ -33,6 +32,7 @@ def train(
     sparse: Annotated[list[str] | None, _columns("Columns to read as ids")] = None,
     ignore: Annotated[list[str] | None, _columns("Columns to leave out")] = None,
     skip_bad_rows: options.SkipBadRows = False,
+    encoding: options.Encoding = None,
     model: Annotated[str | None, Option(metavar="NAME", help="deepfm (the default), dlrm or dcn.")] = None,
     dim: Annotated[int | None, Option(metavar="N", help="The width of the tables. Default: 16.")] = None,
     epochs: Annotated[int | None, Option(metavar="N", help="At most. Default: by the log's size.")] = None,
@@ -46,7 +46,7 @@ def train(
     backend: options.Backend = None,
     memory: options.Memory = None,
     checkpoint_every: Annotated[
-        int | None, Option(min=1, metavar="STEPS", help="Default: only on SIGTERM or Ctrl-C.")
+        int | None, Option(min=1, metavar="STEPS", help="Default: by the clock, about once a minute.")
     ] = None,
     resume: Annotated[
         bool, Option("--resume", help="Carry on from the run's checkpoint; start over if it has none.")
@@ -65,13 +65,12 @@ def train(
             "sparse": _split(sparse),
             "ignore": _split(ignore),
             "skip_bad_rows": skip_bad_rows or None,
+            "encoding": encoding,
             "seed": seed,
         },
         "model": {"name": model, "dim": dim},
         "train": {"epochs": epochs, "batch_size": batch_size},
     }
-    if trace and (trace.is_dir() or not (trace.parent.is_dir() or trace.parent == out)):
-        raise InputError(f"--trace {trace} must name a file in a folder that exists, or in the run")
 
     def work(job: "Job") -> dict[str, Any]:
         import torch
@@ -93,6 +92,7 @@ def train(
             checkpoint_every=checkpoint_every,
             resume=resume or restarted,
             trace=trace,
+            config_file=config,
         )
         places = {"run": str(out), "report": str(RunFolder(out).report)}
         if as_json:

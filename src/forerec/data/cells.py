@@ -1,17 +1,21 @@
 """An Arrow column of any type as kinds, keys and numbers, alike for equal values however they were stored."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from forerec.data.arrays import flags_of, offsets_from, values_of, view
-from forerec.data.parsing import INTEGER, LIST, MISSING, MISSING_KEY, TIME, parse_floats, parse_text
+from forerec.data.arrays import flags_of, offsets_from, to_arrow, values_of, view
+from forerec.data.parsing import FRACTION, INTEGER, LIST, MISSING, MISSING_KEY, TIME, parse_floats, parse_text
 
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _STRING, _BINARY = pa.string(), pa.binary()
+_PADDING = bytes(range(33)).decode()
+
+# How an encoder's vocabularies were keyed. They hold no text, so one that was keyed by value stays that way.
+KeyRule = Literal["text", "value"]
 
 
 class Bags(NamedTuple):
@@ -51,44 +55,49 @@ class Cells(Values):
     kinds: np.ndarray  # uint8 [rows]
 
 
-def read_cells(array: pa.Array) -> Cells:
+def read_cells(array: pa.Array, rule: KeyRule = "text") -> Cells:
     """Raises an ArrowException for a type that has no form as text, such as a map."""
-    rows, kind = len(array), array.type
+    rows, kind, exact = len(array), array.type, rule == "text"
     cells = Cells(np.empty(rows, np.int64), np.empty(rows), None, np.empty(rows, np.uint8))
     if rows == 0:
         return cells
     if kind in (_STRING, _BINARY):
         _, offsets, data = array.buffers()
         bounds = view(offsets, np.int32, array.offset, rows + 1)
-        parse_text(view(data, np.uint8), bounds, cells.kinds, cells.keys, cells.numbers)
+        if parse_text(view(data, np.uint8), bounds, exact, cells.kinds, cells.keys, cells.numbers):
+            long = (cells.kinds == FRACTION) & (cells.keys == MISSING_KEY)
+            text = pc.ascii_trim(array.filter(to_arrow(long)).cast(_STRING), _PADDING)
+            cells.keys[long] = values_of(text.cast(pa.float64()), np.int64)
     elif pa.types.is_floating(kind):
-        parse_floats(_values_as(array, np.float64), cells.kinds, cells.keys, cells.numbers)
+        parse_floats(_values_as(array, np.float64), exact, cells.kinds, cells.keys, cells.numbers)
     elif (pa.types.is_integer(kind) and kind != pa.uint64()) or pa.types.is_boolean(kind):
         cells.kinds[:] = INTEGER
         cells.keys[:] = cells.numbers[:] = _values_as(array, np.int64)
     elif pa.types.is_timestamp(kind):
         seconds = view((values_of(array, np.int64) / _PER_SECOND[kind.unit]).data, np.float64)
-        parse_floats(seconds, cells.kinds, cells.keys, cells.numbers)
+        parse_floats(seconds, exact, cells.kinds, cells.keys, cells.numbers)
         cells.kinds[:] = TIME
+        if exact:
+            cells.keys[:] = np.rint(seconds * 1e6).clip(-9e18, 9e18)
     elif pa.types.is_duration(kind):
-        return read_cells(array.cast(pa.int64()))
+        return read_cells(array.cast(pa.int64()), rule)
     elif pa.types.is_dictionary(kind):
-        return read_cells(array.dictionary_decode())
+        return read_cells(array.dictionary_decode(), rule)
     elif pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        return _read_lists(array)
+        return _read_lists(array, rule)
     elif isinstance(kind, pa.BaseExtensionType):
-        return read_cells(array.storage)
+        return read_cells(array.storage, rule)
     else:
         binary = pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
-        return read_cells(array.cast(_BINARY if binary else _STRING))
+        return read_cells(array.cast(_BINARY if binary else _STRING), rule)
     if array.null_count:
         null = flags_of(array.is_null())
         cells.kinds[null], cells.keys[null], cells.numbers[null] = MISSING, MISSING_KEY, np.nan
     return cells
 
 
-def split_bars(array: pa.Array) -> Cells:
-    return _read_lists(pc.split_pattern(array.cast(_BINARY), "|"))
+def split_bars(array: pa.Array, rule: KeyRule) -> Cells:
+    return _read_lists(pc.split_pattern(array.cast(_BINARY), "|"), rule)
 
 
 def _values_as(array: pa.Array, dtype: type) -> np.ndarray:
@@ -96,8 +105,8 @@ def _values_as(array: pa.Array, dtype: type) -> np.ndarray:
     return values_of(array if array.type == wanted else array.cast(wanted), dtype)
 
 
-def _read_lists(array: pa.Array) -> Cells:
-    items = read_cells(array.flatten())
+def _read_lists(array: pa.Array, rule: KeyRule) -> Cells:
+    items = read_cells(array.flatten(), rule)
     if items.offsets is not None:
         raise pa.ArrowNotImplementedError("a list of lists")
     sizes = pc.list_value_length(array)

@@ -13,6 +13,8 @@ from forerec.errors import InputError
 
 # What a column must hold. A time may also be given as a number.
 Expected = Literal["any", "dense", "time", "sparse", "list"]
+# The bad rows of a chunk, as bool [rows], and a message about the first of them.
+Fault = tuple[np.ndarray, str]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from forerec.errors import InputError
 def declare_columns(file: File, options: DataOptions) -> tuple[list[str], dict[str, Column]]:
     """The first file's columns, and those of them whose role is settled, the label first."""
     hints = [options.label] if options.label else LABEL_NAMES
-    source = open_source(file.path, {fold(name) for name in (*hints, *options.dense, *options.sparse)})
+    wanted = {fold(name) for name in (*hints, *options.dense, *options.sparse)}
+    source = open_source(file.path, wanted, options.encoding)
     names = list(dict.fromkeys([*source.names, *file.partition]))
     remedy = "" if source.has_names else " It has no header line, so they are named by position."
     if options.label is not None:

@@ -17,14 +17,15 @@ from forerec.data.text import count_lines, text_blocks
 
 
 class DelimitedFile:
-    def __init__(self, path: Path, layout: Layout) -> None:
+    def __init__(self, path: Path, layout: Layout, encoding: str | None) -> None:
         self.path, self.layout, self.has_names = path, layout, layout.has_names
+        self._encoding = encoding
         self.names = clean_names(layout.names, path)
 
     def _records(self) -> Iterator[tuple[bytes, bytes, np.ndarray]]:
         """(text, separator, records), where a quoted field may run from one block into the next."""
         rest, rest_line, separator = b"", 0, b""
-        for line, block in text_blocks(self.path):
+        for line, block in text_blocks(self.path, self._encoding):
             block, separator = one_byte(block, self.layout.separator)
             text, line = rest + block, rest_line if rest else line
             records = records_of(text, separator, final=len(rest) > MAX_LINE_BYTES)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import safetensors.numpy
 
 from forerec.data.batch import Batch, Block
-from forerec.data.cells import Bags, Values, read_cells
+from forerec.data.cells import Bags, KeyRule, Values, read_cells
 from forerec.data.chunk import BadRows, Expected
 from forerec.data.labels import Labels
 from forerec.data.manifest import digest, read_manifest, write_manifest
@@ -25,11 +25,13 @@ from forerec.errors import writing
 from forerec.planner import Access
 from forerec.specs import MAX_ROWS
 
-VERSION = 1
+VERSION = 2
 
 
 class Encoder:
     """It never changes once made, so many threads may call it at once."""
+
+    FILES = ("encoder.json", "encoder.safetensors")  # What `save` writes.
 
     def __init__(
         self,
@@ -38,6 +40,7 @@ class Encoder:
         scalings: Mapping[str, Scaling],
         features: Sequence[tuple[Feature, Transform]],
         spellings: Mapping[str, str],
+        key_rule: KeyRule = "text",
     ) -> None:
         features = sorted(features, key=lambda pair: pair[0].is_list)
         self.options, self.columns = options, tuple(columns)
@@ -47,12 +50,15 @@ class Encoder:
         self.dense_width = len(scalings)
         self.keys = [feature.name for feature in self.features]
         self._scalings, self._spellings = dict(scalings), dict(spellings)
+        self._key_rule = key_rule
         self._transforms = [transform for _, transform in features]
         self._singles = sum(not feature.is_list for feature in self.features)
 
     def parser(self, bad: BadRows, labels: bool) -> Parser:
         reader = Labels(self.label, self.options.positive_from) if labels else None
-        return Parser(self.inputs, reader, Spellings(self._spellings, self.options.date_format), bad)
+        return Parser(
+            self.inputs, reader, Spellings(self._spellings, self.options.date_format, self._key_rule), bad
+        )
 
     def transform(self, values: Mapping[str, Values], labels: np.ndarray | None) -> Block:
         numbers = {name: values[name].numbers for name in self._scalings}
@@ -97,6 +103,7 @@ class Encoder:
             "scalings": [[name, asdict(scaling)] for name, scaling in self._scalings.items()],
             "features": [{k: v for k, v in vars(f).items() if k != "counts"} for f in self.features],
             "spellings": self._spellings,
+            "key_rule": self._key_rule,
         }
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
@@ -120,6 +127,7 @@ class Encoder:
                 {name: Scaling(**scaling) for name, scaling in content["scalings"]},
                 list(zip(features, transforms, strict=True)),
                 content["spellings"],
+                content.get("key_rule", "value"),  # Version 1 had no other rule, and did not name it.
             )
             encoder._check_parts_fit()
             return encoder
@@ -129,6 +137,7 @@ class Encoder:
         texts = [*(c.name for c in self.columns), *self.keys, *self._spellings, *self._spellings.values()]
         if not (
             roles
+            and self._key_rule in get_args(KeyRule)
             and all(isinstance(text, str) for text in texts)
             and all(role in get_args(Role) for role in roles.values())
             and all(roles[name] in ("dense", "time") for name in self._scalings)

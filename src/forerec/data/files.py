@@ -1,5 +1,7 @@
 """From the paths that a user gives to opened files, known by their content and not their suffix."""
 
+import filecmp
+import fnmatch
 import glob
 import hashlib
 import os
@@ -25,6 +27,16 @@ class File(NamedTuple):
     partition: dict[str, str]  # Columns given by folders named key=value.
 
 
+def identity(path: Path) -> tuple[int, int]:
+    """A value that two paths share exactly when they lead to one file, by whatever names and links."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _is_passed_over(parts: Sequence[str]) -> bool:
+    return any(part.startswith((".", "_")) and "=" not in part for part in parts)
+
+
 def _in_order(paths: Collection[Path]) -> list[Path]:
     """part-2 comes before part-10."""
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda run: run[0].zfill(24), str(path)), path))
@@ -34,7 +46,7 @@ def _parts(folder: Path) -> list[File]:
     files = []
     for path in _in_order([path for path in folder.rglob("*") if path.is_file()]):
         parts = path.relative_to(folder).parts
-        if not any(part.startswith((".", "_")) and "=" not in part for part in parts):
+        if not _is_passed_over(parts):
             pairs = [unquote(part).split("=", 1) for part in parts[:-1] if "=" in part]
             files.append(File(path, {k: v.replace("__HIVE_DEFAULT_PARTITION__", "") for k, v in pairs}))
     if not files:
@@ -58,24 +70,78 @@ def list_files(paths: Paths) -> list[File]:
     return files
 
 
-def open_source(path: Path, wanted: Collection[str]) -> Source:
+def would_be_listed(path: Path, given: Path) -> bool:
+    """Whether the folder or pattern `given` would take in `path`, which need not exist yet."""
+    for place in {Path(os.path.realpath(path)), Path(os.path.realpath(path.parent), path.name)}:
+        for above in (place, *place.parents):
+            if _is_named_by(above, given) and not _is_passed_over(place.relative_to(above).parts):
+                return True
+    return False
+
+
+def _is_named_by(path: Path, given: Path) -> bool:
+    if given.exists():
+        return path.exists() and path.samefile(given)
+    hidden = path.name.startswith(".") and not given.name.startswith(".")
+    return (
+        not hidden and fnmatch.fnmatchcase(path.name, given.name) and _is_named_by(path.parent, given.parent)
+    )
+
+
+def separate_files(paths: Paths, valid: Paths) -> tuple[list[File], list[File]]:
+    """The training files and the validation files, each once. One that is both is for validation alone."""
+    training, validation = _by_identity(list_files(paths)), _by_identity(list_files(valid))
+    by_size: dict[int, list[tuple[int, int]]] = {}
+    for key, file in validation.items():
+        by_size.setdefault(file.path.stat().st_size, []).append(key)
+    kept = []
+    for own, file in training.items():
+        alike = [own] if own in validation else by_size.get(file.path.stat().st_size, [])
+        twins = [key for key in alike if key == own or _is_copy(validation[key], file)]
+        for key in twins:  # Named on its own, the file has lost the columns that its folders give it.
+            validation[key] = File(validation[key].path, file.partition | validation[key].partition)
+        if not twins:
+            kept.append(file)
+    if training and not kept:
+        raise InputError(
+            "every training file is also given as --valid, or is a copy of one, so no row is left to train "
+            "on. Give other files, or leave --valid out to hold out a tenth of the rows."
+        )
+    return kept, list(validation.values())
+
+
+def _by_identity(files: Sequence[File]) -> dict[tuple[int, int], File]:
+    """A file that is read twice would have its held-out rows among the training rows."""
+    found: dict[tuple[int, int], File] = {}
+    for file in files:
+        first = found.setdefault(key := identity(file.path), file)
+        found[key] = File(first.path, file.partition | first.partition)
+    return found
+
+
+def _is_copy(copy: File, file: File) -> bool:
+    agree = all(file.partition.get(name, value) == value for name, value in copy.partition.items())
+    return agree and filecmp.cmp(copy.path, file.path, shallow=False)
+
+
+def open_source(path: Path, wanted: Collection[str], encoding: str | None) -> Source:
     """`wanted` holds folded column names, which help to find a header."""
     with path.open("rb") as file:
         if re.match(rb"PAR1[^ -~]", file.read(5)):
             return ParquetFile(path)
     head = b""
-    for _, block in text_blocks(path):
+    for _, block in text_blocks(path, encoding):
         head += block
         if head.count(b"\n", 0, 1 << 20) >= 50 or len(head) >= 1 << 20:
             break
     if re.match(rb'\s*\[\s*\{\s*"', head):
         raise InputError(f"{path} is one JSON array. Save it as JSON Lines, one object a line.")
     if re.match(rb'(.*\n)?\{\s*"[^"\n]*"\s*:', head.lstrip()):  # Also under one stray line.
-        return JsonLinesFile(path)
+        return JsonLinesFile(path, encoding)
     layout = find_layout(head, wanted)
     if layout is None:
         raise InputError(f"{path} is empty. Leave it out, or write it again.")
-    return DelimitedFile(path, layout)
+    return DelimitedFile(path, layout, encoding)
 
 
 def fingerprint(paths: Paths, valid: Paths = ()) -> str:

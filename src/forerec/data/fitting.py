@@ -7,18 +7,19 @@ import numpy as np
 from torch.nn import ModuleDict
 
 from forerec.data.encoder import Encoder
-from forerec.data.hashing import count_keys, empty_index
+from forerec.data.hashing import KeyCounter
 from forerec.data.options import DataOptions
 from forerec.data.parsing import TIME
 from forerec.data.roles import infer_role
 from forerec.data.scaling import Scaling, fit_edges
 from forerec.data.schema import Column, Feature
+from forerec.data.spellings import Spellings
 from forerec.data.spool import Spool
 from forerec.data.survey import Survey
 from forerec.data.transforms import Transform, to_seconds
 from forerec.errors import InputError
 
-_MIN_COUNTED = 1 << 18
+_MIN_COUNTED, _MAX_COUNTED = 1 << 18, 1 << 30
 _MIN_REPEATED = 0.02  # Of an inferred column's ids. Below it the column names rows, not things.
 
 
@@ -37,7 +38,7 @@ class Fitter:
         self,
         names: Sequence[str],
         declared: Mapping[str, Column],
-        spellings: Mapping[str, str],
+        spellings: Spellings,
         progress: Callable[[str, int], None],
     ) -> Encoder:
         numbers, labels = self._survey.sample()
@@ -48,7 +49,9 @@ class Fitter:
                 column = Column(name, *infer_role(name, self._survey.columns[name], numbers[name], labels))
             elif column.role == "sparse" and self._survey.columns[name].is_list:
                 column = Column(name, "list", column.reason)
-            elif column.role == "dense" and self._survey.columns[name].kinds[TIME]:
+            elif column.role == "dense" and (found := self._survey.columns[name]).kinds[TIME]:
+                if 20 * found.kinds[TIME] <= found.present:
+                    raise InputError(f"{found.first[TIME]}, though its other values are numbers. Mend it.")
                 column = Column(name, "time", column.reason)
             if column.role in ("dense", "time"):
                 self._fit_numbers(column, numbers[name])
@@ -61,7 +64,8 @@ class Fitter:
             raise InputError(
                 f"no column is left to learn from ({reasons}). Name some with --dense or --sparse."
             )
-        return Encoder(self._options, columns, self._scalings, list(self._features.values()), spellings)
+        stored = spellings.of_roles({column.name: column.role for column in columns})
+        return Encoder(self._options, columns, self._scalings, list(self._features.values()), stored)
 
     def _add(self, column: Column, transform: Transform, counts: np.ndarray, total: int) -> None:
         stem = re.sub(r"\W", "_", column.name, flags=re.ASCII) + (
@@ -92,14 +96,8 @@ class Fitter:
 
     def _count(self, column: Column) -> tuple[np.ndarray, np.ndarray, int]:
         """Keys, their counts and the number of ids. The counts fall short of it if the counter filled up."""
-        ids = max(self._survey.columns[column.name].ids, self._survey.rows)
-        capacity = min(ids, max(4 * self._options.max_vocabulary, _MIN_COUNTED))
-        slots, keys, counts = (
-            empty_index(capacity),
-            np.empty(capacity, np.int64),
-            np.empty(capacity, np.int64),
-        )
-        size = total = 0
+        most = self._options.max_vocabulary
+        counter, total = KeyCounter(_MAX_COUNTED if most is None else max(4 * most, _MIN_COUNTED)), 0
         for values, bits in zip(self._spool.column(column.name), self._training, strict=True):
             training = np.unpackbits(bits, count=len(values.numbers)).view(bool)
             if column.role == "list":
@@ -107,8 +105,9 @@ class Fitter:
                 items = items[np.repeat(training, np.diff(offsets))]
             else:
                 items = values.keys[training]
-            size, total = count_keys(items, slots, keys, counts, size), total + len(items)
-        return keys[:size], counts[:size], total
+            counter.add(items)
+            total += len(items)
+        return *counter.result(), total
 
     def _fit_ids(self, column: Column, inferred: bool) -> Column:
         options = self._options
@@ -116,7 +115,13 @@ class Fitter:
         if inferred and counts[counts > 1].sum() < _MIN_REPEATED * counts.sum():
             return Column(column.name, "ignored", "nearly every value occurs once, like a row id")
         kept = np.flatnonzero(counts >= options.min_count)
-        if counts.sum() < total or len(kept) > options.max_vocabulary or not options.max_vocabulary:
+        most, overflowed = options.max_vocabulary, counts.sum() < total
+        if most is None and overflowed:
+            raise InputError(
+                f"column {column.name!r} has over {_MAX_COUNTED:,} ids, more than a vocabulary holds. "
+                "To hash it, set max_vocabulary and hash_rows under [data] in --config."
+            )
+        if most is not None and (overflowed or len(kept) > most or most == 0):
             transform = Transform("hashed", hash_rows=options.hash_rows)
             counts, note = counts[counts > 1], f"hashed into {options.hash_rows:,} rows"
         else:

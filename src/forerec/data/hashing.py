@@ -40,6 +40,31 @@ def count_keys(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, counts: n
     return size
 
 
+class KeyCounter:
+    """Counts keys in memory that grows with the distinct ones. Past `limit` of them, it takes no new key."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._size = limit, 0
+        self._slots, self._keys, self._counts = empty_index(0), np.empty(0, np.int64), np.empty(0, np.int64)
+
+    def add(self, keys: np.ndarray) -> None:
+        needed = min(self._size + len(keys), self._limit)
+        if needed > len(self._keys):
+            self._grow(min(2 ** needed.bit_length() - 1, self._limit))
+        self._size = count_keys(keys, self._slots, self._keys, self._counts, self._size)
+
+    def _grow(self, capacity: int) -> None:
+        keys, counts = self.result()
+        self._slots = empty_index(capacity)
+        self._keys, self._counts = np.empty(capacity, np.int64), np.empty(capacity, np.int64)
+        count_keys(keys, self._slots, self._keys, self._counts, 0)
+        self._counts[: self._size] = counts
+
+    def result(self) -> tuple[np.ndarray, np.ndarray]:
+        """The keys in the order in which they first came, and their counts."""
+        return self._keys[: self._size], self._counts[: self._size]
+
+
 @njit(cache=can_cache(), nogil=True)
 def look_up(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, rows: np.ndarray) -> None:
     """1 + each key's place in `known`, or 0."""

@@ -40,15 +40,15 @@ def _is_object(line: bytes) -> bool:
 class JsonLinesFile:
     has_names = True
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path, self._encoding = path, encoding
         first = next(self._chunks(BadRows(skip=True)), None)
         if first is None:
             raise InputError(f"{path}, line 1: not a whole JSON object. Write one object a line.")
         self.names = list(first.columns)
 
     def _chunks(self, bad: BadRows) -> Iterator[Chunk]:
-        for line, text in text_blocks(self.path):
+        for line, text in text_blocks(self.path, self._encoding):
             data = view(text, np.uint8)
             starts = np.concatenate([[0], np.flatnonzero(data == 10)[:-1] + 1])
             rows = np.flatnonzero(np.maximum.reduceat(data, starts) > 32)

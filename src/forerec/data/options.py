@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 
+from forerec.data.text import check_encoding
 from forerec.errors import InputError
 from forerec.specs import MAX_ROWS
 
@@ -19,10 +20,11 @@ class DataOptions:
     valid_fraction: float = 0.1  # Unused when there are validation files.
     seed: int = 0
     min_count: int = 2  # Rarer values share the row of unseen values.
-    max_vocabulary: int = 1_000_000  # A column with more values is hashed; 0 hashes every column.
+    max_vocabulary: int | None = None  # A column with more values is hashed; 0 hashes every column.
     hash_rows: int = 1_000_000  # The rows of a hashed column's table.
     buckets: int = 16  # Each dense column also gives a sparse feature of this many quantiles; 0 gives none.
     date_format: str | None = None  # A strptime format, for dates such as 01/02/2024.
+    encoding: str | None = None  # Of the text files given to training. None takes UTF-8, UTF-16 or UTF-32.
     skip_bad_rows: bool = False
 
     def __post_init__(self) -> None:
@@ -39,6 +41,8 @@ class DataOptions:
             ("buckets", 0, 256),
         ):
             value = getattr(self, name)
+            if name == "max_vocabulary" and value is None:
+                continue
             if not isinstance(value, int) or not low <= value <= high:
                 raise InputError(f"{name} must be an integer from {low:,} to {high:,}, not {value!r}")
         if not isinstance(self.valid_fraction, int | float) or not 0 <= self.valid_fraction < 1:
@@ -46,6 +50,7 @@ class DataOptions:
         for name in ("label", "date_format"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise InputError(f"{name} must be text, not {value!r}")
+        check_encoding(self.encoding)
         if not isinstance(self.skip_bad_rows, bool):
             raise InputError(f"skip_bad_rows must be true or false, not {self.skip_bad_rows!r}")
         threshold = self.positive_from

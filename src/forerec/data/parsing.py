@@ -1,7 +1,9 @@
 """Kernels that give each cell a kind, a 64-bit key and a number.
 
-The key is the cell's identity as an id: an integer is its own key however it is spelt (17, 17.0, 1.7e+1),
-and other text is hashed. Stored vocabularies hold these keys, so they are part of the encoder's format.
+The key is the cell's identity as an id. Text has a key of its own, unless it is how a typed value is
+commonly written: then it has that value's key, so that CSV and Parquet agree. So 17 and 17.0 are the integer
+and 4.1 is the double, but 017, 4.10 and NA are text. Stored vocabularies hold these keys, so they are part of
+the encoder's format. Without `exact`, the kernels give the coarser keys that its first version holds.
 """
 
 import math
@@ -157,9 +159,42 @@ def _seconds(data: np.ndarray, at: int, end: int) -> float:
 
 
 @njit(cache=can_cache(), nogil=True)
+def _has_decimals(data: np.ndarray, at: int, end: int) -> bool:
+    """Whether a number ends in a point and digits that are not all zeros."""
+    point = _digits(data, at + 1, end)[1]
+    return (
+        point < end
+        and data[point] == 46
+        and _digits(data, point + 1, end)[1] == end
+        and (data[point:end] > 48).any()
+    )
+
+
+@njit(cache=can_cache(), nogil=True)
+def _fraction_key(data: np.ndarray, at: int, end: int, number: float, text_key: int) -> int:
+    """The double's bits if the cell is written as doubles are, or MISSING_KEY if `number` may be inexact."""
+    at += data[at] == 45
+    stop, digits = at, 0
+    while stop < end and data[stop] | 32 != 101:
+        digits += data[stop] != 46 and (digits > 0 or data[stop] != 48)
+        stop += 1
+    padded = data[stop - 1] == 48 or not 48 <= data[at] <= 57 or (data[at] == 48 and data[at + 1] != 46)
+    if padded or digits > 17:
+        return text_key
+    return int(np.float64(number).view(np.int64)) if stop == end and end - at <= 16 else MISSING_KEY
+
+
+@njit(cache=can_cache(), nogil=True)
 def parse_text(
-    data: np.ndarray, offsets: np.ndarray, kinds: np.ndarray, keys: np.ndarray, numbers: np.ndarray
-) -> None:
+    data: np.ndarray,
+    offsets: np.ndarray,
+    exact: bool,
+    kinds: np.ndarray,
+    keys: np.ndarray,
+    numbers: np.ndarray,
+) -> int:
+    """Returns how many fractions were too long to parse to the last bit. They are left with MISSING_KEY."""
+    unkeyed = 0
     for row in range(len(kinds)):
         start, end = np.int64(offsets[row]), np.int64(offsets[row + 1])
         while start < end and data[start] <= 32:
@@ -172,7 +207,7 @@ def parse_text(
             key = _absorb(key, byte)
             value = value * 10 + (byte - 48)
             classes |= _CLASSES[np.uint64(byte)]
-        kind, number = TEXT, math.nan
+        kind, number, text_key = TEXT, math.nan, key
         if start == end:
             kind, key = MISSING, MISSING_KEY
         elif classes == _DIGIT and end - start < 19 and (data[start] != 48 or end - start == 1):
@@ -181,17 +216,31 @@ def parse_text(
             kind = LIST
         elif not classes & _DIGIT:
             kind, key, number = _word(data, start, end, key)
+            key = text_key if exact and kind == MISSING else key
         else:
             if not classes & _OTHER:
                 kind, key, number = _number(data, start, end, key)
+                if exact and kind == INTEGER and _has_decimals(data, start, end):
+                    kind = FRACTION  # So many digits that it was rounded to an integer.
+                if exact and kind == FRACTION and key != text_key:
+                    key = _fraction_key(data, start, end, number, text_key)
+                    unkeyed += key == MISSING_KEY
             if kind == TEXT and end - start >= 8 and 45 <= data[start + 4] <= 47:
                 number = _seconds(data, start, end)
                 if not math.isnan(number):
                     kind, key = TIME, _from_float(number)[1]
+                    if exact:
+                        standard = end - start >= 10 and data[start + 4] == data[start + 7] == 45
+                        key = int(np.rint(number * 1e6)) if standard else text_key
         kinds[row], keys[row], numbers[row] = kind, key, number
+    return unkeyed
 
 
 @njit(cache=can_cache(), nogil=True)
-def parse_floats(values: np.ndarray, kinds: np.ndarray, keys: np.ndarray, numbers: np.ndarray) -> None:
+def parse_floats(
+    values: np.ndarray, exact: bool, kinds: np.ndarray, keys: np.ndarray, numbers: np.ndarray
+) -> None:
     for row in range(len(kinds)):
         kinds[row], keys[row], numbers[row] = _from_float(values[row])
+        if exact and kinds[row] == FRACTION:
+            keys[row] = np.float64(values[row]).view(np.int64)

@@ -12,7 +12,7 @@ import numpy as np
 from forerec.data.chunk import BadRows, Expected
 from forerec.data.declared import declare_columns
 from forerec.data.encoder import Encoder
-from forerec.data.files import File, Paths, fingerprint, list_files
+from forerec.data.files import File, Paths, fingerprint, separate_files
 from forerec.data.fitting import Fitter
 from forerec.data.hashing import SCATTER, draw
 from forerec.data.labels import Labels
@@ -63,7 +63,7 @@ def prepare(
 ) -> Prepared:
     """`folder` must be absent or empty, and appears only when complete. `progress` gets (stage, count)."""
     folder = Path(folder).absolute()
-    files, valid_files = list_files(paths), list_files(valid)
+    files, valid_files = separate_files(paths, valid)
     if not files:
         raise InputError("no data file was given.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -99,11 +99,11 @@ def _fill(
     label = next(iter(declared))
     roles = {name: declared[name].role if name in declared else None for name in names}
     expected = {name: _EXPECTED[role] for name, role in roles.items() if role not in ("label", "ignored")}
-    bad, spellings = BadRows(options.skip_bad_rows), Spellings({}, options.date_format)
+    bad, spellings = BadRows(options.skip_bad_rows), Spellings({}, options.date_format, "text")
     parser = Parser(expected, Labels(label, options.positive_from), spellings, bad)
-    reader = Reader(files, parser, names, label, exact=True)
+    reader = Reader(files, parser, names, label, options.encoding, exact=True)
     if valid_files:  # Fail now on a file that cannot be opened, not after the long pass.
-        Reader(valid_files, Parser({}, parser.labels, spellings, bad), names, label)
+        Reader(valid_files, Parser({}, parser.labels, spellings, bad), names, label, options.encoding)
 
     survey = Survey(expected, options.seed, 0.0 if valid_files else options.valid_fraction)
     with tempfile.TemporaryFile(dir=folder) as file:
@@ -114,10 +114,11 @@ def _fill(
                 spool.write(parsed.cells, parsed.labels)
                 progress("reading rows", survey.rows)
         _refuse_one_class(survey, files[0].path, label, options)
-        encoder = Fitter(options, survey, spool).fit(names, declared, spellings.known, progress)
+        encoder = Fitter(options, survey, spool).fit(names, declared, spellings, progress)
         train, valid = RowWriter(folder / "train", encoder), RowWriter(folder / "valid", encoder)
         _encode_spool(encoder, survey, spool, train, valid, progress)
-    for parsed in Reader(valid_files, encoder.parser(bad, labels=True), names, label) if valid_files else ():
+    parser = encoder.parser(bad, labels=True)
+    for parsed in Reader(valid_files, parser, names, label, options.encoding) if valid_files else ():
         rows = np.arange(len(parsed.chunk.places))
         valid.write(
             encoder.transform(parsed.cells, parsed.labels),

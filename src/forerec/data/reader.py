@@ -1,14 +1,14 @@
 """The one way from files, or from a request's columns, to checked cells and labels."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from forerec.data.arrays import repeat_text
 from forerec.data.cells import Cells, read_cells, split_bars
-from forerec.data.chunk import BadRows, Chunk, Expected, Source
+from forerec.data.chunk import BadRows, Chunk, Expected, Fault, Source
 from forerec.data.files import File, open_source
 from forerec.data.labels import Labels
 from forerec.data.limits import MAX_BAG
@@ -25,7 +25,7 @@ class Parsed:
     labels: np.ndarray | None
 
 
-def _faults(cells: Cells, expected: Expected) -> tuple[np.ndarray, str] | None:
+def _faults(cells: Cells, expected: Expected) -> Fault | None:
     """The rows that break the expectation, and how."""
     if expected in ("dense", "time"):
         limit = TIME if expected == "dense" else TEXT
@@ -47,31 +47,33 @@ class Parser:
         self.expected, self.labels, self.spellings, self.bad = expected, labels, spellings, bad
 
     def _read(self, chunk: Chunk, name: str, expected: Expected) -> Cells:
-        array = chunk.columns[name]
+        array, rule = chunk.columns[name], self.spellings.key_rule
         try:
-            cells = read_cells(array)
+            cells = read_cells(array, rule)
         except pa.ArrowException as error:
             raise InputError(
                 f"{chunk.where(0)}: column {name!r} has the type {array.type}, which is no id, number or "
                 "list of ids. Convert it, or leave it out with --ignore."
             ) from error
-        array, cells = self.spellings.read(chunk, name, cells, expected)
+        array, cells = self.spellings.read_ids(array, name, cells, expected)
         if expected in ("any", "list") and cells.offsets is None and cells.kinds.max() == LIST:
-            return split_bars(array)
+            return replace(split_bars(array, rule), numbers=cells.numbers, kinds=cells.kinds)
         return cells
 
     def parse(self, chunk: Chunk) -> Parsed | None:
         """None if every row was skipped."""
-        cells = {name: self._read(chunk, name, expected) for name, expected in self.expected.items()}
-        faults = []
+        wanted: dict[str, Expected] = {
+            **self.expected,
+            **({self.labels.name: "dense"} if self.labels else {}),
+        }
+        cells = {name: self._read(chunk, name, expected) for name, expected in wanted.items()}
+        faults = self.spellings.read_numbers(chunk, cells, wanted)
         for name, expected in self.expected.items():
-            if expected in ("any", "dense", "time"):
-                cells[name] = self.spellings.regroup(chunk, name, cells[name])
             if fault := _faults(cells[name], expected):
                 faults.append((fault[0], f"{chunk.quote(name, int(fault[0].argmax()))}, {fault[1]}."))
         labels = None
         if self.labels:
-            column = self._read(chunk, self.labels.name, "dense")
+            column = cells.pop(self.labels.name)
             labels = self.labels.read(chunk, column)
             if (unread := np.isnan(labels)).any():
                 faults.append((unread, self.labels.explain(chunk, column, int(unread.argmax()))))
@@ -90,7 +92,14 @@ class Reader:
     """
 
     def __init__(
-        self, files: Sequence[File], parser: Parser, order: Sequence[str], label: str, *, exact: bool = False
+        self,
+        files: Sequence[File],
+        parser: Parser,
+        order: Sequence[str],
+        label: str,
+        encoding: str | None,
+        *,
+        exact: bool = False,
     ) -> None:
         if not files:
             raise InputError("no data file was given.")
@@ -98,7 +107,7 @@ class Reader:
         self._wanted = [*parser.expected, *([label] if parser.labels else [])]
         hints = {fold(name) for name in order}
         self._allowed = hints if exact else None
-        self._sources = [(file, open_source(file.path, hints)) for file in files]
+        self._sources = [(file, open_source(file.path, hints, encoding)) for file in files]
         self._found = [self._find(file, source, order, label) for file, source in self._sources]
 
     def _find(self, file: File, source: Source, order: Sequence[str], label: str) -> list[str]:

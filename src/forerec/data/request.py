@@ -31,6 +31,8 @@ def read_request(rows: object, names: Collection[str]) -> Chunk:
 def _as_bytes(value: object) -> bytes:
     if isinstance(value, list | tuple | np.ndarray):
         return b"|".join(map(_as_bytes, value))
+    if value is None or (isinstance(value, float | np.floating) and not np.isfinite(value)):
+        return b""
     return value if isinstance(value, bytes) else str(value).encode(errors="replace")
 
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from forerec.data.names import words
-from forerec.data.parsing import DIGITS, FRACTION, TEXT, TIME
+from forerec.data.parsing import DIGITS, FRACTION, INTEGER, LIST, TEXT, TIME
 from forerec.data.schema import Role
 from forerec.data.survey import ColumnSurvey
 from forerec.data.transforms import to_seconds
@@ -23,10 +23,17 @@ _AMOUNT_WORDS = (
 )
 _TIME_WORDS = "time timestamp ts date datetime epoch at created updated unixtime"
 _FEW = 16
+_MANY = 100  # Among this many integers, one fraction or one leading zero does not decide the role.
 
 
 def _says(name_words: list[str], vocabulary: str) -> bool:
     return not set(name_words).isdisjoint(vocabulary.split())
+
+
+def _is_named_like_id(name: str) -> bool:
+    name_words = words(name)
+    thing = re.sub("(id|no|nr|num|number|idx|index)$", "", "".join(name_words))
+    return _says(name_words[-1:], _ID_WORDS) or _says(name_words[:1], "id") or _says([thing], _THING_WORDS)
 
 
 def infer_role(name: str, survey: ColumnSurvey, numbers: np.ndarray, labels: np.ndarray) -> tuple[Role, str]:
@@ -34,37 +41,54 @@ def infer_role(name: str, survey: ColumnSurvey, numbers: np.ndarray, labels: np.
     kinds, present = survey.kinds, survey.present
     if not present:
         return "ignored", "always missing"
+    values, labels = numbers[~np.isnan(numbers)], labels[~np.isnan(numbers)]
     if survey.is_list:
+        if 20 * (kinds[LIST] + kinds[TEXT]) <= present:
+            _refuse_among_measurements(name, survey, LIST, values, labels)
         return "list", "lists of ids"
     if survey.constant:
         return "ignored", "one value in every row"
     if kinds[TIME] == present:
         return "time", "dates or times"
-    values, labels = numbers[~np.isnan(numbers)], labels[~np.isnan(numbers)]
     if kinds[TEXT] or kinds[TIME]:
-        if 20 * kinds[TEXT] > present or not kinds[TEXT]:
+        others = (TIME,) if 2 * kinds[TIME] <= present else (INTEGER, FRACTION, DIGITS)
+        stray = next(kind for kind in (TEXT, *others) if kinds[kind])
+        if 20 * kinds[stray] > present:
             return "sparse", "text"
-        # A rare word among ids is one more id. Among measurements it is a fault, which ids would hide.
-        measured = 20 * kinds[FRACTION] > present or 2 * kinds[TIME] > present
-        varied = len(np.unique(values)) > min(100, len(values) / 5)  # Not so versions such as 4.1 and 4.1.2.
-        if varied and (measured or _integer_role(name, survey, values, labels)[0] == "dense"):
-            raise InputError(
-                f"{survey.first_text}, though nearly all its other values are measurements or times. "
-                f"Mend it, or pass --sparse {name} to read the column as ids, "
-                f"or --dense {name} --skip-bad-rows."
-            )
-        return "sparse", f"ids, mostly numbers ({kinds[TEXT]:,} hold text)"
+        _refuse_among_measurements(name, survey, stray, values, labels)
+        return "sparse", f"ids, mostly numbers ({kinds[stray]:,} hold text)"
     if len(values) and _says(words(name), _TIME_WORDS):
         low, high = np.quantile(to_seconds(values), [0.01, 0.99])
         if low > 3e8 and high < 4.2e9:
             return "time", "named like a time, and counted from 1970"
     if kinds[FRACTION]:
-        return "dense", "numbers with fractions"
-    if kinds[DIGITS]:
+        if _says(words(name)[-1:], "id code") or (
+            _is_named_like_id(name) and 20 * kinds[FRACTION] <= present
+        ):
+            return "sparse", "numbers, named like an id or code"
+        if kinds[FRACTION] > 1 or present < _MANY:
+            return "dense", "numbers with fractions"
+        values, labels = values[values % 1 == 0], labels[values % 1 == 0]
+    if kinds[DIGITS] > 1 or (kinds[DIGITS] and present < _MANY):
         return "sparse", "digits with leading zeros, or too long for a number"
     if not len(values):
         return "sparse", "integers, nearly always missing"
     return _integer_role(name, survey, values, labels)
+
+
+def _refuse_among_measurements(
+    name: str, survey: ColumnSurvey, stray: int, values: np.ndarray, labels: np.ndarray
+) -> None:
+    """A rare cell of the kind `stray` is one more id among ids. Among measurements it is a fault."""
+    kinds, present = survey.kinds, survey.present
+    measured = 20 * kinds[FRACTION] > present or 2 * kinds[TIME] > present
+    varied = len(np.unique(values)) > min(100, len(values) / 5)  # Not so versions such as 4.1 and 4.1.2.
+    if kinds[stray] and varied and (measured or _integer_role(name, survey, values, labels)[0] == "dense"):
+        skipping = f", or --dense {name} --skip-bad-rows" if stray >= TEXT else ""
+        raise InputError(
+            f"{survey.first[stray]}, though nearly all its other values are measurements or times. "
+            f"Mend it, or pass --sparse {name} to read the column as ids{skipping}."
+        )
 
 
 def _integer_role(
@@ -75,8 +99,7 @@ def _integer_role(
     all_differ = len(distinct) == len(values) >= 20
     if all_differ and (survey.steps >= 0.9 * survey.present or span <= 1.5 * survey.present):
         return "ignored", "a row counter"
-    thing = re.sub("(id|no|nr|num|number|idx|index)$", "", "".join(name_words))
-    if _says(name_words[-1:], _ID_WORDS) or _says(name_words[:1], "id") or _says([thing], _THING_WORDS):
+    if _is_named_like_id(name):
         return "sparse", "integers, named like an id or code"
     if _says(name_words, _AMOUNT_WORDS):
         return "dense", "integers, named like an amount"

@@ -1,147 +1,196 @@
-"""Numbers, dates and lists whose spelling only their column can tell: 1,5 or 01/02/2024 or [1, 2]."""
+"""Which spelling each column of a file has, where its cells could be read in two ways.
 
-import re
+A cell with one reading, such as 3,5 or 25/01/2024, always gets it. A doubtful cell, such as 1.125 or
+01/02/2024, is read like the rest of its column. One stray cell never settles how that is: beside doubtful
+cells, it is a bad row.
+"""
+
 from collections.abc import Mapping
-from datetime import datetime
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from forerec.data.cells import Cells, read_cells
-from forerec.data.chunk import Chunk, Expected
-from forerec.data.parsing import FRACTION, TEXT
+from forerec.data.cells import Cells, KeyRule, read_cells
+from forerec.data.chunk import Chunk, Expected, Fault
+from forerec.data.parsing import FRACTION, INTEGER, TEXT
+from forerec.data.respelling import (
+    BRACKETS,
+    COMMA,
+    POINT,
+    Readings,
+    as_text,
+    candidates_for,
+    holds_thousands,
+    respell,
+)
 from forerec.errors import InputError
 
-_POINT, _COMMA, _BRACKETS = "decimal point", "decimal comma", "brackets"
-_SPACES, _APOSTROPHES, _UNITS = " \u00a0\u202f", "'\u2019", "$€£¥%"
+# Decimal points and no thousands marks. It tells how to read 1.234, and says nothing of 1,234.
+_PLAIN = "plain"
+# It takes this many cells to show a spelling, and over this share of a column to overrule an expected one.
+_ENOUGH, _SHARE = 3, 0.05
 
 
-def _amounts(point: str, group: str) -> tuple[str, list[tuple[str, str]]]:
-    unit = f"[{_SPACES}]*[{_UNITS}]?[{_SPACES}]*"
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{group}{_APOSTROPHES}{_SPACES}]\d{{3}})+)"
-    size = rf"{unit}[-−]?({whole}(\{point}\d+)?|\{point}\d+)([eE][-+]?\d+)?{unit}"
-    marks = f"[{group}{_APOSTROPHES}{_SPACES}{_UNITS})]"
-    replacements = [(marks, ""), ("[−(]", "-"), ("^(.*)-$", r"-\1"), (",", ".")]
-    return rf"^ *([-+−]?{size}|{size}-|\({size}\)) *$", replacements
+@dataclass
+class _File:
+    """What the chunks of one file have shown so far."""
 
-
-# A spelling is one of these names, or a strptime format. Each name has a pattern and replacements to make.
-_REWRITES = {
-    _POINT: _amounts(".", ","),
-    _COMMA: _amounts(",", "."),
-    _BRACKETS: (r"^ *\[[^|]*\] *$", [(r"""['"]? *[\[\],] *['"]?|['"] +['"]""", "|")]),
-}
-_DATES = (
-    *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%d/%m/%y", "%m/%d/%y", "%Y-%m-%d"),
-    *("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y", "%a, %d %b %Y", "%d/%b/%Y"),
-)
-_CLOCKS = (
-    *(" %H:%M:%S", " %H:%M", "", " %I:%M:%S %p", " %I:%M %p"),
-    *(" %H:%M:%S %z", " %H:%M:%S GMT", ":%H:%M:%S %z"),
-)
-_DATE_LIKE = re.compile(r"(\w{3}, )?(\d{1,4}[-/. ]\w{1,9}[-/. ]|[A-Za-z]{3,9} \d\d?,? )\d{2}(\d\d)?(?!\d)")
-
-
-def _is_date(text: str, date: str) -> bool:
-    for form in (day + clock for day in (date, date.replace("%b", "%B")) for clock in _CLOCKS):
-        try:
-            datetime.strptime(text, form)
-        except (ValueError, re.error):
-            continue
-        return True
-    return False
-
-
-def _respell(array: pa.Array, spelling: str) -> pa.Array:
-    """Rewrites the cells that are spelt this way, and leaves the others."""
-    if spelling in _REWRITES:
-        pattern, replacements = _REWRITES[spelling]
-        rewritten = array
-        for old, new in replacements:
-            rewritten = pc.replace_substring_regex(rewritten, old, new)
-        return pc.if_else(pc.match_substring_regex(array, pattern), rewritten, array)
-    trimmed, times = pc.ascii_trim_whitespace(array), pa.nulls(len(array), pa.string())
-    for clock in _CLOCKS:
-        parsed = pc.strptime(trimmed, spelling + clock, "s", error_is_null=True)
-        times = pc.coalesce(times, parsed.cast(pa.timestamp("s")).cast(pa.string()))
-        if times.null_count == array.null_count:
-            break
-    return pc.coalesce(times, array)
+    origin: str
+    settled: dict[str, str] = field(default_factory=dict)  # The spelling that each column keeps to.
+    doubted: set[str] = field(default_factory=set)  # The columns in which doubtful cells have been read.
+    marks: set[str] = field(default_factory=set)  # The spellings of numbers that some column shows.
+    new_marks: set[str] = field(default_factory=set)  # Those shown by a column that had another before.
 
 
 class Spellings:
-    """Settles each column's spelling at the first cells that need one, and keeps to it while it fits."""
+    """Reads the chunks of one stream. `known` has each column's spelling in training or in earlier files."""
 
-    def __init__(self, known: Mapping[str, str], date_format: str | None) -> None:
-        self.known, self._date_format = dict(known), date_format
-        self._text: set[str] = set()  # Columns of plain text.
-        self._comma_origin = ""  # The last file seen to have decimal commas.
+    def __init__(self, known: Mapping[str, str], date_format: str | None, key_rule: KeyRule) -> None:
+        self.known, self._date_format, self.key_rule = dict(known), date_format, key_rule
+        self._file = _File("")
 
-    def _candidates(self, text: str, expected: Expected) -> list[str]:
-        if expected == "list":
-            return [_BRACKETS] if text.startswith("[") else []
-        if self._date_format and _is_date(text, self._date_format):
-            return [self._date_format]
-        found = [name for name, (pattern, _) in _REWRITES.items() if re.match(pattern, text)]
-        return found or [date for date in _DATES if _DATE_LIKE.match(text) and _is_date(text, date)]
+    def of_roles(self, roles: Mapping[str, str]) -> dict[str, str]:
+        """The spellings to store. An id is its text, so a column of ids needs only that of its lists."""
+        return {n: s for n, s in self.known.items() if s == BRACKETS or roles[n] not in ("sparse", "list")}
 
-    def read(self, chunk: Chunk, name: str, cells: Cells, expected: Expected) -> tuple[pa.Array, Cells]:
-        """The column and its cells in plain spelling."""
-        array, known = chunk.columns[name], self.known.get(name)
-        if name in self._text or (known is None and expected == "sparse"):
+    def read_ids(
+        self, array: pa.Array, name: str, cells: Cells, expected: Expected
+    ) -> tuple[pa.Array, Cells]:
+        """The column and its cells, with lists such as [1, 2] written as 1|2."""
+        known = self.known.get(name)
+        if known != BRACKETS and expected == "any":
+            known = None
+        if expected in ("dense", "time") or (known is None and expected == "sparse"):
             return array, cells
-        if not len(rows := np.flatnonzero(cells.kinds == TEXT)):
+        if not len(rows := np.flatnonzero(cells.kinds == TEXT)) or (text := as_text(array)) is None:
             return array, cells
-        try:
-            array = array.cast(pa.string())
-        except pa.ArrowInvalid:  # Binary ids.
+        if known is None and not any(cell.startswith("[") for cell in _some_cells(text, rows)):
             return array, cells
-        candidates = [known] if known else []
-        for row in {rows[0], rows[len(rows) // 2]} if expected != "sparse" else ():
-            candidates += self._candidates(array[row].as_py().strip()[:4096], expected)
-        arrays = {spelling: _respell(array, spelling) for spelling in sorted(set(candidates))}
-        readings = {spelling: read_cells(respelt) for spelling, respelt in arrays.items()}
-        left = {spelling: np.count_nonzero(read.kinds == TEXT) for spelling, read in readings.items()}
-        best = [s for s in left if left[s] == min(left.values()) and 2 * left[s] <= len(rows)]
-        if known and (known in best or not best):
-            spelling = known
-        elif not best:
-            if expected in ("any", "list"):
-                self._text.add(name)
+        respelt, fits = respell(text, known or BRACKETS)
+        if known is None and 2 * np.count_nonzero(fits) < len(rows):
             return array, cells
-        elif all(
-            np.array_equal(readings[best[0]].numbers, readings[s].numbers, equal_nan=True) for s in best
-        ):
-            spelling = _POINT if _POINT in best else best[0]
-        else:
-            spelling = self._settle(chunk, name, rows[0], cells, best)
-        self.known[name] = spelling
-        if spelling == _COMMA:
-            self._comma_origin = chunk.origin
-        return arrays[spelling], readings[spelling]
+        self.known[name] = known or BRACKETS
+        return respelt, read_cells(respelt, self.key_rule)
 
-    def _settle(self, chunk: Chunk, name: str, row: int, cells: Cells, spellings: list[str]) -> str:
-        """Choose between spellings that both fit and disagree, or refuse."""
-        if spellings[0] not in _REWRITES:
-            raise InputError(
-                f"{chunk.quote(name, row)}, and its dates may be {spellings[0]} or {spellings[1]}. "
-                "Set date_format to one of these, or write them as year-month-day."
-            )
-        if self._comma_origin == chunk.origin:
-            return _COMMA
-        if (cells.kinds == FRACTION).any() or _POINT in self.known.values():
-            return _POINT
+    def read_numbers(
+        self, chunk: Chunk, columns: dict[str, Cells], expected: Mapping[str, Expected]
+    ) -> list[Fault]:
+        """Give the cells in `columns` the numbers that they spell. Returns those that contradict others."""
+        if chunk.origin != self._file.origin:
+            self._file = _File(chunk.origin)
+        found = {}
+        for name, cells in columns.items():
+            if expected[name] not in ("sparse", "list") and cells.offsets is None:
+                found[name] = self._look(chunk.columns[name], name, cells, expected[name])
+        faults = []
+        for name, readings in found.items():
+            if readings is not None:
+                spelling = self._choose(chunk, name, readings)
+                columns[name] = readings.cells(spelling)
+                faults += self._contradictions(chunk, name, readings, spelling)
+            elif self._file.marks == {COMMA} and columns[name].kinds.max() == INTEGER:
+                self.known.setdefault(name, COMMA)
+        return faults
+
+    def _look(self, array: pa.Array, name: str, cells: Cells, expected: Expected) -> Readings | None:
+        """Note what the column shows. Returns its readings, unless its cells are right as they are."""
+        if cells.kinds.max() <= INTEGER:
+            return None
+        rows, fractions = np.flatnonzero(cells.kinds == TEXT), np.count_nonzero(cells.kinds == FRACTION)
+        if not (len(rows) or fractions) or (text := as_text(array)) is None:
+            return None
+        file = self._file
+        if not len(rows) and name in file.doubted and file.settled[name] == POINT:
+            return None
+        groups = [candidates_for(cell, self._date_format) for cell in _some_cells(text, rows)]
+        if fractions and holds_thousands(text):
+            groups.append((POINT, COMMA))
+        options = [Readings(text, cells, group) for group in dict.fromkeys(groups) if group]
+        best = min(options, key=lambda readings: readings.unread, default=None)
+        if best is None:
+            if not len(rows) and fractions >= _ENOUGH:
+                self._note(name, POINT, _PLAIN)
+            return None
+        if expected == "any" and best.unread > max(len(rows) / 2, _SHARE * len(array)):
+            return None  # It is a column of text, of which some looks like numbers.
+        self._weigh(name, best, has_text=len(rows) > 0)
+        return best
+
+    def _weigh(self, name: str, readings: Readings, has_text: bool) -> None:
+        """Settle the column's spelling, if enough of the cells that fit only one agree on it."""
+        votes = {spelling: np.count_nonzero(cells) for spelling, cells in readings.only.items()}
+        winner, known = max(votes, key=lambda spelling: votes[spelling]), self.known.get(name)
+        count, rest = votes[winner], sum(votes.values()) - votes[winner]
+        overrules = winner != known and (winner == COMMA or known in votes)
+        enough = count >= _ENOUGH and count > rest
+        if enough and not (overrules and count <= _SHARE * readings.present):
+            self._note(name, winner, _PLAIN if winner == POINT and not has_text else winner)
+        elif count and not rest and winner == known and known in (POINT, COMMA):
+            self._file.marks.add(winner)
+
+    def _note(self, name: str, spelling: str, shown: str) -> None:
+        file, known = self._file, self.known.get(name)
+        if file.settled.setdefault(name, spelling) != spelling:
+            return
+        if spelling in (POINT, COMMA):
+            file.marks.add(shown)
+            if (known == COMMA) != (shown == COMMA):
+                file.new_marks.add(shown)
+        if (known, shown) != (POINT, _PLAIN):
+            self.known[name] = shown
+
+    def _choose(self, chunk: Chunk, name: str, readings: Readings) -> str:
+        """The spelling by which to read the column's doubtful cells."""
+        spellings, file = list(readings.only), self._file
+        if self._date_format in spellings:
+            file.doubted.add(name)
+            file.settled[name] = self._date_format
+        if not readings.doubtful.any():
+            return file.settled[name] if file.settled.get(name) in spellings else spellings[0]
+        if file.settled.get(name) not in spellings:
+            row = int(readings.doubtful.argmax())
+            if POINT in spellings:
+                file.settled[name] = self._mark_from_elsewhere(chunk, name, readings)
+            elif self.known.get(name) in spellings:
+                file.settled[name] = self.known[name]
+            else:
+                raise InputError(
+                    f"{chunk.quote(name, row)}, and its dates may be {spellings[0]} or {spellings[1]}. "
+                    "Set date_format to one of these, or write them as year-month-day."
+                )
+        file.doubted.add(name)
+        return file.settled[name]
+
+    def _mark_from_elsewhere(self, chunk: Chunk, name: str, readings: Readings) -> str:
+        """The decimal mark of a column that does not show its own: that of its file, or that in training."""
+        file, known = self._file, self.known.get(name)
+        commas = readings.doubtful_commas
+        clues = file.new_marks or ({known} if known in (POINT, COMMA, _PLAIN) else file.marks)
+        if clues == {COMMA} and (commas.any() or COMMA in file.marks):
+            self.known[name] = COMMA
+            return COMMA
+        if (POINT in clues and COMMA not in clues) if commas.any() else (clues != {COMMA} or file.marks):
+            self.known.setdefault(name, POINT if commas.any() else _PLAIN)
+            return POINT
+        mark, rows = ("comma", commas) if commas.any() else ("point", readings.doubtful)
         raise InputError(
-            f"{chunk.quote(name, row)}, where the comma may mark decimals or thousands. "
-            "Write the column with a decimal point and no thousands marks."
+            f"{chunk.quote(name, int(rows.argmax()))}, where the {mark} may mark decimals or thousands. "
+            "Write the column with no thousands marks, and its fractions like 1.2340."
         )
 
-    def regroup(self, chunk: Chunk, name: str, cells: Cells) -> Cells:
-        """In a file with decimal commas, a column of numbers such as 1.234 counts in thousands."""
-        array = chunk.columns[name]
-        if self._comma_origin != chunk.origin or array.type != pa.string() or cells.kinds.max() > FRACTION:
-            return cells
-        dotted = array.filter(pc.match_substring(array, "."))
-        grouped = pc.all(pc.match_substring_regex(dotted, _REWRITES[_COMMA][0])).as_py()
-        return read_cells(_respell(array, _COMMA)) if grouped else cells
+    def _contradictions(self, chunk: Chunk, name: str, readings: Readings, spelling: str) -> list[Fault]:
+        if name not in self._file.doubted or self._file.settled[name] != spelling:
+            return []
+        wording = f"have a {spelling}" if spelling in (POINT, COMMA) else f"are written as {spelling}"
+        return [
+            (rows, f"{chunk.quote(name, int(rows.argmax()))}, but the column's other values {wording}.")
+            for other, rows in readings.only.items()
+            if other != spelling and rows.any()
+        ]
+
+
+def _some_cells(text: pa.Array, rows: np.ndarray) -> list[str]:
+    """The first, middle and last of these rows."""
+    chosen = dict.fromkeys((rows[0], rows[len(rows) // 2], rows[-1])) if len(rows) else ()
+    return [text[row].as_py().strip()[:4096] for row in chosen]

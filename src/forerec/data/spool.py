@@ -9,6 +9,10 @@ from forerec.data.cells import Cells, Values
 from forerec.data.parsing import INTEGER, MISSING_KEY, TEXT
 
 
+def _integers(keys: np.ndarray) -> np.ndarray:
+    return np.where(keys == MISSING_KEY, np.nan, keys)
+
+
 class Spool:
     """Arrays of 8-byte items, chunk by chunk and column by column, so that one column reads alone."""
 
@@ -22,8 +26,12 @@ class Spool:
         index = np.zeros((len(self._columns) + 1, 4), np.int64)
         for name, column in self._columns.items():
             values = cells[name]
-            # An integer is its own key, and a column with text has no use for numbers.
-            numbers = values.numbers if INTEGER < values.kinds.max() < TEXT else None
+            # A plain integer is its own key, and a column with text has no use for numbers.
+            kind = values.kinds.max()
+            needed = kind < TEXT and (
+                kind > INTEGER or not np.array_equal(_integers(values.keys), values.numbers, equal_nan=True)
+            )
+            numbers = values.numbers if needed else None
             index[column] = self._append(values.keys, numbers, values.offsets)
         index[-1] = self._append(None, labels.astype(np.float64), None)
         self._index.append(index)
@@ -48,5 +56,5 @@ class Spool:
             if not numeric:
                 numbers = np.broadcast_to(np.nan, index[-1, 2])
             elif not len(numbers):
-                numbers = np.where(keys == MISSING_KEY, np.nan, keys)
+                numbers = _integers(keys)
             yield Values(keys, numbers, offsets if len(offsets) else None)

@@ -7,6 +7,7 @@ from forerec.data.chunk import BadRows
 from forerec.data.encoder import Encoder
 from forerec.data.files import Paths, list_files
 from forerec.data.reader import Reader
+from forerec.data.text import check_encoding
 
 
 class BatchStream:
@@ -25,11 +26,14 @@ class BatchStream:
         rank: int = 0,
         world_size: int = 1,
         skip_bad_rows: bool = False,
+        encoding: str | None = None,
     ) -> None:
+        check_encoding(encoding)
         self._encoder, self._slicing = encoder, Slicing(batch_size, rank, world_size)
         self._bad = BadRows(skip_bad_rows)
         order = [column.name for column in encoder.columns]
-        self._reader = Reader(list_files(paths), encoder.parser(self._bad, labels), order, encoder.label)
+        parser = encoder.parser(self._bad, labels)
+        self._reader = Reader(list_files(paths), parser, order, encoder.label, encoding)
         self.rows = 0  # So far in this pass, over all ranks.
 
     @property

@@ -19,8 +19,7 @@ class ColumnSurvey:
     """The kinds of its cells, over all rows: a held-out row must be encoded too."""
 
     kinds: np.ndarray = field(default_factory=lambda: np.zeros(KINDS, np.int64))
-    first_text: str = ""  # The start of a message.
-    ids: int = 0
+    first: dict[int, str] = field(default_factory=dict)  # By kind, the start of a message about such a cell.
     is_list: bool = False
     constant: bool = True
     steps: int = 0  # Rows whose integer is one more than in the row above.
@@ -29,10 +28,10 @@ class ColumnSurvey:
     def add(self, chunk: Chunk, name: str, cells: Cells) -> None:
         kinds = np.array([np.count_nonzero(cells.kinds == kind) for kind in range(KINDS)])
         self.kinds += kinds
-        if kinds[TEXT] and not self.first_text:
-            self.first_text = chunk.quote(name, int(np.argmax(cells.kinds == TEXT)))
+        for kind in np.flatnonzero(kinds).tolist():
+            if kind not in self.first:
+                self.first[kind] = chunk.quote(name, int(np.argmax(cells.kinds == kind)))
         keys = cells.keys
-        self.ids += len(keys)
         self.is_list |= cells.offsets is not None
         if len(keys):
             self.constant = self.constant and self._last in (None, keys[0]) and bool((keys == keys[0]).all())

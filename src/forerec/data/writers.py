@@ -1,5 +1,7 @@
 """Writing tables as text or Parquet. A file appears under its name only when it is complete."""
 
+import csv
+import io
 import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -7,23 +9,48 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 import torch
 
-from forerec.data.arrays import to_arrow
+from forerec.data.arrays import repeat_text, to_arrow
+from forerec.data.permissions import keep_mode, withhold
 from forerec.errors import InputError, writing
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t", "": ","}
 _GROUP_ROWS = 1 << 16
+_FORMULA, _SIGNED_NUMBER = r"^\s*[=+@-]", r"^[-+]\d+(\.\d+)?$"
+
+
+def _as_plain_text(column: pa.Array) -> pa.Array:
+    """Put an apostrophe before text that a spreadsheet would run as a formula. Quotes would not stop it."""
+    if pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type):
+        return column
+    text = column.cast(pa.string())
+    marked = pc.replace_substring_regex(text, f"({_FORMULA})", r"'\1", max_replacements=1)
+    return pc.if_else(pc.match_substring_regex(text, _SIGNED_NUMBER), text, marked).cast(column.type)
+
+
+def _header(names: list[str], separator: str) -> bytes:
+    line = io.StringIO()
+    cells = [_as_plain_text(repeat_text(name, 1))[0].as_py() for name in names]
+    csv.writer(line, delimiter=separator, lineterminator="\n").writerow(cells)
+    return line.getvalue().encode()
 
 
 class TableWriter:
-    """A context manager. The suffix chooses the format; `bare` text has tabs and no header."""
+    """A context manager. The suffix chooses the format; `bare` text has tabs, no quotes and no header.
 
-    def __init__(self, path: str | Path, schema: pa.Schema, *, overwrite: bool, bare: bool = False) -> None:
+    A file that is replaced keeps its mode, but for the permission bits `withheld`, which no file gets.
+    """
+
+    def __init__(
+        self, path: str | Path, schema: pa.Schema, *, overwrite: bool, bare: bool = False, withheld: int = 0
+    ) -> None:
         self.path, self._schema, self._bare = Path(path), schema, bare
+        self._withheld = withheld
         self._compression = _COMPRESSIONS.get(self.path.suffix.lower())
         self._suffix = (Path(self.path.stem) if self._compression else self.path).suffix.lower()
         if self._suffix not in _SEPARATORS and (self._suffix not in (".parquet", ".pq") or self._compression):
@@ -40,13 +67,16 @@ class TableWriter:
         with writing(self.path), ExitStack() as stack:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             stack.push(self._discard)
+            self._partial.touch(0o600 if self.path.exists() else 0o666 & ~self._withheld)
             stream = stack.enter_context(pa.output_stream(self._partial, self._compression))
             if self._suffix in _SEPARATORS:
                 separator = "\t" if self._bare else _SEPARATORS[self._suffix]
                 if not self._bare:
-                    stream.write(separator.join(self._schema.names).encode() + b"\n")
+                    stream.write(_header(self._schema.names, separator))
                 options = pyarrow.csv.WriteOptions(
-                    include_header=False, delimiter=separator, quoting_style="none"
+                    include_header=False,
+                    delimiter=separator,
+                    quoting_style="none" if self._bare else "needed",
                 )
                 self._writer = stack.enter_context(
                     pyarrow.csv.CSVWriter(stream, self._schema, write_options=options)
@@ -64,6 +94,8 @@ class TableWriter:
     def write_columns(self, columns: list[pa.Array]) -> None:
         if not len(columns[0]):  # Arrow's CSV writer emits stray bytes for an empty chunk.
             return
+        if self._suffix in _SEPARATORS:
+            columns = [_as_plain_text(column) for column in columns]
         self._pending.append(pa.Table.from_arrays(columns, schema=self._schema))
         self._pending_rows += len(columns[0])
         if self._pending_rows >= _GROUP_ROWS:
@@ -81,6 +113,8 @@ class TableWriter:
                 self._flush()
                 with writing(self.path):
                     self._open.close()
+                    keep_mode(self.path, self._partial)
+                    withhold(self._partial, self._withheld)
                     self._partial.replace(self.path)
         finally:
             with suppress(OSError):  # The first error is the one to report.
@@ -91,8 +125,8 @@ class TableWriter:
 class ScoreWriter(TableWriter):
     """One float32 column, `score`."""
 
-    def __init__(self, path: str | Path, *, overwrite: bool = False) -> None:
-        super().__init__(path, pa.schema([("score", pa.float32())]), overwrite=overwrite)
+    def __init__(self, path: str | Path, *, overwrite: bool = False, withheld: int = 0) -> None:
+        super().__init__(path, pa.schema([("score", pa.float32())]), overwrite=overwrite, withheld=withheld)
 
     def write(self, scores: torch.Tensor) -> None:
         values = scores.float().numpy(force=True)

@@ -4,15 +4,20 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from forerec.data import Encoder
 from forerec.data.manifest import check_digest, digest
+from forerec.data.permissions import keep_mode
 from forerec.errors import MALFORMED, ForerecError, InputError, StorageError, writing
 
 FORMAT, VERSION = "forerec-run", 1
+# All that training writes into `work`, with the names that each has while it is incomplete.
+_WORK = re.compile(r"rows|best|checkpoint|\.(rows|best|checkpoint)\.(partial|unfinished)|storage-\w{8}")
 
 
 class RunFolder:
@@ -31,14 +36,15 @@ class RunFolder:
         self.rows = self.work / "rows"
         self.best = self.work / "best"
         self.checkpoint = self.work / "checkpoint"
+        self.parts = [self.config, self.metrics, self.report, self.encoder, self.model, self.lock, self.work]
 
     @contextlib.contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
         """Hold the run's lock. If a new run fails before it has a config, nothing is left of it."""
-        existed = self.path.exists()
-        if existed and not (self.path.is_dir() and (self._is_run() or not any(self.path.iterdir()))):
-            raise InputError(f"{self.path} already exists and is not a run; choose another --out")
-        is_new = not self._is_run()
+        existed, is_new = self.path.exists(), not self._is_run()
+        if existed and is_new and not (self.path.is_dir() and not any(self.path.iterdir())):
+            cause = ": its config.json is damaged, or not forerec's" if self.config.exists() else ""
+            raise InputError(f"{self.path} already exists and is not a run{cause}; choose another --out")
         self.path.mkdir(parents=True, exist_ok=True)
         with open(self.lock, "a") as lock:
             try:
@@ -60,16 +66,33 @@ class RunFolder:
                             self.path.rmdir()
 
     def _is_run(self) -> bool:
-        return self.lock.exists() or (self.config.exists() and self.encoder.exists())
+        """Whether forerec provably made this folder. Names such as config.json and encoder prove nothing."""
+        if (
+            not self.config.exists()
+        ):  # The lock is the first file of a run, and goes only into an empty folder.
+            return self.lock.exists()
+        try:
+            return json.loads(self.config.read_bytes())["format"] == FORMAT
+        except (IsADirectoryError, *MALFORMED):
+            return False
 
     def clear(self) -> None:
-        """Remove what an unfinished run has written."""
-        for file in (self.config, self.metrics, self.report):
+        """Remove what an unfinished run has written. Files that the user has put among it stay."""
+        self.clear_work()
+        for file in (
+            self.metrics,
+            self.report,
+            *(self.encoder / name for name in Encoder.FILES),
+            self.config,
+        ):
             file.unlink(missing_ok=True)
-        _remove(self.encoder, self.work)
+        _remove_if_empty(self.encoder)
 
     def clear_work(self) -> None:
-        _remove(self.work)
+        for entry in self.work.glob("*"):
+            if _WORK.fullmatch(entry.name):
+                shutil.rmtree(entry)
+        _remove_if_empty(self.work)
 
     def write(self, file: Path, record: dict[str, Any]) -> None:
         with replacing(file) as stream:
@@ -123,12 +146,12 @@ def replacing(file: Path) -> Iterator[TextIO]:
                 yield stream  # The text may hold file names, which can be any bytes.
                 stream.flush()
                 os.fsync(stream.fileno())
+            keep_mode(file, partial)
             partial.replace(file)
         finally:
             partial.unlink(missing_ok=True)
 
 
-def _remove(*folders: Path) -> None:
-    for folder in folders:
-        if folder.exists():
-            shutil.rmtree(folder)
+def _remove_if_empty(folder: Path) -> None:
+    if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+        folder.rmdir()

@@ -17,6 +17,7 @@ from forerec.data import Encoder
 from forerec.planner import Plan, Topology
 from forerec.specs import Rule
 from forerec.tables import plan, shard
+from forerec.training.threads import Threads
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 5.0
@@ -44,6 +45,7 @@ class Job:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     memory: int | None = None  # Bytes for each host.
     watcher: Watcher = field(default_factory=Silence)
+    threads: Threads = field(default_factory=Threads)
 
     def __post_init__(self) -> None:
         self.rank, self.world_size = (0, 1) if self.group is None else (self.group.rank(), self.group.size())

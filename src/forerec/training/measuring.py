@@ -39,6 +39,7 @@ def watched(job: Job, scored: Scored) -> Scored:
     rows = 0
     for batch, logits in scored:
         rows += batch.total
+        job.threads.adjust()
         job.watcher.advance("scoring rows", rows)
         yield batch, logits
 

@@ -10,16 +10,20 @@ import torch
 
 from forerec import checkpoint
 from forerec.data import Prepared, fingerprint, prepare
-from forerec.errors import InputError
+from forerec.data.files import list_files, separate_files
+from forerec.data.permissions import withhold, withholding
+from forerec.errors import InputError, writing
 from forerec.metrics import BinaryMetrics
 from forerec.models.description import build_model
 from forerec.planner import Plan
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
+from forerec.training.outputs import check_outputs, permissions_to_withhold
 from forerec.training.recipe import Recipe, choose_recipe
 from forerec.training.report import write_report
 from forerec.training.settings import Settings
 from forerec.training.stopping import handling_signals
+from forerec.training.traces import check_trace, trace_of_rank
 from forerec.training.trainer import Trainer, describe
 from forerec.version import VERSION
 
@@ -34,16 +38,29 @@ def train(
     checkpoint_every: int | None = None,
     resume: bool = False,
     trace: Path | None = None,
+    config_file: Path | None = None,
 ) -> dict[str, Any]:
     """Train into the folder `out`, which all ranks share. Only rank 0 reads `paths` and `valid`.
 
-    Returns the run's metrics. SIGTERM or SIGINT during the steps saves a checkpoint and raises `Stopped`.
+    Returns the run's metrics. A signal to stop during the steps saves a checkpoint and raises `Stopped`.
+    `config_file` is where the settings came from, which no output may replace.
     """
-    folder = RunFolder(out)
-    with contextlib.ExitStack() as stack:
+    folder, data = RunFolder(out), [*paths, *valid]
+    traces = [trace_of_rank(trace, rank) for rank in range(job.world_size)] if trace else []
+
+    def check() -> int:
+        check_outputs("--out", folder.parts, data, [config_file])
+        check_outputs("--trace", traces, data, [config_file])
+        for file in traces:
+            check_trace(file, folder)
+        return permissions_to_withhold(out, data, [folder.encoder])
+
+    withheld = job.on_first(check)
+    with withholding(withheld), contextlib.ExitStack() as stack:
 
         def begin() -> bool:
             stack.enter_context(folder.claim(resume))
+            withhold(out, withheld)
             finished = folder.model.exists()
             if finished or folder.checkpoint.exists():
                 _check_unchanged(folder, paths, valid, settings)
@@ -55,10 +72,20 @@ def train(
         if job.on_first(begin):
             job.watcher.say(f"the run {out} has already finished")
         else:
+            if trace:
+                trace = traces[job.rank]
+                _make_trace(trace, job.on_first(lambda: permissions_to_withhold(traces[0], data)))
             _fit(job, folder, checkpoint_every, trace)
         job.sum(torch.zeros(1))  # Waits until every rank has let go of its files in the work folder.
         job.on_first(folder.clear_work)
         return job.on_first(lambda: _metrics(folder))
+
+
+def _make_trace(file: Path, withheld: int) -> None:
+    """The pipeline writes into this file, and leaves its mode as it is."""
+    with writing(f"the trace {file}"):
+        file.touch(0o666 & ~withheld)
+        withhold(file, withheld)
 
 
 def _metrics(folder: RunFolder) -> dict[str, Any]:
@@ -83,7 +110,11 @@ def _check_unchanged(
 def _create(
     job: Job, folder: RunFolder, paths: Sequence[Path], valid: Sequence[Path], settings: Settings
 ) -> None:
-    folder.work.mkdir()
+    folder.work.mkdir(exist_ok=True)
+    if repeats := len(list_files(paths)) - len(separate_files(paths, valid)[0]):
+        job.watcher.say(
+            f"files left out of training, as they are validation files or came twice: {repeats:,}"
+        )
     prepared = prepare(paths, folder.rows, settings.data, valid=valid, progress=job.watcher.advance)
     encoder = prepared.encoder
     width = max(len(column.name) for column in encoder.columns)

@@ -15,6 +15,8 @@ from forerec.training.recipe import Recipe
 
 Sections = Mapping[str, Mapping[str, Any]]
 _KINDS = {"data": DataOptions, "model": Architecture, "train": Recipe}
+# Runs of forerec 0.1 recorded this default as if it had been asked for. Their command still resumes them.
+_FORMER_DEFAULT = ("max_vocabulary", 1_000_000, None)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Settings:
             for section, values in self.sections().items()
             for key in {**before[section], **values}
             if values.get(key) != before[section].get(key)
+            and (key, before[section].get(key), values.get(key)) != _FORMER_DEFAULT
         ]
 
 

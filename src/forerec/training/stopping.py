@@ -1,4 +1,4 @@
-"""Turn SIGTERM and Ctrl-C into a request that the training loop answers with a checkpoint, or into a stop."""
+"""Turn SIGTERM, SIGHUP and Ctrl-C into a stop, or a request that training answers with a checkpoint."""
 
 import contextlib
 import os
@@ -52,7 +52,12 @@ def handling_signals(handler: Callable[[int], None]) -> Iterator[None]:
     if isinstance(outer, _Delivery) and outer.number:  # Or `handler` would get the signal that is sent again.
         raise Stopped(outer.number)
     delivery = _Delivery(handler)
-    previous = {number: signal.signal(number, delivery) for number in (signal.SIGTERM, signal.SIGINT)}
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    if (
+        signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
+    ):  # Under nohup, the command outlives its terminal.
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, delivery) for number in numbers}
     report = sys.unraisablehook
 
     def report_unless_stopping(lost: Any) -> None:

@@ -14,6 +14,7 @@ from forerec.data import Prepared
 from forerec.errors import InputError
 from forerec.metrics import BinaryMetrics
 from forerec.pipeline import prefetch
+from forerec.tables import dense_parameters
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
 from forerec.training.learner import Learner
@@ -30,6 +31,9 @@ SYNC_STEPS = 8  # How often ranks add up their losses and agree on whether a sig
 # The deep part must beat the linear term by this much log likelihood over all validation rows. A model that
 # is no better passes with a chance of at most e ** -EVIDENCE.
 EVIDENCE = 2.0
+# Unless steps are given, a checkpoint is due this long after the last one, or later if saving would otherwise
+# take more than this share of the time.
+CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 60.0, 0.05
 
 
 class Trainer:
@@ -50,8 +54,8 @@ class Trainer:
         self.seed = prepared.encoder.options.seed
         self.learner = Learner(model, recipe, self.seed)
         self._upcoming = Upcoming()
-        if trace and job.rank:
-            trace = trace.with_stem(f"{trace.stem}-rank{job.rank}")
+        weights = sum(parameter.numel() for parameter in dense_parameters(model))
+        job.threads.expect_steps_of(weights * recipe.batch_size // job.world_size)
         self.pipeline = prefetch(model, self._upcoming, trace=trace)
         self.stop = StopRequest()
         self.progress = Progress()
@@ -60,6 +64,7 @@ class Trainer:
             self.progress = Progress(**checkpoint.load(folder.checkpoint, model, self.learner.optimizers))
             job.watcher.say(f"resuming after step {self.progress.steps:,}")
         self._started = time.monotonic() - self.progress.seconds
+        self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS if checkpoint_every is None else math.inf
 
     @property
     def seconds(self) -> float:
@@ -121,36 +126,47 @@ class Trainer:
             loss += self.learner.step(batch, 1 - (1 - LAST_RATE) * progress.step / horizon, penalty, shares)
             progress.step, progress.steps = progress.step + 1, progress.steps + 1
             progress.rows += batch.total
+            job.threads.adjust()
             job.watcher.advance("training", progress.step, stop)
             evaluating = trial and (progress.step % recipe.evaluate_every == 0 or progress.step == stop)
             saving = self.checkpoint_every is not None and progress.steps % self.checkpoint_every == 0
             if not (evaluating or saving or progress.step % SYNC_STEPS == 0 or progress.step == stop):
                 continue
-            signal = self._synchronise(float(loss))
+            signal, due = self._synchronise(float(loss))
             loss.zero_()
             if evaluating:
                 self._evaluate(progress.step / passes.steps_per_epoch, penalty)
-            if saving or signal:
-                progress.seconds = self.seconds
-                extra = dataclasses.asdict(progress)
-                checkpoint.save(self.folder.checkpoint, self.model, self.learner.optimizers, extra=extra)
+            if saving or signal or due:
+                self._save_checkpoint()
             if signal:
                 raise Stopped(signal, f"stopped after step {progress.steps:,}; add --resume to carry on")
             if evaluating and progress.evaluations_since_trial_best() >= recipe.patience:
                 break
 
-    def _synchronise(self, loss: float) -> int:
-        """Add this rank's loss to the progress. Returns the signal that any rank has received, or 0."""
-        mine = torch.zeros(1 + self.job.world_size, dtype=torch.float64)
-        mine[0], mine[1 + self.job.rank] = loss, self.stop.number
-        total, *signals = self.job.sum(mine).tolist()
+    def _save_checkpoint(self) -> None:
+        began, self.progress.seconds = time.monotonic(), self.seconds
+        extra = dataclasses.asdict(self.progress)
+        checkpoint.save(self.folder.checkpoint, self.model, self.learner.optimizers, extra=extra)
+        if self.checkpoint_every is None:
+            now = time.monotonic()
+            self._checkpoint_due = now + max(CHECKPOINT_SECONDS, (now - began) / CHECKPOINT_SHARE)
+
+    def _synchronise(self, loss: float) -> tuple[int, bool]:
+        """Add this rank's loss to the progress.
+
+        Returns the signal that any rank has received, or 0, and whether any rank's clock wants a checkpoint.
+        """
+        mine = torch.zeros(2 + self.job.world_size, dtype=torch.float64)
+        mine[0], mine[1] = loss, time.monotonic() >= self._checkpoint_due
+        mine[2 + self.job.rank] = self.stop.number
+        total, due, *signals = self.job.sum(mine).tolist()
         if not math.isfinite(total):
             raise InputError(
                 f"the loss is not finite by step {self.progress.step:,}; "
                 "lower table_lr and dense_lr under [train] in --config"
             )
         self.progress.loss += total
-        return int(max(signals))
+        return int(max(signals)), due > 0
 
     def _measure(self) -> BinaryMetrics:
         job = self.job

@@ -1,0 +1,81 @@
+"""Who may read an output: nobody who could not read the files that it was made from."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+_GROUP, _OTHERS = stat.S_IRWXG, stat.S_IRWXO
+
+
+def withheld_from(out: Path, sources: Iterable[Path]) -> int:
+    """The permission bits that `out` must lack, so that it is no more readable than any of `sources`."""
+    out = Path(os.path.realpath(out))
+    group, bits = _group_of(out), 0
+    files = {Path(os.path.realpath(source)) for source in sources}
+    for file in files:
+        bits |= _shut_out(file, stat.S_IROTH, group)
+    # A closed folder also guards the files in it. It need not be imitated if it guards the output too.
+    for folder in {folder for file in files for folder in file.parents} - set(out.parents):
+        bits |= _shut_out(folder, stat.S_IXOTH, group)
+    return bits
+
+
+def _group_of(out: Path) -> int:
+    """The group that `out` has, or will get when it is made."""
+    nearest = next(path for path in (out, *out.parents) if os.path.exists(path))
+    status = nearest.stat()
+    inherits = status.st_mode & stat.S_ISGID if nearest.is_dir() else nearest == out
+    return status.st_gid if inherits else os.getegid()
+
+
+def _shut_out(path: Path, right: int, group: int) -> int:
+    """The bits of the classes of users that may lack `right` on `path`, for an output of this `group`."""
+    status = path.stat()
+    if _has_access_list(path):  # It can shut out single users, which no mode can imitate.
+        return _GROUP | _OTHERS
+    members, others = status.st_mode & right << 3, status.st_mode & right
+    if status.st_gid != group:
+        members = others = members and others
+    return (0 if members else _GROUP) | (0 if others else _OTHERS)
+
+
+def _has_access_list(path: Path) -> bool:
+    try:
+        return hasattr(os, "listxattr") and "system.posix_acl_access" in os.listxattr(path)
+    except OSError:  # The file system has no extended attributes, and so no access lists.
+        return False
+
+
+@contextlib.contextmanager
+def withholding(bits: int) -> Iterator[None]:
+    """Context manager within which this process makes files and folders without these permission bits."""
+    before = os.umask(0o077)
+    os.umask(before | bits)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def withhold(path: Path, bits: int) -> None:
+    """Take these bits from a path that is older than `withholding`, or got them from an access list."""
+    status = path.stat()
+    if status.st_mode & bits and status.st_uid == os.geteuid():  # Only an owner may change a mode.
+        path.chmod(stat.S_IMODE(status.st_mode) & ~bits)
+
+
+def keep_mode(old: Path, new: Path) -> None:
+    """Give `new` the mode and group of the file `old` that it is about to replace, if there is one."""
+    if not old.exists():
+        return
+    status = old.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    if new.stat().st_gid != status.st_gid:
+        try:
+            os.chown(new, -1, status.st_gid)
+        except PermissionError:  # The rights of the old group must not pass to another one.
+            mode &= ~_GROUP
+    if stat.S_IMODE(new.stat().st_mode) != mode:
+        new.chmod(mode)

@@ -1,0 +1,138 @@
+"""The spellings of numbers, dates and lists, such as 1,5 or 01/02/2024 or [1, 2], and their plain forms."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forerec.data.arrays import flags_of, to_arrow, view
+from forerec.data.cells import Cells, read_cells
+from forerec.data.parsing import MISSING, TEXT, TIME
+
+POINT, COMMA, BRACKETS = "decimal point", "decimal comma", "brackets"
+_SPACES, _APOSTROPHES, _UNITS = " \u00a0\u202f", "'\u2019", "$€£¥%"
+
+
+def _amounts(point: str, group: str) -> tuple[str, list[tuple[str, str]]]:
+    unit = f"[{_SPACES}]*[{_UNITS}]?[{_SPACES}]*"
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{group}{_APOSTROPHES}{_SPACES}]\d{{3}})+)"
+    size = rf"{unit}[-−]?({whole}(\{point}\d+)?|\{point}\d+)([eE][-+]?\d+)?{unit}"
+    marks = f"[{group}{_APOSTROPHES}{_SPACES}{_UNITS})]"
+    replacements = [(marks, ""), ("[−(]", "-"), ("^(.*)-$", r"-\1"), (",", ".")]
+    return rf"^ *([-+−]?{size}|{size}-|\({size}\)) *$", replacements
+
+
+# A spelling is one of these names, or a strptime format. Each name has a pattern and replacements to make.
+_REWRITES = {
+    POINT: _amounts(".", ","),
+    COMMA: _amounts(",", "."),
+    BRACKETS: (r"^ *\[[^|]*\] *$", [(r"""['"]? *[\[\],] *['"]?|['"] +['"]""", "|")]),
+}
+_DATES = (
+    *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%d/%m/%y", "%m/%d/%y", "%Y-%m-%d"),
+    *("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y", "%a, %d %b %Y", "%d/%b/%Y"),
+)
+_CLOCKS = (
+    *(" %H:%M:%S", " %H:%M", "", " %I:%M:%S %p", " %I:%M %p"),
+    *(" %H:%M:%S %z", " %H:%M:%S GMT", ":%H:%M:%S %z"),
+)
+_DATE_LIKE = re.compile(r"(\w{3}, )?(\d{1,4}[-/. ]\w{1,9}[-/. ]|[A-Za-z]{3,9} \d\d?,? )\d{2}(\d\d)?(?!\d)")
+
+
+def _is_date(text: str, date: str) -> bool:
+    for form in (day + clock for day in (date, date.replace("%b", "%B")) for clock in _CLOCKS):
+        try:
+            datetime.strptime(text, form)
+        except (ValueError, re.error):
+            continue
+        return True
+    return False
+
+
+def _swapped(date: str) -> str:
+    return re.sub("%[dm]", lambda field: "%m" if field[0] == "%d" else "%d", date)
+
+
+def candidates_for(text: str, date_format: str | None) -> tuple[str, ...]:
+    """The spelling that this cell fits, together with the one that it could be mistaken for, if any."""
+    if date_format:
+        rivals = (date_format, _swapped(date_format))[: 1 + ("%m" in date_format and "%d" in date_format)]
+        if any(_is_date(text, date) for date in rivals):
+            return rivals
+    if any(re.match(_REWRITES[name][0], text) for name in (POINT, COMMA)):
+        return POINT, COMMA
+    date = next((date for date in _DATES if _DATE_LIKE.match(text) and _is_date(text, date)), "")
+    return tuple(each for each in _DATES if each in (date, _swapped(date)))
+
+
+def as_text(array: pa.Array) -> pa.Array | None:
+    """The column as strings, or None if it holds typed values or bytes that are no text."""
+    if pa.types.is_primitive(array.type) or pa.types.is_decimal(array.type):
+        return None
+    if pa.types.is_dictionary(array.type):
+        return as_text(array.dictionary_decode())
+    try:
+        return array if array.type == pa.string() else array.cast(pa.string())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+
+
+def holds_thousands(text: pa.Array) -> bool:
+    """Whether any cell is like 1.234. A look at two characters spares most cells the pattern."""
+    _, offsets, data = text.buffers()
+    characters, ends = view(data, np.uint8), view(offsets, np.int32, text.offset + 1, len(text))
+    fourth_last, last = (characters.take(ends - back, mode="clip") for back in (4, 1))
+    likely = (fourth_last == ord(".")) | (last == ord(" "))
+    return bool(
+        likely.any() and _matches(text.filter(to_arrow(likely)), r"^ *[-+]?[1-9]\d{0,2}\.\d{3} *$").any()
+    )
+
+
+def _matches(text: pa.Array, pattern: str) -> np.ndarray:
+    found = pc.match_substring_regex(text, pattern)
+    return flags_of(pc.and_kleene(found, found.is_valid()))
+
+
+def respell(text: pa.Array, spelling: str) -> tuple[pa.Array, np.ndarray]:
+    """The column with the cells that are spelt this way in plain form, and which cells those are."""
+    if spelling in _REWRITES:
+        pattern, replacements = _REWRITES[spelling]
+        rewritten, fits = text, _matches(text, pattern)
+        for old, new in replacements:
+            rewritten = pc.replace_substring_regex(rewritten, old, new)
+        return pc.if_else(to_arrow(fits), rewritten, text), fits
+    trimmed, times = pc.ascii_trim_whitespace(text), pa.nulls(len(text), pa.string())
+    for clock in _CLOCKS:
+        parsed = pc.strptime(trimmed, spelling + clock, "s", error_is_null=True)
+        times = pc.coalesce(times, parsed.cast(pa.timestamp("s")).cast(pa.string()))
+        if times.null_count == text.null_count:
+            break
+    return pc.coalesce(times, text), flags_of(times.is_valid())
+
+
+class Readings:
+    """A column's cells under one spelling, or under two that rival each other. Masks are bool [rows]."""
+
+    def __init__(self, text: pa.Array, plain: Cells, spellings: Sequence[str]) -> None:
+        self._plain, self._read, fits = plain, {}, {}
+        for spelling in spellings:
+            respelt, fitting = respell(text, spelling)
+            self._read[spelling] = read_cells(respelt)
+            fits[spelling] = fitting & (self._read[spelling].kinds <= TIME)
+        fitted = np.sum(list(fits.values()), axis=0)
+        first, last = self._read[spellings[0]], self._read[spellings[-1]]
+        self.only = {spelling: fits[spelling] & (fitted == 1) for spelling in spellings}
+        self.doubtful = (fitted == 2) & (first.numbers != last.numbers)
+        self.doubtful_commas = self.doubtful & _matches(text, ",")
+        self.unread = np.count_nonzero((plain.kinds == TEXT) & (fitted == 0))
+        self.present = np.count_nonzero(plain.kinds != MISSING)
+
+    def cells(self, spelling: str) -> Cells:
+        """Read doubtful cells by this spelling, and others by the one that fits. Keys stay as written."""
+        kinds, numbers = self._read[spelling].kinds.copy(), self._read[spelling].numbers.copy()
+        for other, rows in self.only.items():
+            kinds[rows], numbers[rows] = self._read[other].kinds[rows], self._read[other].numbers[rows]
+        return Cells(self._plain.keys, numbers, None, kinds)

@@ -1,0 +1,41 @@
+"""The check that every output passes before a command writes: it may not overlap what the command reads."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from forerec.data.files import identity, list_files, would_be_listed
+from forerec.data.permissions import withheld_from
+from forerec.errors import InputError
+
+
+def check_outputs(
+    flag: str, outputs: Sequence[Path], data: Sequence[Path], others: Sequence[Path | None]
+) -> None:
+    """Refuse an output that is an input, holds one or lies inside one, under any name or link.
+
+    `data` are the files, folders and patterns of rows. `others` are files and folders that are read whole.
+    """
+    paths = [file.path for file in list_files(data)] + [path for path in others if path and path.exists()]
+    inputs = {identity(path): path for path in paths}
+    holders = {folder: path for path in paths for folder in Path(os.path.realpath(path)).parents}
+    for out in outputs:
+        real = Path(os.path.realpath(out))
+        for place in (real, *real.parents):
+            if place.exists() and (path := inputs.get(identity(place))):
+                _refuse(flag, out, f"{'is' if place == real else 'lies inside'} the input {path}")
+        if real in holders:
+            _refuse(flag, out, f"holds the input {holders[real]}")
+        for given in data:
+            if not given.is_file() and would_be_listed(out, given):
+                _refuse(flag, out, f"lies inside the input {given}, and would be read as data")
+
+
+def permissions_to_withhold(out: Path, data: Sequence[Path], models: Sequence[Path] = ()) -> int:
+    """The permission bits that `out` must lack, since it is made from these rows and these stored parts."""
+    stored = [path for part in models for path in (part, *part.rglob("*")) if path.is_file()]
+    return withheld_from(out, [*(file.path for file in list_files(data)), *stored])
+
+
+def _refuse(flag: str, out: Path, overlap: str) -> None:
+    raise InputError(f"cannot write {out}: it {overlap}. Give {flag} a path apart from the inputs")

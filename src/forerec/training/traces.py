@@ -1,0 +1,29 @@
+"""The files that `--trace` names: one for each rank."""
+
+from pathlib import Path
+
+from forerec.errors import InputError
+from forerec.training.folder import RunFolder
+
+_START = b'{"traceEvents":[\n{"ph": "M", "name": "process_name"'
+
+
+def trace_of_rank(trace: Path, rank: int) -> Path:
+    return trace.with_stem(f"{trace.stem}-rank{rank}") if rank else trace
+
+
+def check_trace(file: Path, run: RunFolder) -> None:
+    """Refuse a path that cannot be written, or whose file is anything but an earlier trace."""
+    real = file.resolve()
+    if file.is_dir() or not (real.parent.is_dir() or real.parent == run.path.resolve()):
+        raise InputError(f"--trace {file} must name a file in a folder that exists, or in the run")
+    if real == run.path.resolve() or any(real.is_relative_to(part.resolve()) for part in run.parts):
+        raise InputError(f"--trace {file} names a part of the run itself; choose another name")
+    if file.exists() and not (file.is_file() and _is_trace(file)):
+        raise InputError(f"--trace {file} already exists and is not a trace; choose another name")
+
+
+def _is_trace(file: Path) -> bool:
+    """A command that was killed may have left its trace empty."""
+    with file.open("rb") as stream:
+        return stream.read(len(_START)) in (_START, b"")
