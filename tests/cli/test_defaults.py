@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from forerec.cli import main
 from forerec.training.folder import RunFolder
 from tests.support.logs import read_scores, write_log
 
@@ -128,6 +129,15 @@ def test_validation_rows_are_left_out_of_training_however_they_are_named(forerec
     os.link("d/valid.csv", "hard.csv")
     shutil.copy("d/valid.csv", "copy.csv")
     assert forerec(f"train {data} --out run {QUICK}")["rows"] == {"train": 600, "valid": 150, "skipped": 0}
+
+
+def test_evaluation_names_a_file_that_was_trained_on(forerec, capfd):
+    os.mkdir("d")
+    for seed, name in enumerate(("train", "test")):
+        write_log(f"d/{name}.csv", 200, seed + 1)
+    forerec(f"train d --out run {QUICK}")
+    assert main(["evaluate", "run", "d/test.csv", "log.csv"]) == 0
+    assert "trained on 'd/test.csv', so" in capfd.readouterr().err
 
 
 def test_a_partition_of_the_training_folder_can_validate(forerec):

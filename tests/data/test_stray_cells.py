@@ -97,6 +97,11 @@ def test_a_file_that_is_wholly_spelt_another_way_is_read_that_way(plain, tmp_pat
     assert streamed(plain.encoder, log(tmp_path, [other(row) for row in ROWS])) == expected
 
 
+def test_one_row_with_decimal_commas_counts_in_thousands_where_training_had_no_fractions(plain, tmp_path):
+    expected = streamed(plain.encoder, log(tmp_path, ROWS[:1], price="3.5", views="1200"))
+    assert streamed(plain.encoder, log(tmp_path, ROWS[:1], price="3,5", views="1.200")) == expected
+
+
 def test_a_column_keeps_its_own_mark_in_a_file_that_has_both(tmp_path):
     mixed = [row | {"rate": row["rate"].rstrip("0"), "price": row["price"].replace(".", ",")} for row in ROWS]
     data = prepared(tmp_path, log(tmp_path, mixed))

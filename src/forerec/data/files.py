@@ -144,6 +144,14 @@ def open_source(path: Path, wanted: Collection[str], encoding: str | None) -> So
     return DelimitedFile(path, layout, encoding)
 
 
+def signature(path: Path) -> str:
+    """A quick digest by which to know a file again under any name: of its size, its start and its end."""
+    with path.open("rb") as file:
+        start, size = file.read(1 << 20), file.seek(0, os.SEEK_END)
+        file.seek(max(len(start), size - (1 << 20)))
+        return hashlib.sha256(b"%d:" % size + start + file.read()).hexdigest()[:16]
+
+
 def fingerprint(paths: Paths, valid: Paths = ()) -> str:
     """A digest of the files' bytes and order. Moving or renaming them does not change it."""
     digest = hashlib.sha256()

@@ -166,11 +166,11 @@ def _has_decimals(data: np.ndarray, at: int, end: int) -> bool:
         point < end
         and data[point] == 46
         and _digits(data, point + 1, end)[1] == end
-        and (data[point:end] > 48).any()
+        and bool((data[point:end] > 48).any())
     )
 
 
-@njit(cache=can_cache(), nogil=True)
+@njit(cache=can_cache(), nogil=True, inline="always")
 def _fraction_key(data: np.ndarray, at: int, end: int, number: float, text_key: int) -> int:
     """The double's bits if the cell is written as doubles are, or MISSING_KEY if `number` may be inexact."""
     at += data[at] == 45

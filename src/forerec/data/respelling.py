@@ -80,15 +80,15 @@ def as_text(array: pa.Array) -> pa.Array | None:
         return None
 
 
-def holds_thousands(text: pa.Array) -> bool:
-    """Whether any cell is like 1.234. A look at two characters spares most cells the pattern."""
+def count_like_thousands(text: pa.Array) -> int:
+    """How many cells are like 1.234. A look at two characters spares most cells the pattern."""
     _, offsets, data = text.buffers()
     characters, ends = view(data, np.uint8), view(offsets, np.int32, text.offset + 1, len(text))
     fourth_last, last = (characters.take(ends - back, mode="clip") for back in (4, 1))
     likely = (fourth_last == ord(".")) | (last == ord(" "))
-    return bool(
-        likely.any() and _matches(text.filter(to_arrow(likely)), r"^ *[-+]?[1-9]\d{0,2}\.\d{3} *$").any()
-    )
+    if not likely.any():
+        return 0
+    return int(_matches(text.filter(to_arrow(likely)), r"^ *[-+]?[1-9]\d{0,2}\.\d{3} *$").sum())
 
 
 def _matches(text: pa.Array, pattern: str) -> np.ndarray:

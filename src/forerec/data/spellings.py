@@ -21,7 +21,7 @@ from forerec.data.respelling import (
     Readings,
     as_text,
     candidates_for,
-    holds_thousands,
+    count_like_thousands,
     respell,
 )
 from forerec.errors import InputError
@@ -41,6 +41,7 @@ class _File:
     doubted: set[str] = field(default_factory=set)  # The columns in which doubtful cells have been read.
     marks: set[str] = field(default_factory=set)  # The spellings of numbers that some column shows.
     new_marks: set[str] = field(default_factory=set)  # Those shown by a column that had another before.
+    hints: set[str] = field(default_factory=set)  # Those that are new, but shown by only a cell or two.
 
 
 class Spellings:
@@ -103,15 +104,19 @@ class Spellings:
         file = self._file
         if not len(rows) and name in file.doubted and file.settled[name] == POINT:
             return None
-        groups = [candidates_for(cell, self._date_format) for cell in _some_cells(text, rows)]
-        if fractions and holds_thousands(text):
-            groups.append((POINT, COMMA))
-        options = [Readings(text, cells, group) for group in dict.fromkeys(groups) if group]
-        best = min(options, key=lambda readings: readings.unread, default=None)
-        if best is None:
-            if not len(rows) and fractions >= _ENOUGH:
-                self._note(name, POINT, _PLAIN)
+        doubtful = count_like_thousands(text) if fractions else 0
+        had_commas = COMMA in (self.known.get(name), file.settled.get(name))
+        if not len(rows) and fractions - doubtful >= _ENOUGH and not (doubtful and had_commas):
+            self._note(name, POINT, _PLAIN)  # The usual fractions are spared the slow readings.
+            if doubtful:
+                file.doubted.add(name)
             return None
+        groups = [candidates_for(cell, self._date_format) for cell in _some_cells(text, rows)]
+        groups += [(POINT, COMMA)] if doubtful else []
+        options = [Readings(text, cells, group) for group in dict.fromkeys(groups) if group]
+        if not options:
+            return None
+        best = min(options, key=lambda readings: readings.unread)
         if expected == "any" and best.unread > max(len(rows) / 2, _SHARE * len(array)):
             return None  # It is a column of text, of which some looks like numbers.
         self._weigh(name, best, has_text=len(rows) > 0)
@@ -126,8 +131,13 @@ class Spellings:
         enough = count >= _ENOUGH and count > rest
         if enough and not (overrules and count <= _SHARE * readings.present):
             self._note(name, winner, _PLAIN if winner == POINT and not has_text else winner)
-        elif count and not rest and winner == known and known in (POINT, COMMA):
-            self._file.marks.add(winner)
+        elif count and not rest and winner in (POINT, COMMA) and has_text:
+            # Few cells are no strays if they agree with training, or are most of a short file's column.
+            if winner == known:
+                self._file.marks.add(winner)
+            elif 2 * count > readings.present:
+                self._file.marks.add(winner)
+                self._file.hints.add(winner)
 
     def _note(self, name: str, spelling: str, shown: str) -> None:
         file, known = self._file, self.known.get(name)
@@ -170,7 +180,13 @@ class Spellings:
         if clues == {COMMA} and (commas.any() or COMMA in file.marks):
             self.known[name] = COMMA
             return COMMA
-        if (POINT in clues and COMMA not in clues) if commas.any() else (clues != {COMMA} or file.marks):
+        if commas.any():
+            is_point = POINT in clues and COMMA not in clues
+        elif known == POINT:  # Training had thousands marks, which this file may write as points.
+            is_point = COMMA not in file.hints
+        else:
+            is_point = clues != {COMMA} or bool(file.marks)
+        if is_point:
             self.known.setdefault(name, POINT if commas.any() else _PLAIN)
             return POINT
         mark, rows = ("comma", commas) if commas.any() else ("point", readings.doubtful)

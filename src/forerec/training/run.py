@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from forerec import checkpoint
+from forerec.checkpoint.folder import sync
 from forerec.data import Prepared, fingerprint, prepare
-from forerec.data.files import list_files, separate_files
+from forerec.data.files import list_files, separate_files, signature
 from forerec.data.permissions import withhold, withholding
 from forerec.errors import InputError, writing
 from forerec.metrics import BinaryMetrics
@@ -111,7 +112,8 @@ def _create(
     job: Job, folder: RunFolder, paths: Sequence[Path], valid: Sequence[Path], settings: Settings
 ) -> None:
     folder.work.mkdir(exist_ok=True)
-    if repeats := len(list_files(paths)) - len(separate_files(paths, valid)[0]):
+    files, _ = separate_files(paths, valid)
+    if repeats := len(list_files(paths)) - len(files):
         job.watcher.say(
             f"files left out of training, as they are validation files or came twice: {repeats:,}"
         )
@@ -135,12 +137,17 @@ def _create(
         "forerec": VERSION,
         "files": {"train": [str(path) for path in paths], "valid": [str(path) for path in valid]},
         "fingerprint": prepared.fingerprint,
+        "trained_on": [signature(file.path) for file in files],
         "rows": rows,
         "asked": settings.sections(),
         "settings": settings.sections() | {"train": dataclasses.asdict(recipe)},
         "description": description,
     }
     encoder.save(folder.encoder)
+    with writing(folder.path):  # A checkpoint is of no use if a power cut takes the rows that it belongs to.
+        for part in (folder.rows, folder.encoder):
+            for path in (*part.rglob("*"), part, part.parent):
+                sync(path)
     folder.write(folder.config, config)
 
 

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from forerec import checkpoint
 from forerec.data import Batch, BatchStream, Encoder, ScoreWriter
+from forerec.data.files import list_files, signature
+from forerec.data.names import listing
 from forerec.data.permissions import withhold, withholding
 from forerec.errors import InputError
 from forerec.inference import Predictor
@@ -48,7 +50,18 @@ def evaluate(
 ) -> dict[str, Any]:
     with _open(job, model, devices) as (encoder, score):
         stream = _stream(job, encoder, paths, encoding, labels=True, skip_bad_rows=skip_bad_rows)
+        _name_training_files(job, model, paths)
         return {**metrics_of(job, score(stream)).result(), "skipped": stream.skipped}
+
+
+def _name_training_files(job: Job, model: Path, paths: Sequence[Path]) -> None:
+    """Training cannot know which of a folder's files were meant for a test, so evaluation tells."""
+    if is_export(model):
+        return
+    with RunFolder(model).reading_config() as config:
+        trained_on = set(config.get("trained_on", ()))
+    if seen := [str(file.path) for file in list_files(paths) if signature(file.path) in trained_on]:
+        job.watcher.say(f"warning: the run was trained on {listing(seen)}, so these figures flatter it")
 
 
 def predict(
