@@ -9,17 +9,22 @@ from typing import Any
 import torch
 
 from forerec import checkpoint
+from forerec.checkpoint.folder import sync
 from forerec.data import Prepared, fingerprint, prepare
-from forerec.errors import InputError
+from forerec.data.files import list_files, separate_files, signature
+from forerec.data.permissions import withhold, withholding
+from forerec.errors import InputError, writing
 from forerec.metrics import BinaryMetrics
 from forerec.models.description import build_model
 from forerec.planner import Plan
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
+from forerec.training.outputs import check_outputs, permissions_to_withhold
 from forerec.training.recipe import Recipe, choose_recipe
 from forerec.training.report import write_report
 from forerec.training.settings import Settings
 from forerec.training.stopping import handling_signals
+from forerec.training.traces import check_trace, trace_of_rank
 from forerec.training.trainer import Trainer, describe
 from forerec.version import VERSION
 
@@ -34,16 +39,29 @@ def train(
     checkpoint_every: int | None = None,
     resume: bool = False,
     trace: Path | None = None,
+    config_file: Path | None = None,
 ) -> dict[str, Any]:
     """Train into the folder `out`, which all ranks share. Only rank 0 reads `paths` and `valid`.
 
-    Returns the run's metrics. SIGTERM or SIGINT during the steps saves a checkpoint and raises `Stopped`.
+    Returns the run's metrics. A signal to stop during the steps saves a checkpoint and raises `Stopped`.
+    `config_file` is where the settings came from, which no output may replace.
     """
-    folder = RunFolder(out)
-    with contextlib.ExitStack() as stack:
+    folder, data = RunFolder(out), [*paths, *valid]
+    traces = [trace_of_rank(trace, rank) for rank in range(job.world_size)] if trace else []
+
+    def check() -> int:
+        check_outputs("--out", folder.parts, data, [config_file])
+        check_outputs("--trace", traces, data, [config_file])
+        for file in traces:
+            check_trace(file, folder)
+        return permissions_to_withhold(out, data, [folder.encoder])
+
+    withheld = job.on_first(check)
+    with withholding(withheld), contextlib.ExitStack() as stack:
 
         def begin() -> bool:
             stack.enter_context(folder.claim(resume))
+            withhold(out, withheld)
             finished = folder.model.exists()
             if finished or folder.checkpoint.exists():
                 _check_unchanged(folder, paths, valid, settings)
@@ -55,10 +73,20 @@ def train(
         if job.on_first(begin):
             job.watcher.say(f"the run {out} has already finished")
         else:
+            if trace:
+                trace = traces[job.rank]
+                _make_trace(trace, job.on_first(lambda: permissions_to_withhold(traces[0], data)))
             _fit(job, folder, checkpoint_every, trace)
         job.sum(torch.zeros(1))  # Waits until every rank has let go of its files in the work folder.
         job.on_first(folder.clear_work)
         return job.on_first(lambda: _metrics(folder))
+
+
+def _make_trace(file: Path, withheld: int) -> None:
+    """The pipeline writes into this file, and leaves its mode as it is."""
+    with writing(f"the trace {file}"):
+        file.touch(0o666 & ~withheld)
+        withhold(file, withheld)
 
 
 def _metrics(folder: RunFolder) -> dict[str, Any]:
@@ -83,7 +111,12 @@ def _check_unchanged(
 def _create(
     job: Job, folder: RunFolder, paths: Sequence[Path], valid: Sequence[Path], settings: Settings
 ) -> None:
-    folder.work.mkdir()
+    folder.work.mkdir(exist_ok=True)
+    files, _ = separate_files(paths, valid)
+    if repeats := len(list_files(paths)) - len(files):
+        job.watcher.say(
+            f"files left out of training, as they are validation files or came twice: {repeats:,}"
+        )
     prepared = prepare(paths, folder.rows, settings.data, valid=valid, progress=job.watcher.advance)
     encoder = prepared.encoder
     width = max(len(column.name) for column in encoder.columns)
@@ -104,12 +137,17 @@ def _create(
         "forerec": VERSION,
         "files": {"train": [str(path) for path in paths], "valid": [str(path) for path in valid]},
         "fingerprint": prepared.fingerprint,
+        "trained_on": [signature(file.path) for file in files],
         "rows": rows,
         "asked": settings.sections(),
         "settings": settings.sections() | {"train": dataclasses.asdict(recipe)},
         "description": description,
     }
     encoder.save(folder.encoder)
+    with writing(folder.path):  # A checkpoint is of no use if a power cut takes the rows that it belongs to.
+        for part in (folder.rows, folder.encoder):
+            for path in (*part.rglob("*"), part, part.parent):
+                sync(path)
     folder.write(folder.config, config)
 
 
