@@ -89,7 +89,7 @@ def milliseconds(work: Callable[[], None], device: torch.device) -> float:
 
 
 def kernel_milliseconds(work: Callable[[], None]) -> dict[str, float]:
-    """A step's kernels and copies, longest first. What a step takes beyond them, the GPU waits for the host."""
+    """A step's kernels and copies, longest first. For the rest of a step, the GPU waits for the host."""
     activities = [torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         work()

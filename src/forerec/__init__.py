@@ -8,6 +8,7 @@ from forerec.checkpoint import full_state_dict, load, load_full_state_dict, save
 from forerec.errors import CollectiveError, ForerecError, InputError, PlanError, StorageError, UsageError
 from forerec.graphs import graphed
 from forerec.metrics import BinaryMetrics
+from forerec.models.interaction import dot_interaction
 from forerec.optim.gradients import clip_grad_norm_
 from forerec.pipeline import Schedule, Stage, prefetch
 from forerec.planner import Access, Constraint, Plan, Topology
@@ -17,7 +18,6 @@ from forerec.tables import (
     EmbeddingBagCollection,
     EmbeddingCollection,
     dense_parameters,
-    dot_interaction,
     mean_loss,
     plan,
     quantize,

@@ -13,8 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from forerec.errors import UsageError
 from forerec.optim.base import TableOptimizer
-from forerec.pipeline.batches import leaves, mapped, rebuilt, tensors_in, to_device
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor
+from forerec.sparse.nests import leaves, mapped, rebuilt, tensors_in
 from forerec.tables import communicator_of, named_collections
 
 _PLAIN_CALLS = 2  # For each shape of inputs, before its capture. They build what a graph cannot.
@@ -77,7 +77,8 @@ class Graphed:
             return mapped(self._step(*arguments), torch.Tensor.detach)
         if (state := self._frozen_state()) != self._state:
             self._state, self._graphs, self._calls, self._pool = state, {}, {}, None
-        arguments, pads = to_device(arguments, *devices), not any(p.layout.sequence for p in programs)
+        arguments = programs[0].owner.streams.bring_all(arguments)
+        pads = not any(program.layout.sequence for program in programs)
         given = rebuilt(arguments, _by_lengths, True)
         key = repr(rebuilt(given, functools.partial(_describe, pads), True))
         if key not in self._graphs:
@@ -138,7 +139,8 @@ class Graphed:
         with contextlib.ExitStack() as stack:
             for group, live in self._groups():
                 if live:
-                    stack.callback(group.update, {n: group[n] for n in ("lr", "capturable") if n in group})
+                    before: Any = {name: group[name] for name in ("lr", "capturable") if name in group}
+                    stack.callback(group.update, before)
                     group["lr"] = self._rates.setdefault(id(group), torch.zeros((), device=device))
                     group.update({"capturable": True} if "capturable" in group else {})
             for optimizer in self._optimizers:
@@ -158,7 +160,7 @@ class Graphed:
                 self._rates[id(group)].fill_(group["lr"])
         for collection in self._collections:
             if collection.optimizer is not None:
-                collection.optimizer.send_options(collection)
+                collection.optimizer.send_options(collection, collection.program())
             collection.program().trains = False  # The graph groups the ids itself.
         with contextlib.ExitStack() as stack:
             for collection in self._collections:
@@ -183,12 +185,12 @@ def _by_lengths(leaf: Any) -> Any:
     """Offsets that were worked out once would not follow a graph's inputs."""
     if not isinstance(leaf, JaggedTensor | KeyedJaggedTensor) or leaf.offsets_or_none() is None:
         return leaf
-    parts = leaf._parts() | {"lengths": leaf.lengths(), "offsets": None}
+    parts: Any = leaf._parts() | {"lengths": leaf.lengths(), "offsets": None}
     return JaggedTensor(**parts) if isinstance(leaf, JaggedTensor) else leaf._with(parts)
 
 
 def _buffers(pads: bool, leaf: Any) -> Any:
     if not (pads and isinstance(leaf, KeyedJaggedTensor)):
         return mapped(leaf, torch.empty_like)
-    parts = leaf._map(lambda part: part.new_empty(padded_size(len(part))))
+    parts: Any = leaf._map(lambda part: part.new_empty(padded_size(len(part))))
     return KeyedJaggedTensor(leaf.keys(), **parts | {"lengths": torch.empty_like(leaf.lengths())})

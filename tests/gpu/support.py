@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import forerec as fr
-from forerec.pipeline.batches import to_device
+from forerec.kernels import streams_for
 from forerec.pipeline.executor import Executor
 from tests.gpu.stand_in.tensors import unwatched
 from tests.ranks import product
@@ -54,7 +54,7 @@ def train(case, device, group=None):
     with unwatched():
         given = list(product.local_batches(group, case))
     if case.schedule is None:
-        batches = (to_device(batch, next(model.parameters()).device) for batch in given)
+        batches = (streams_for(next(model.parameters()).device).bring_all(batch) for batch in given)
     else:
         batches = fr.prefetch(model, given, case.depth, case.schedule)
     with mock.patch.object(product.reference, "gradients_by_feature", lambda features: None):

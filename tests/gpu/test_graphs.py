@@ -104,7 +104,7 @@ def test_graphed_refuses_a_bad_id_before_anything_changes_and_notices_new_state(
     with pytest.raises(fr.InputError, match="has id 10"):
         step(features(x=[[1, 10]]))
     assert replays and torch.equal(weights_of(model), before)
-    model.tables[0].weight.data = before.clone()
+    model.tables[0].weight.data = before.to("cuda", copy=True)
     step(good)
     assert step.replays == replays and not torch.equal(weights_of(model), before)
 

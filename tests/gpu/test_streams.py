@@ -1,5 +1,6 @@
 """The real lanes and caches, on streams that only record. Each safeguard is shown to be needed."""
 
+import dataclasses
 import itertools
 import time
 
@@ -7,10 +8,11 @@ import pytest
 import torch
 
 import forerec as fr
+from forerec.kernels.streams import CudaStreams
 from forerec.lookup import Lookup, Ticket
 from forerec.lookup.gradients import Total
-from forerec.kernels.streams import CudaStreams
-from forerec.pipeline import stages, stream_lanes
+from forerec.pipeline import stages
+from forerec.pipeline.executor import Executor
 from forerec.storage import cached
 from forerec.storage.cache import Cache
 from forerec.storage.cached import CachedStore
@@ -92,7 +94,7 @@ def test_lanes_wait_for_batches_made_on_the_device_and_for_a_torch_optimizer(rec
 @pytest.mark.parametrize(
     ("kind", "constraint", "schedule"),
     [
-        ("weighted", {"tier": "device"}, "route"),
+        ("weighted", {"tier": "device", "sharding": "grid"}, "route"),
         ("weighted", {"tier": "host", "cache_rows": 30, "sharding": "grid"}, "early-lookup"),
         ("sequence", {"tier": "disk", "cache_rows": 30}, "prefetch"),
         ("sequence", {"tier": "host", "cache_rows": 30, "sharding": "row"}, "stale"),
@@ -107,14 +109,13 @@ def test_a_steady_step_never_waits_for_the_device(host_waits, kind, constraint, 
         batches = [batch.to("cuda") for batch in batches]
         for batch in batches:
             batch.weights().detach_().requires_grad_()
-    ahead = fr.prefetch(model, batches, schedule=schedule)
-    host_waits.clear()
-    for batch in ahead:
+    for number, batch in enumerate(fr.prefetch(model, batches, schedule=schedule)):
         found = model(batch)
         fr.mean_loss(found.values() if kind == "weighted" else found["x"].values(), model).backward()
         optimizer.step()
         optimizer.zero_grad()
-        assert host_waits == []
+        assert not number or host_waits == []
+        host_waits.clear()  # The first step prepares the kernels.
     model(batches[0].to("cuda"))
     assert host_waits
 
@@ -123,15 +124,15 @@ def nothing(*_):
     return ()
 
 
-def only_on_the_host(lanes, waits, *rest, launch=stream_lanes.StreamLanes.launch):
-    launch(lanes, [], *rest)
+def only_on_the_host(executor, task, waits, *rest, launch=Executor._launch):
+    launch(executor, task, [dataclasses.replace(other, mark=None) for other in waits], *rest)
 
 
 @pytest.mark.parametrize(
     ("schedule", "owner", "name", "fault", "race"),
     [
-        ("route", stream_lanes.StreamLanes, "launch", only_on_the_host, ("pool", "select")),
-        ("early-lookup", stream_lanes.StreamLanes, "launch", only_on_the_host, ("pool", "sub")),
+        ("route", Executor, "_launch", only_on_the_host, ("pool", "select")),
+        ("early-lookup", Executor, "_launch", only_on_the_host, ("pool", "sub")),
         ("prefetch", SlotOrder, "used", nothing, ("move_rows", "update")),
     ],
 )
@@ -160,7 +161,7 @@ def test_a_lookup_outside_the_pipeline_waits_for_rows_that_came_for_a_later_batc
 @pytest.mark.parametrize(
     ("owner", "name", "reuse"),
     [
-        (stages, "tensors_in", ("_to_copy", "select")),
+        (stages.Item, "tensors", ("_to_copy", "select")),
         (Ticket, "tensors", ("select", "pool")),
         (Lookup, "tensors", ("empty", "sub")),
         (Total, "tensors", ("group", "update")),
@@ -199,7 +200,7 @@ def test_a_failed_device_raises_in_the_loop(recorder, monkeypatch):
     def fail(*_):
         raise RuntimeError("CUDA error: an illegal memory access")
 
-    model = one_table(15, device="cuda")
+    model = placed(one_table(15), tier="host")
     with pytest.raises(RuntimeError, match="illegal memory access"):
         for _ in fr.prefetch(model, BATCHES):
             monkeypatch.setattr(CudaStreams, "wait", fail)

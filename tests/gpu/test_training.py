@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import forerec as fr
-from forerec.pipeline.batches import tensors_in
+from forerec.sparse.nests import tensors_in
 from tests.gpu.stand_in.tensors import unwatched
 from tests.gpu.support import ON_GPU, check, placed, scenario, stream_delays, train
 from tests.ranks import product
@@ -126,17 +126,18 @@ def test_a_checkpoint_of_a_cached_table_resumes_on_the_cpu(gpu, tmp_path):
     torch.testing.assert_close(weights_of(model).cpu(), weights_of(expected))
 
 
-def test_a_loader_that_reuses_its_tensors_is_caught(gpu):
-    batch = random_features(0, {"x": 10})
+@pytest.mark.parametrize("memory", ["pageable", "pinned", "device"])
+def test_a_loader_may_reuse_its_tensors(gpu, memory):
+    buffer = torch.zeros(2, device="cuda" if memory == "device" else "cpu", pin_memory=memory == "pinned")
+    batches = fr.prefetch(one_table(device="cuda"), (buffer.fill_(n) for n in range(5)))
+    assert [batch.tolist() for batch in batches] == [[n, n] for n in range(5)]
 
-    def loader():
-        for _ in range(4):
-            batch.values().zero_()
-            yield batch
 
-    stages = [fr.Stage.load(2, "one"), fr.Stage.copy(2, "one"), fr.Stage.route(0, "one"), fr.Stage.loop()]
+def test_a_listed_batch_that_is_changed_after_its_copy_is_caught(gpu):
+    batches = [torch.zeros(2) for _ in range(3)]
     with pytest.raises(fr.UsageError, match="changed in place"):
-        list(fr.prefetch(one_table(device="cuda"), loader(), schedule=fr.Schedule(stages)))
+        for _ in fr.prefetch(one_table(device="cuda"), batches):
+            batches[1].add_(1)
 
 
 @pytest.mark.parametrize("tier", ["device", "host"])

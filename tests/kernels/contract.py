@@ -122,7 +122,7 @@ def check_pool(bench, cases, *, weighted=False, single=False):
 
 
 class Step:
-    """A gradient for each bag of some tables, whose ids are in bags of `size`. Row r is in slot ROWS - 1 - r."""
+    """A gradient for each bag, of `size` ids, in some tables. Row r is in slot ROWS - 1 - r."""
 
     ROWS = 90
 
@@ -158,9 +158,7 @@ class Step:
         self.settings = jobs_of(SETTINGS, 2, seed=SEED, lr=[0, LR], eps=EPS, beta1=BETAS[0], beta2=BETAS[1])
 
     def run(self, action, window=None, squares=None, grouped=True):
-        step = records.Step(
-            self.bench.put(records.words_of(self.settings)), self.bench.put([0, STEPS - 2]), 2
-        )
+        step = records.Step(self.bench.at(records.words_of(self.settings)), self.bench.at([0, STEPS - 2]), 2)
         kernel = self.bench.kernels.updater(action, self.jobs, self.shards)
         kernel(self.bags, self.groups if grouped else None, self.gradients, FACTOR, window, step, squares)
 

@@ -10,6 +10,8 @@ import torch
 import forerec as fr
 from forerec.kernels import cpu
 from forerec.kernels.cpu import launch
+from forerec.kernels.jobs import GROUP, jobs_of
+from tests.kernels.contract import Bench
 from tests.support.tables import OPTIMIZERS, one_table, random_features, threads, train, weights_of
 
 
@@ -21,15 +23,17 @@ def test_grouping_is_a_stable_sort_of_each_tables_ids(seed, count):
     parts = [rng.choice(rng.integers(limit, size=300), rng.choice([0, 1, 40, 5000])) for limit in limits]
     edges = np.cumsum([0, *map(len, parts)])
     with threads(count):
-        groups = cpu.group(torch.from_numpy(np.concatenate(parts)), edges, limits, True)
-    assert groups.starts[-1] == edges[-1]
+        bags = Bench("cpu").bags(np.concatenate(parts), [[1] * len(ids) for ids in parts])
+        jobs = jobs_of(GROUP, len(parts), first=range(len(parts)), last=range(1, len(parts) + 1), rows=limits)
+        groups = cpu.grouper(jobs)(bags, True, True)
+    assert groups.starts[groups.bounds[-1]] == edges[-1]
     for table, ids in enumerate(parts):
-        (low, high), own = groups.bounds[table : table + 2], slice(*edges[table : table + 2])
+        (low, high), own = groups.bounds[table : table + 2].tolist(), slice(*edges[table : table + 2])
         unique, inverse, sizes = np.unique(ids, return_inverse=True, return_counts=True)
         assert groups.rows[low:high].tolist() == unique.tolist()
         assert groups.starts[low : high + 1].diff().tolist() == sizes.tolist()
         assert (groups.inverse[own] - low).tolist() == inverse.tolist()
-        assert (groups.place[own] - own.start).tolist() == ids.argsort(kind="stable").argsort().tolist()
+        assert groups.members[own].tolist() == ((table << 32) + ids.argsort(kind="stable")).tolist()
 
 
 def trained(rule, data_type):
@@ -140,7 +144,10 @@ def refuse(self):
 caching._CacheLocator.ensure_cache_path = refuse
 import torch, forerec.data
 from forerec.kernels import cpu
-print(cpu.scan(torch.tensor([2, 3]), 1, 2)[0].tolist())
+from forerec.kernels.jobs import COPY, jobs_of
+source, target = torch.tensor([0, 2, 5]), torch.zeros(3, dtype=torch.int64)
+cpu.copy(jobs_of(COPY, 1, source=source.data_ptr(), target=target.data_ptr(), bytes=24))
+print(target.tolist())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.stdout, done.stderr.count("Set NUMBA_CACHE_DIR")) == ("[0, 2, 5]\n", 1), done.stderr

@@ -7,31 +7,34 @@ is found even if the threads happened to run in the right order, and whatever th
 import collections
 import threading
 
-from forerec.exchange import call
-from forerec.exchange.owner import Owner
-from forerec.exchange.updates import Updater
-from forerec.pipeline import prefetcher
-from forerec.pipeline.lanes import ThreadLanes
-
-Event = collections.namedtuple("Event", "real clock")
+from forerec.kernels.streams import Streams
+from forerec.lookup import Lookup, Ticket
+from forerec.lookup.exchange import ExchangedLookup, ExchangedTicket
+from forerec.lookup.owner import Owner
+from forerec.lookup.updates import Updates
+from forerec.pipeline import executor
 
 
 class Checker:
     def __init__(self, monkeypatch):
         self.races, self.accesses = set(), collections.defaultdict(list)
         self.clocks = collections.defaultdict(collections.Counter)
-        self._lock, self._local = threading.Lock(), threading.local()
-        monkeypatch.setattr(prefetcher, "ThreadLanes", lambda: _Lanes(self))
+        self._lock = threading.Lock()
+        monkeypatch.setattr(executor, "streams_for", lambda device: _Streams(self))
         watched = {
-            (call.Route, "receive"): lambda route: ([], [("route", route.request)]),
+            (Ticket, "send"): lambda ticket, _: ([], [("ids", ticket)]),
+            (Ticket, "receive"): lambda ticket: ([("ids", ticket)], []),
+            (ExchangedTicket, "receive"): lambda ticket: ([("ids", ticket)], []),
+            (Owner, "announce"): lambda _, request, *__: ([], [("route", request)]),
             (Owner, "reserve"): lambda _, request, *__: ([("route", request)], [("slots", request)]),
             (Owner, "pool"): lambda _, request, *__: (
                 [("route", request), ("slots", request), ("tables", 0)],
                 [],
             ),
-            (call.Lookup, "combine"): lambda lookup: ([], [("outputs", lookup)]),
-            (call.Lookup, "take_outputs"): lambda lookup: ([("outputs", lookup)], []),
-            (Updater, "apply"): lambda *_: ([], [("tables", 0)]),
+            (Lookup, "combine"): lambda lookup: ([], [("outputs", lookup)]),
+            (ExchangedLookup, "combine"): lambda lookup: ([], [("outputs", lookup)]),
+            (Lookup, "take_outputs"): lambda lookup: ([("outputs", lookup)], []),
+            (Updates, "apply"): lambda *_: ([], [("tables", 0)]),
         }
         for (kind, name), touched in watched.items():
             monkeypatch.setattr(kind, name, self._watching(getattr(kind, name), name, touched))
@@ -48,7 +51,7 @@ class Checker:
 
     def _access(self, resource, name, writes):
         with self._lock:
-            lane = getattr(self._local, "lane", "compute")
+            lane = threading.current_thread().name
             clock = self.clocks[lane]
             clock[lane] += 1
             for other_lane, time, other, other_writes in self.accesses[resource]:
@@ -56,38 +59,19 @@ class Checker:
                     self.races.add((resource[0], *sorted((name, other))))
             self.accesses[resource].append((lane, clock[lane], name, writes))
 
-    def current_lane(self):
-        """The name of the lane that the executor is given as the user's."""
-        return "compute"
-
-    def run(self, lane, waits, work, clock):
-        with self._lock:
-            for event in waits:
-                self.clocks[lane] |= event.clock
-        before, self._local.lane = getattr(self._local, "lane", "compute"), lane
-        work()
-        self._local.lane = before
-        with self._lock:
-            clock.update(self.clocks[lane])
+    def marked_lane(self):
+        """The lane whose end a task's event stands for."""
+        return threading.current_thread().name
 
 
-class _Lane:
-    def __init__(self, checker, name, real):
-        self.checker, self.name, self.real = checker, name, real
-
-    def submit(self, waits, work, uses):
-        clock, real = collections.Counter(), [event.real for event in waits]
-        done = self.real.submit(real, lambda: self.checker.run(self.name, waits, work, clock), uses)
-        return Event(done, clock)
-
-
-class _Lanes(ThreadLanes):
+class _Streams(Streams):
     def __init__(self, checker):
-        super().__init__()
         self.checker = checker
 
-    def background(self, name):
-        return _Lane(self.checker, name, super().background(name))
+    def mark(self, stream=None):
+        with self.checker._lock:
+            return self.checker.clocks[self.checker.marked_lane()].copy()
 
-    def current(self):
-        return _Lane(self.checker, self.checker.current_lane(), super().current())
+    def wait(self, mark, stream=None):
+        with self.checker._lock:
+            self.checker.clocks[threading.current_thread().name] |= mark

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 import forerec as fr
@@ -30,13 +32,14 @@ def test_every_built_in_schedule_orders_all_its_accesses(
 
 def test_work_ordered_against_a_fresh_lane_in_place_of_the_compute_lane_is_caught(monkeypatch):
     checker = Checker(monkeypatch)
-    checker.current_lane = lambda: "fresh"
+    checker.marked_lane = lambda: threading.current_thread().name.replace("MainThread", "fresh")
     assert ("tables", "apply", "pool") in races(checker, "early-lookup")
 
 
 def test_a_forward_that_does_not_wait_for_prefetch_is_caught(monkeypatch):
-    def events(executor, task, waits):
-        return [other.event for other in waits if (task.name, other.name) != ("forward", "prefetch")]
+    def launch(executor, task, waits, *rest, real=Executor._launch):
+        waits = [other for other in waits if (task.name, other.name) != ("forward", "prefetch")]
+        real(executor, task, waits, *rest)
 
-    monkeypatch.setattr(Executor, "_events", events)
+    monkeypatch.setattr(Executor, "_launch", launch)
     assert races(Checker(monkeypatch), "prefetch") == {("slots", "pool", "reserve")}

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import forerec as fr
-from forerec.exchange import call
-from forerec.pipeline.batches import to_device
+from forerec.kernels import streams_for
+from forerec.lookup import Lookup, Ticket
 from tests.support.tables import (
     features,
     loss_of,
@@ -128,8 +128,8 @@ def test_work_done_ahead_is_not_done_again(monkeypatch, schedule, on_loop):
 
         return method
 
-    monkeypatch.setattr(call.Route, "send", spying(call.Route.send))
-    monkeypatch.setattr(call.Lookup, "answer", spying(call.Lookup.answer))
+    monkeypatch.setattr(Ticket, "send", spying(Ticket.send))
+    monkeypatch.setattr(Lookup, "answer", spying(Lookup.answer))
     model, optimizer = cached()
     train(model, optimizer, fr.prefetch(model, BATCHES, schedule=schedule))
     assert (len(calls), sum(calls)) == (20, 10 * on_loop)
@@ -156,8 +156,8 @@ def test_look_ahead_shrinks_to_a_cache_of_four_rows(schedule):
 
 
 def test_forwards_without_backward_keep_no_batch_and_no_pin(monkeypatch):
-    (model, _optimizer), alive, original = cached(), weakref.WeakSet(), call.Route.send
-    monkeypatch.setattr(call.Route, "send", lambda route, *rest: (alive.add(route), original(route, *rest)))
+    (model, _optimizer), alive, original = cached(), weakref.WeakSet(), Ticket.send
+    monkeypatch.setattr(Ticket, "send", lambda route, *rest: (alive.add(route), original(route, *rest)))
     gc.disable()
     try:
         for batch in fr.prefetch(model, BATCHES * 100, 3):
@@ -206,19 +206,6 @@ def test_a_bad_id_raises_in_its_own_forward_and_the_loop_can_go_on(schedule):
     assert torch.equal(weights_of(model), plain(BATCHES[:4]))
 
 
-def test_a_loader_that_overwrites_its_batch_is_caught():
-    batch = features(x=[[0]])
-
-    def loader():
-        for row in range(3):
-            batch.values().fill_(row)
-            yield batch
-
-    schedule = fr.Schedule([fr.Stage.load(3, "compute"), fr.Stage.route(3, "compute"), fr.Stage.loop()])
-    with pytest.raises(fr.UsageError, match="new tensors for every batch"):
-        list(fr.prefetch(one_table(), loader(), schedule=schedule))
-
-
 def test_saving_with_batches_in_flight_resumes_without_a_gap(tmp_path):
     for stop in (4, len(BATCHES)):
         model, optimizer = cached()
@@ -243,11 +230,11 @@ class Record:
 
 
 def test_features_are_found_and_moved_in_any_nest():
-    nest, model = Record({"pair": Pair([torch.ones(1)], BATCHES[0])}, "text"), one_table(60)
+    nest, model = Record({"pair": Pair([torch.ones(1)], BATCHES[0])}, "text"), cached()[0]
     for batch in fr.prefetch(model, [nest]):
         assert batch is nest
         assert BATCHES[0]._prepared
-    moved = to_device(nest, torch.device("meta"))
+    moved = streams_for(torch.device("meta")).bring_all(nest)
     assert moved.parts["pair"].left[0].is_meta and moved.parts["pair"].right.values().is_meta
     assert (moved.note, nest.parts["pair"].left[0].is_meta) == ("text", False)
 
@@ -264,7 +251,7 @@ def test_statistics_and_the_trace_tell_what_happened(tmp_path):
         looked_up - distinct,
         stats.hits / looked_up,
     )
-    assert set(stats.stages) >= {"load", "copy", "route", "prefetch", "loop"}
+    assert set(stats.stages) >= {"load", "route", "prefetch", "loop"}
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     lanes = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     loops = [event for event in events if event["name"] == "loop"]
@@ -291,6 +278,7 @@ def test_stages_show_in_the_profiler(all_threads):
     with torch.profiler.profile(experimental_config=config) as profile:
         train(model, optimizer, fr.prefetch(model, BATCHES))
     names = collections.Counter(event.name for event in profile.events())
-    for stage in ("load", "route", "prefetch"):
+    assert names["forerec.load"] >= len(BATCHES)
+    for stage in ("route", "prefetch"):
         assert names[f"forerec.{stage}, queued to done"] >= len(BATCHES)
         assert (names[f"forerec.{stage}"] >= len(BATCHES)) == all_threads

@@ -1,8 +1,6 @@
 """Faults that users of sharded tables have met. Those of transport and checkpoints are in their own tests."""
 
 import dataclasses
-import itertools
-import warnings
 
 import pytest
 import torch
@@ -16,7 +14,7 @@ from forerec.tables import named_tables
 from forerec.tables.planning import plan
 from tests.ranks import product
 from tests.ranks.product import check, shard_as
-from tests.ranks.scenario import EXCHANGES, RULES, SHARDINGS, Scenario
+from tests.ranks.scenario import EXCHANGES, RULES, SHARDINGS, Scenario, collate
 from tests.support.peer import import_peer
 
 
@@ -66,26 +64,49 @@ def test_split_rows_and_replicas_keep_their_optimizer(ranks, sharding, rule):
         assert not torch.equal(results[0]["weights"][name], start)
 
 
-def run_out_early(group, scenario, schedule):
-    model, optimizers = product.build(group, scenario)
-    start, longer = full_state_dict(model), dataclasses.replace(scenario, steps=5)
-    batches = itertools.islice(product.local_batches(group, longer), (5, scenario.steps)[group.rank()])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        history = product.fit(scenario, model, optimizers, prefetch(model, batches, 3, schedule))
-    warned = [each for each in caught if each.category is RuntimeWarning]
-    return {"start": start, "warnings": len(warned), **history, **product.snapshot(model, optimizers)}
+def rows_scored(group, counts, schedule):
+    model = shard_as(group, one_table(), {"item": fr.Constraint(sharding="row")})
+    ids = torch.arange(10 * counts[group.rank()]) % 40
+    batches = [
+        {"x": bags(*part.view(-1, 1).tolist()), "ids": part, "names": list(map(str, part))}
+        for part in ids.split(10)
+        if len(part)
+    ]
+    with torch.no_grad():
+        found = [(model(batch["x"]).values(), batch) for batch in prefetch(model, batches, 3, schedule)]
+    assert all(len(rows) == len(batch["ids"]) == len(batch["names"]) for rows, batch in found)
+    assert torch.equal(
+        torch.cat([rows for rows, _ in found]), full_state_dict(model)["embedding_bags.item.weight"][ids]
+    )
+    return sum(len(rows) for rows, _ in found)
 
 
 @pytest.mark.parametrize("schedule", ["sync", "prefetch", "early-lookup"])
-@pytest.mark.parametrize("fewer", [3, 0])
-def test_prefetch_stops_all_ranks_with_the_first_that_runs_out_and_warns(ranks, fewer, schedule):
-    scenario = Scenario(steps=fewer)
-    results = ranks.run(2, run_out_early, scenario, schedule)
-    assert [len(result["scores"]) for result in results] == [fewer] * 2
-    assert results[0]["warnings"] == 1
-    if fewer:
-        product.assert_matches_reference(scenario, results)
+def test_prefetch_covers_every_row_when_ranks_have_unequally_many_batches(ranks, schedule):
+    assert ranks.run(2, rows_scored, (5, 2), schedule) == [50, 20]
+
+
+def without_a_batch(group):
+    with pytest.raises(fr.UsageError, match="rank 1 has no batch"):
+        rows_scored(group, (2, 0), "prefetch")
+
+
+def test_a_rank_without_any_batch_is_named_on_all_ranks(ranks):
+    ranks.run(2, without_a_batch)
+
+
+def run_out_early(group, scenario, ahead):
+    model, optimizers = product.build(group, scenario)
+    batches = list(product.local_batches(group, scenario))
+    if group.rank():
+        batches[2:] = [] if ahead else [collate([], False)] * len(batches[2:])
+    product.fit(scenario, model, optimizers, prefetch(model, batches) if ahead else batches)
+    return full_state_dict(model)
+
+
+def test_a_rank_that_runs_out_trains_on_as_with_empty_batches(ranks):
+    found, expected = (ranks.run(2, run_out_early, Scenario(steps=4), ahead) for ahead in (True, False))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def bad_id(group, sharding):

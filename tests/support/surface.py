@@ -10,7 +10,18 @@ from forerec.cli.app import app
 
 # Members that forerec's own packages call on public classes. They are not offered to users.
 INTERNAL = {
-    *("attach", "changing", "data_path", "drop_cleared_gradients", "install", "meta_twin", "routed_weights"),
+    *(
+        "attach",
+        "program",
+        "drop_cleared_gradients",
+        "install",
+        "meta_twin",
+        "routed",
+        "routed_weights",
+        "deferred_to",
+        "calls",
+    ),
+    *("send_options", "follows_groups"),
     *("covered", "coverage", "rank_rows", "table_rows", "slow_links"),
     *("settings_dict", "load_settings_dict", "rule", "common_width", "deep", "layers", "through"),
 }

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import torch
 
 from forerec.sparse import KeyedJaggedTensor
-from forerec.training.penalty import RowPenalty
+from forerec.training.penalty import RowPenalty, penalties_of
 
 
 def test_an_epoch_penalises_each_used_row_once():
@@ -20,7 +20,9 @@ def test_an_epoch_penalises_each_used_row_once():
     penalty = RowPenalty([SimpleNamespace(rows=len(table)) for table in tables], batches, torch.device("cpu"))
 
     total = sum(
-        penalty(batch.sparse, torch.cat([tables[0][part[0]], tables[1][part[1]]], 1)).sum()
+        penalties_of(
+            torch.cat([tables[0][part[0]], tables[1][part[1]]], 1), penalty.of_bags(batch.sparse)
+        ).sum()
         for batch, part in zip(batches, parts, strict=True)
     )
 

@@ -15,7 +15,7 @@ from forerec.cli.doctor import usable_devices
 from forerec.comm import communicator, default_backend, ucc
 from forerec.errors import CollectiveError, ForerecError, InputError
 
-BACKENDS = {"cpu": ("gloo", ucc.NAME), "cuda": ("nccl",)}
+BACKENDS = {"cpu": ("gloo", ucc.NAME), "cuda": ("nccl", "gloo", ucc.NAME)}
 # DDP raises a plain RuntimeError when a collective fails, whether it is ours or one that it posts itself.
 _LOST_PEER = re.compile(r"(CollectiveError:|gloo/transport/\S*) (.*)")
 
@@ -26,8 +26,11 @@ def check_usable(device: str, backend: str | None, local_ranks: int) -> None:
         raise InputError(
             f"--device {device} cannot be used: {why}; choose from {', '.join(usable_devices())}"
         )
-    if device == "cuda" and local_ranks > (count := torch.cuda.device_count()):
-        raise InputError(f"{local_ranks} ranks on this host need a GPU each, and it has {count}; start fewer")
+    if device == "cuda" and backend in (None, "nccl") and local_ranks > (count := torch.cuda.device_count()):
+        raise InputError(
+            f"{local_ranks} ranks on this host need a GPU each, and it has {count}; "
+            "start fewer, or let them share with --backend gloo"
+        )
     if backend is not None and backend not in BACKENDS[device]:
         raise InputError(
             f"--backend {backend} cannot be used with --device {device}; "
@@ -41,7 +44,7 @@ def check_usable(device: str, backend: str | None, local_ranks: int) -> None:
 def take_device(name: str) -> torch.device:
     if name == "cpu":
         return torch.device(name)
-    device = torch.device(name, int(os.environ.get("LOCAL_RANK", 0)))
+    device = torch.device(name, int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
 

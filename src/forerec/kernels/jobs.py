@@ -110,6 +110,9 @@ class Bags:
     def tensors(self) -> tuple[torch.Tensor | None, ...]:
         return self.ids, self.offsets, self.weights, self.cuts
 
+    def all_tensors(self) -> tuple[torch.Tensor | None, ...]:
+        return self.tensors() + (self.groups.tensors() if self.groups else ())
+
 
 @dataclass(slots=True)
 class Groups:
@@ -164,12 +167,9 @@ class Window(NamedTuple):
 class Step(NamedTuple):
     """What an update needs of its optimizer. Table t has had steps[t] + lag updates before this one."""
 
-    settings: torch.Tensor  # A `SETTINGS` record for each table, as int64 [tables, 6].
-    steps: torch.Tensor  # int64 [tables]
+    settings: int  # The address of a `SETTINGS` record for each table.
+    steps: int  # The address of int64 [tables].
     lag: int
-
-    def numbers(self) -> tuple[int, int, int]:
-        return self.settings.data_ptr(), self.steps.data_ptr(), self.lag
 
 
 def address(tensor: torch.Tensor | None) -> int:

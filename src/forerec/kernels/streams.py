@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from forerec.errors import UsageError
+from forerec.sparse.nests import mapped, rebuilt, tensors_in
 
 Tensors = Iterable[torch.Tensor | None]
 NOT_CAPTURABLE = (
@@ -44,17 +45,29 @@ class Streams:
         """A tensor from another device, for work on the current stream."""
         return tensor.to(self.device)
 
-    def mark(self) -> Any:
+    def current(self) -> Any:
+        """The current stream. A caller that knows it may pass it on: asking takes as long as a launch."""
+
+    def mark(self, stream: Any = None) -> Any:
         """The end of the work that the current stream has been given so far."""
 
-    def wait(self, mark: Any) -> None:
+    def wait(self, mark: Any, stream: Any = None) -> None:
         """Hold the current stream's later work until a mark. The host goes on."""
 
-    def hand_over(self, tensors: Tensors) -> None:
+    def hand_over(self, tensors: Tensors, stream: Any = None) -> None:
         """Let the current stream use tensors that another one made: their memory is not reused under it."""
 
     def finish(self) -> None:
         """Wait until the current stream's work has run."""
+
+    def bring_all(self, batch: Any) -> Any:
+        """A nest of tensors on this device: the nest itself if it is all there."""
+
+        def brought(leaf: Any) -> Any:
+            there = all(tensor.device == self.device for tensor in tensors_in(leaf))
+            return leaf if there else mapped(leaf, self.bring)
+
+        return rebuilt(batch, brought, False)
 
     def new_stream(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         """Gives what makes the stream current. Its kernels go before those of the default stream."""
@@ -62,10 +75,7 @@ class Streams:
 
 
 class CudaStreams(Streams):
-    """Copies go through torch's pool of pinned memory, which keeps a buffer until its copy has run.
-
-    A caller that knows the current stream passes it, since asking torch takes as long as a launch.
-    """
+    """Copies go through torch's pool of pinned memory, which keeps a buffer until its copy has run."""
 
     def capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
@@ -98,24 +108,24 @@ class CudaStreams(Streams):
             tensor = self.staged(tensor)
         return tensor.to(self.device, non_blocking=True)
 
-    def _current(self) -> torch.cuda.Stream:
+    def current(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self.device.index)
 
     def mark(self, stream: Any = None) -> Any:
-        stream = stream or self._current()
+        stream = stream or self.current()
         return stream, stream.record_event()
 
     def wait(self, mark: Any, stream: Any = None) -> None:
-        if mark is not None and mark[0] != (stream := stream or self._current()):
+        if mark is not None and mark[0] != (stream := stream or self.current()):
             stream.wait_event(mark[1])
 
     def hand_over(self, tensors: Tensors, stream: Any = None) -> None:
         for tensor in tensors:
             if tensor is not None and tensor.device == self.device and tensor.layout is torch.strided:
-                tensor.record_stream(stream := stream or self._current())
+                tensor.record_stream(stream := stream or self.current())
 
     def finish(self) -> None:
-        self._current().synchronize()
+        self.current().synchronize()
 
     def new_stream(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         return functools.partial(torch.cuda.stream, torch.cuda.Stream(self.device, priority=-1))

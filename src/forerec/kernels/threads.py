@@ -8,21 +8,19 @@ from typing import Any
 
 import torch
 
+PARALLEL_WORK = 2048  # The ids or rows from which more threads are worth waking.
+
 
 class _Local(threading.local):
-    serial = False
+    count: Any = torch.get_num_threads
 
 
-_local = _Local()
-
-
-def thread_count() -> int:
-    return 1 if _local.serial else torch.get_num_threads()
+threads_here = _Local()  # Its `count()` is how many threads a kernel that this thread calls may use.
 
 
 def run_serially() -> None:
     """Keep this thread's kernels and torch operations on this thread, so that it leaves the cores alone."""
-    _local.serial = True
+    threads_here.count = lambda: 1
     torch.get_num_threads()  # Torch sets a thread's count on first use, which would undo the next line.
     if limit := _openmp("omp_set_num_threads"):
         limit(1)

@@ -38,9 +38,7 @@ class Total:
     tables: tuple[bool, ...]
 
     def tensors(self) -> Tensors:
-        bags = self.request.bags
-        groups = bags.groups.tensors() if bags.groups else ()
-        return *bags.tensors(), *groups, self.gradients.words, *self.gradients.tensors
+        return *self.request.bags.all_tensors(), self.gradients.words, *self.gradients.tensors
 
 
 class Gradients:

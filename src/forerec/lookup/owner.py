@@ -58,6 +58,7 @@ class Request:
 
     bags: Bags
     keeps_rows: bool  # Whether backward needs the rows as they were read, for the gradients of weights.
+    fill_error: Exception | None = None  # Of a cache fill ahead. The lookup raises it, so all ranks hear.
     announced: dict[Store, Any] = field(default_factory=dict)
     leases: dict[Store, Any] = field(default_factory=dict)
 
@@ -152,6 +153,8 @@ class Owner:
 
     def pool(self, request: Request, outputs: Vectors, trains: bool) -> Snapshot | None:
         """Write each answered bag's vector. Returns the rows as they were read, if the request keeps them."""
+        if request.fill_error is not None:
+            raise request.fill_error
         bags = request.bags
         if request.keeps_rows or (self.caches and not self._fits(self.grouped(bags, trains))):
             snapshot = self._snapshot(request, self.grouped(bags, trains, with_inverse=True))

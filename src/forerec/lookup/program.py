@@ -7,18 +7,19 @@ from typing import Any, Protocol
 
 import torch
 
-from forerec.comm import Communicator
+from forerec.comm import Communicator, Message
 from forerec.errors import InputError, UsageError
 from forerec.kernels.streams import NOT_CAPTURABLE
-from forerec.lookup.exchange import Exchange, ExchangedTicket
+from forerec.lookup.exchange import ExchangedLookup, ExchangedTicket
 from forerec.lookup.gradients import Contribution, Gradients, Total
 from forerec.lookup.layout import Layout
 from forerec.lookup.owner import Owner
 from forerec.lookup.selection import Selecting
 from forerec.lookup.settings import Settings
-from forerec.lookup.tickets import Lookup, Phases, Ticket
+from forerec.lookup.tickets import Lookup, Ticket
 from forerec.lookup.updates import Updates
 from forerec.lookup.vectors import Outputs
+from forerec.lookup.wire import Turn
 from forerec.sparse import KeyedJaggedTensor
 from forerec.specs import Rule
 from forerec.storage import Store
@@ -50,40 +51,43 @@ class Program:
     ) -> None:
         layout, _, device = shards
         self.layout, self.device, self.comm, self.read_only = layout, device, comm, bool(peers)
-        self.rows_lock: Any = contextlib.nullcontext() if peers else threading.RLock()
+        self.rows_lock: Any = (
+            contextlib.nullcontext() if peers else threading.RLock()
+        )  # Held to use or change rows.
+        self.wire_dtype, self._name = wire_dtype, layout.specs[0].collection or "tables"
         with torch.inference_mode(False):  # What is built here also serves calls outside that mode.
+            # The owners that this process answers for: its rank's own, or one for each of its devices.
             senders = range(layout.rank, layout.rank + 1) if peers else range(layout.world_size)
-            owners = [Owner(*peer, senders) for peer in peers or [shards]]
-            self.owner = owner = owners[layout.rank if peers else 0]
+            self.owners = [Owner(*peer, senders) for peer in peers or [shards]]
+            self.owner = owner = self.owners[layout.rank if peers else 0]
             self.select, self.settings = Selecting(layout, device), Settings(len(layout.specs), device)
-            self.outputs = Outputs(layout, owner.kernels)
-            parts = self.select, owner, self.outputs, self.rows_lock
-            self._phases: Any = Phases(*parts)
-            if not layout.direct:
-                name, grouper = (
-                    layout.specs[0].collection or "tables",
-                    owner.kernels.grouper(layout.group_jobs),
-                )
-                self._phases = Exchange(*parts, owners, grouper, comm, wire_dtype, name)
+            self.outputs, self.grouper = (
+                Outputs(layout, owner.kernels),
+                owner.kernels.grouper(layout.group_jobs),
+            )
             owner.streams.finish()  # So that any stream may use it.
-        self._ticket = Ticket if layout.direct else ExchangedTicket
-        self.updates, self.gradients = Updates(owner, getattr(self._phases, "swap", None)), Gradients(owner)
+        self.ticket_type = Ticket if layout.direct else ExchangedTicket
+        self.lookup_type: Any = Lookup if layout.direct else ExchangedLookup
+        self.updates, self.gradients = Updates(owner), Gradients(owner)
         # Whether a lookup needs nothing but its own kernels: no exchange, and no cache to fill.
         self.resident = layout.direct and not owner.caches
-        self.steps = self.rewrites = 0  # The changes of rows so far: by an optimizer's step, and otherwise.
-        self.trains = True  # Whether the last call had gradients. The next ones are expected to be like it.
+        self.steps = self.rewrites = 0  # The changes of rows so far: by an optimizer, and otherwise.
+        self.trains = True  # Whether the last call had gradients. The next are expected to be like it.
         self.watchers: list[Watcher] = []
         self._in_graphs: list[Any] = []  # What CUDA graphs point to, which must outlive being built anew.
 
-    def ticket(self, trains: bool, label: str) -> Ticket:
-        """A ticket for `prefetch` to route, phase by phase."""
-        return self._ticket(self._phases, trains, label)
+    def turn(self, what: str, label: str = "", channel: str = "step") -> Turn:
+        return Turn(self.comm, channel, f"{what} of {self._name}{label}", self.device)
+
+    def swap(self, what: str, message: Message) -> Message:
+        """An all-to-all that waits for its result."""
+        return self.turn(what).fill(lambda: message).result()
 
     def route(self, features: KeyedJaggedTensor, trains: bool) -> Ticket:
         """Check a batch's ids, and deliver them to their owners. `trains` tells that gradients will follow."""
         if self.device.type != "cpu":
             self.check_graphs()
-        ticket = self._ticket(self._phases, trains)
+        ticket = self.ticket_type(self, trains)
         ticket.send(features)
         ticket.receive()
         if ticket.selection.bags.halt is not None:
@@ -92,9 +96,10 @@ class Program:
 
     def forward(self, ticket: Ticket) -> Lookup:
         """Pool the rows as they are now."""
-        lookup = ticket.lookup()
+        lookup: Lookup = self.lookup_type(ticket)
         lookup.answer()
-        lookup.combine()
+        if lookup.turn is not None:
+            lookup.combine()
         if ticket.selection.bags.halt is not None:
             self._keep_for_graph()
         return lookup
@@ -106,12 +111,13 @@ class Program:
 
         Gives them as they arrive, to be added to `gradients`; and the gradient of the selected ids' weights.
         """
-        matrices, missing = list(given), [at for at, gradient in enumerate(given) if gradient is None]
-        if missing:
-            shapes = self.outputs.shapes(lookup.ticket.selection.bags)
-            for at in missing if len(missing) < len(given) else ():
-                matrices[at] = self.owner.kernels.zeros(shapes[at])
-        receive, weights = lookup.backward(None if len(missing) == len(given) else self.outputs.of(matrices))
+        matrices, bags, gradients = list(given), lookup.ticket.selection.bags, None
+        if set(map(type, given)) != {type(None)}:
+            for at, matrix in enumerate(given):
+                if matrix is None:
+                    matrices[at] = self.owner.kernels.zeros(self.outputs.shapes(bags)[at])
+            gradients = self.outputs.of(matrices)
+        receive, weights = lookup.backward(gradients)
         return Contribution(lookup.ticket.request, receive, tables, 1 / self.layout.world_size), weights
 
     def update(self, rule: Rule) -> None:
@@ -122,7 +128,7 @@ class Program:
         with self.rows_lock:
             self.steps += 1
             if total is not None:
-                self.updates.apply(rule, total, self.settings.step())
+                self.updates.apply(rule, total, self.settings.step, self.swap)
                 self.settings.count(total.tables, halt := total.request.bags.halt)
                 if halt is not None:
                     self._keep_for_graph()

@@ -51,9 +51,8 @@ class Selecting:
 
     def __call__(self, features: KeyedJaggedTensor, trains: bool, borrows: bool) -> Selection:
         """The arguments are a `Selector`'s. If the result's check fails, `fault` says why."""
-        device, keys, stride = self._device, features.keys(), features.stride()
-        selector, lengths = self.prepared(tuple(keys)), features.lengths()
-        values, weights, _, offsets = features._parts().values()
+        keys, stride, values, weights, lengths, offsets = features._unpacked()
+        device, selector = self._device, self.prepared(tuple(keys))
         if (shared := features._shared) is not None:
             name = self.signature, trains, borrows, *stamp(values, lengths, weights)
             if name in shared:
@@ -82,8 +81,8 @@ class Selecting:
 
     def fault(self, features: KeyedJaggedTensor) -> InputError:
         """What is wrong with a batch that failed its check."""
-        layout, keys, stride, values = self._layout, features.keys(), features.stride(), features.values()
-        lengths, offsets = features.lengths().long(), features.offsets_or_none()
+        keys, stride, values, _, lengths, offsets = features._unpacked()
+        layout, lengths = self._layout, lengths.long()
         if offsets is not None and offsets.numel() and offsets[0]:
             return InputError(f"the batch's offsets must start at 0, not at {int(offsets[0])}")
         if (wrong := ((lengths < 0) | (lengths > len(values))).nonzero()).numel():

@@ -16,7 +16,8 @@ class Settings:
         self._kernels, self._streams = kernels_for(device), streams_for(device)
         self._records, self._version = np.zeros(tables, SETTINGS), 0
         self._block = self._kernels.zeros((tables, SETTINGS.itemsize // 8), torch.int64)
-        self._steps, self._lag = self._kernels.zeros((tables,), torch.int64), 0
+        self._steps = self._kernels.zeros((tables,), torch.int64)
+        self.step = Step(self._block.data_ptr(), self._steps.data_ptr(), 0)
         self.options: list[Options] = []
         self.captured = False
 
@@ -31,20 +32,17 @@ class Settings:
         else:
             self._kernels.put(words, block)
 
-    def step(self) -> Step:
-        return Step(self._block, self._steps, self._lag)
-
     def count(self, tables: tuple[bool, ...], halt: torch.Tensor | None) -> None:
         """Count an update of these tables. `halt` is given in a graph: see `Bags.halt`."""
         self.captured = self.captured or halt is not None
         if all(tables) and not self.captured:  # This needs no launch, but a graph freezes the lag.
-            self._lag += 1
+            self.step = Step(*self.step[:2], self.step.lag + 1)
             return
         added = 1 if all(tables) else self._kernels.put(np.array(tables, np.int64))
         self._steps += added if halt is None else added * (1 - halt)
 
     def steps_of(self, table: int) -> int:
-        return int(self._streams.download(self._steps)[table]) + self._lag
+        return int(self._streams.download(self._steps)[table]) + self.step.lag
 
     def set_steps(self, table: int, steps: int) -> None:
-        self._steps[table].fill_(steps - self._lag)
+        self._steps[table].fill_(steps - self.step.lag)

@@ -6,7 +6,6 @@ so they run on the user's thread.
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,23 +14,11 @@ from forerec.errors import UsageError
 from forerec.kernels.jobs import Selection, Vectors
 from forerec.kernels.streams import Tensors
 from forerec.lookup.gradients import Received
-from forerec.lookup.owner import Owner, Request, Snapshot
-from forerec.lookup.selection import Selecting
-from forerec.lookup.vectors import Outputs
+from forerec.lookup.owner import Request, Snapshot
 from forerec.lookup.wire import Turn
 from forerec.sparse import KeyedJaggedTensor
 
 _VERSION = operator.attrgetter("_version")
-
-
-@dataclass
-class Phases:
-    """The parts of a program that its tickets use."""
-
-    select: Selecting
-    owner: Owner
-    outputs: Outputs
-    rows_lock: Any  # Keeps a lookup on a lane apart from a change.
 
 
 class Ticket:
@@ -44,34 +31,28 @@ class Ticket:
     request: Request
     turn: Turn | None = None  # The collective that other ranks wait on.
     learns_weights = False
-    fill_error: Exception | None = None  # Of a cache fill ahead. The lookup raises it, so all ranks hear.
 
-    def __init__(self, phases: Any, trains: bool, label: str = "") -> None:
+    def __init__(self, program: Any, trains: bool, label: str = "") -> None:
         """A `label` names a batch that is routed ahead of its call."""
-        self.phases: Phases = phases
-        self.trains, self._borrows = trains, not (trains or label)
+        self.program, self.trains, self._borrows = program, trains, not (trains or label)
         self._unchecked: KeyedJaggedTensor | None = None
 
     def send(self, features: KeyedJaggedTensor) -> None:
         """It does not wait for the device."""
-        self.selection, self._unchecked = self.phases.select(features, self.trains, self._borrows), features
-        if self.phases.owner.layout.weighted:
+        self.selection, self._unchecked = self.program.select(features, self.trains, self._borrows), features
+        if self.program.layout.weighted:
             self.learns_weights = features.weights().requires_grad and not self._borrows
 
     def receive(self) -> None:
         """Wait for the ids, and raise if any is bad."""
         if self._unchecked is not None:
             if not self.selection.check():
-                raise self.phases.select.fault(self._unchecked)
+                raise self.program.select.fault(self._unchecked)
             self.request, self._unchecked = Request(self.selection.bags, self.learns_weights), None
-
-    def lookup(self) -> "Lookup":
-        return Lookup(self)
 
     def tensors(self) -> Tensors:
         """All that later phases read."""
-        bags = self.selection.bags
-        return *bags.tensors(), *(bags.groups.tensors() if bags.groups else ()), self.selection.origin
+        return *self.selection.bags.all_tensors(), self.selection.origin
 
 
 class Lookup:
@@ -90,15 +71,10 @@ class Lookup:
 
     def answer(self) -> None:
         """Pool what this rank was asked for."""
-        ticket = self.ticket
-        self.outputs = ticket.phases.outputs.new(ticket.selection.bags)
-        self._pool(ticket.phases.owner, ticket.request, self.outputs)
-
-    def _pool(self, owner: Owner, request: Request, vectors: Vectors) -> None:
-        if self.ticket.fill_error is not None:
-            raise self.ticket.fill_error
-        with self.ticket.phases.rows_lock:
-            self._rows = owner.pool(request, vectors, self.ticket.trains)
+        ticket, program = self.ticket, self.ticket.program
+        self.outputs = program.outputs.new(ticket.selection.bags)
+        with program.rows_lock:
+            self._rows = program.owner.pool(ticket.request, self.outputs, ticket.trains)
 
     def combine(self) -> None:
         """Wait for the outputs."""
@@ -125,7 +101,7 @@ class Lookup:
             return gradients, None
 
         if self._rows is not None:
-            weights = self.ticket.phases.owner.weight_gradients(
+            weights = self.ticket.program.owner.weight_gradients(
                 self.ticket.request.bags, self._rows, receive()
             )
         return receive, weights

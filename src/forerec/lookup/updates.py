@@ -17,10 +17,8 @@ _NOWHERE = np.zeros(0, np.int64)  # The addresses of a kernel that reads no stor
 
 
 class Updates:
-    """`swap(tag, message)` is an all-to-all that waits for its result."""
-
-    def __init__(self, owner: Owner, swap: Any) -> None:
-        self._layout, self._owner, self._swap = (layout := owner.layout), owner, swap
+    def __init__(self, owner: Owner) -> None:
+        self._layout, self._owner = (layout := owner.layout), owner
         held, self._table, shards = layout.held[layout.rank], layout.own_tables, owner.group_jobs
         self._jobs = jobs_of(
             UPDATE, len(held), first=shards["first"], last=shards["last"], rows=shards["rows"],
@@ -39,10 +37,12 @@ class Updates:
                     sharing.setdefault((table, group), []).append((shard.columns.start, rank, number))
         self._siblings = [[entry[1:] for entry in sorted(found)] for _, found in sorted(sharing.items())]
 
-    def apply(self, rule: Rule, total: Total, step: Step) -> None:
-        """Update every row that has a gradient."""
+    def apply(self, rule: Rule, total: Total, step: Step, swap: Any) -> None:
+        """Update every row that has a gradient. `swap` is the program's."""
         owner, bags = self._owner, total.request.bags
-        squares = self._whole_row_squares(total) if self._siblings and rule == "rowwise_adagrad" else None
+        squares = (
+            self._whole_row_squares(total, swap) if self._siblings and rule == "rowwise_adagrad" else None
+        )
         groups = owner.grouped(bags, True) if owner.caches or bags.groups else None
         for span in owner.spans:
             if span.store.capacity is None or groups is None:
@@ -80,7 +80,7 @@ class Updates:
         measure(bags, groups, total.gradients, total.factor, None, None, squares)
         return squares, bounds
 
-    def _whole_row_squares(self, total: Total) -> torch.Tensor:
+    def _whole_row_squares(self, total: Total, swap: Any) -> torch.Tensor:
         """Add up column shards' squares. Siblings got the same ids, so their sorted rows line up."""
         layout, (squares, bounds) = self._layout, self._squares(total)
         parts = squares.split(np.diff(bounds).tolist()) if len(self._table) else ()
@@ -90,7 +90,7 @@ class Updates:
             for rank in dict(siblings):
                 outgoing[rank] += own
         data = torch.cat([squares[:0], *(part for each in outgoing for part in each)]).view(torch.uint8)
-        received = self._swap("squares", Message(data, [sum(p.nbytes for p in each) for each in outgoing]))
+        received = swap("squares", Message(data, [sum(p.nbytes for p in each) for each in outgoing]))
         incoming = list(received.data.split(received.sizes))
         for siblings, own in ours:
             size, whole = own[0].nbytes, torch.zeros_like(own[0])

@@ -32,7 +32,10 @@ class Outputs:
         return list(zip(bags.counts[self._layout.declared].tolist(), self._widths, strict=True))
 
     def new(self, bags: Bags) -> Vectors:
-        return self.of(list(map(self._kernels.empty, self.shapes(bags))))
+        if self._layout.sequence:
+            return self.of(list(map(self._kernels.empty, self.shapes(bags))))
+        matrix = self._kernels.empty((bags.first_bag.item(1), width := self._layout.total_width))
+        return Vectors(matrix.data_ptr(), 4 * width, *self._columns, [matrix])
 
     def of(self, matrices: list[torch.Tensor]) -> Vectors:
         for at, matrix in enumerate(matrices):

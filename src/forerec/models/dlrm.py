@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from forerec.errors import InputError
 from forerec.models.base import ClickModel
+from forerec.models.interaction import dot_interaction
 from forerec.planner import checks
-from forerec.tables import EmbeddingBagCollection, dot_interaction
+from forerec.tables import EmbeddingBagCollection
 
 ACTIVATIONS = ("relu", "silu")
 

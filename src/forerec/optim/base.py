@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from forerec.errors import InputError, UsageError
+from forerec.lookup import Program
 from forerec.lookup.settings import Options
 from forerec.specs import Rule
 from forerec.tables import Collection, Table, named_collections, named_tables
@@ -103,15 +104,15 @@ class TableOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         for collection in self._collections:
-            if collection.optimizer is not self:
+            if collection.deferred_to() is not self:
                 raise UsageError(f"a newer optimizer has taken over the tables of this {self._title}")
-            program, groups = collection.drop_cleared_gradients(), self.send_options(collection)
+            groups = self.send_options(collection, program := collection.drop_cleared_gradients())
             program.update(self.rule)
             if program.settings.captured and self.follows_groups and program.owner.streams.capturing():
                 self._follow(collection, groups)
         return loss
 
-    def send_options(self, collection: Collection) -> dict[Table, Any]:
+    def send_options(self, collection: Collection, program: Program) -> dict[Table, Any]:
         """Bring the collection's program up to date with the parameter groups. Gives each table's group."""
         groups, options = dict(zip(self._tables.values(), self.param_groups, strict=True)), []
         for table in collection.routed:
@@ -119,7 +120,7 @@ class TableOptimizer(torch.optim.Optimizer):
             options.append(
                 (table.first.seed, float(group["lr"]), group.get("eps", 0), *group.get("betas", (0, 0)))
             )
-        if options != collection.program().settings.options:
+        if options != program.settings.options:
             self._write(collection, options, groups)
         return groups
 
@@ -148,8 +149,8 @@ class TableOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for collection in self._collections:
             collection.program().gradients.clear()
-            for table in collection.routed:
-                table._parameters["weight"].grad = None  # type: ignore[union-attr]
+            for weight in collection.routed_weights():
+                weight.grad = None
 
     def settings_dict(self) -> dict[str, Any]:
         """A state dict without the rows' state, which checkpoints stream with the rows."""

@@ -1,13 +1,27 @@
-"""Derives every wait from what tasks read and write. Nothing else in the pipeline waits for a lane."""
+"""Runs tasks on lanes, and derives every wait from what they read and write.
 
+A lane is a thread, with a stream of its own on a GPU. The thread waits until the work that a task needs has
+been launched, and the stream until that work has run. The compute lane is the caller's thread and stream.
+"""
+
+import functools
+import queue
+import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-from forerec.pipeline.lanes import Lanes, Uses
+import torch
+
+from forerec.kernels import streams_for
+from forerec.kernels.streams import Streams, Tensors
+from forerec.kernels.threads import run_serially
 from forerec.pipeline.schedule import COMPUTE
 from forerec.pipeline.timeline import Task, Timeline
+
+_PATIENCE = 5.0  # Seconds that closing waits for a lane which is stuck in a loader or behind a peer.
+Work = Callable[[], None]
+Uses = Callable[[], Tensors]  # Gives the tensors that a task takes over from other lanes.
 
 
 @dataclass(eq=False)
@@ -16,54 +30,117 @@ class Resource:
     readers: dict[str, Task] = field(default_factory=dict)  # Since that write; a lane's last covers the rest.
 
 
-class Executor:
-    """One thread submits tasks, in the schedule's order. They wait only for earlier ones: no deadlock."""
+class Lane(threading.Thread):
+    def __init__(self, name: str, streams: Streams) -> None:
+        super().__init__(name=f"forerec-{name}", daemon=True)
+        self.queue: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
+        self._stream, self._streams, self._begun = streams.new_stream(), streams, streams.mark()
+        self.start()
 
-    def __init__(self, lanes: Lanes, timeline: Timeline) -> None:
-        self._lanes, self._timeline = lanes, timeline
+    def run(self) -> None:
+        run_serially()
+        with self._stream():
+            self._streams.wait(self._begun)  # For whatever the caller has launched so far.
+            while work := self.queue.get():
+                work()
+                del work
+
+    def finish(self, deadline: float) -> None:
+        if self is not threading.current_thread():  # The collector may close a pipeline from a lane.
+            self.join(max(0, deadline - time.monotonic()))
+        with self._stream():
+            self._streams.finish()  # So that any stream may use the tables from now on.
+
+
+class Executor:
+    """One thread submits tasks, in the schedule's order. They wait only for earlier ones: no deadlock.
+
+    While the compute lane is `alone`, and stays on one stream, its own order is enough.
+    """
+
+    def __init__(self, device: torch.device, timeline: Timeline, alone: bool) -> None:
+        self._streams, self._timeline, self._alone = streams_for(device), timeline, alone
+        self._stream = self._streams.current()
+        self._lanes: dict[str, Lane] = {}
         self._last: dict[str, Task] = {}
+        self._failure: Exception | None = None  # Of the device. The loop raises it.
+
+    def lane(self, name: str) -> Lane:
+        if name not in self._lanes:
+            self._lanes[name] = Lane(name, self._streams)
+        return self._lanes[name]
 
     def submit(
         self,
         task: Task,
         reads: Iterable[Resource],
         writes: Iterable[Resource],
-        work: Callable[[], None] | None = None,
+        work: Work | None = None,
         collective: bool = False,
         uses: Uses = tuple,
     ) -> None:
+        """`work` does not raise. On the compute lane, it has run when this returns."""
+        inline, start = task.lane == COMPUTE, time.perf_counter()
+        if inline and (stream := self._streams.current()) != self._stream:
+            stream.wait_stream(self._stream)  # So that the lane keeps one order.
+            self._stream, self._alone = stream, False
+        if self._alone:
+            self._run(task, work)
+            return self._timeline.stalled([task] if work else [], start, task.ended)
         reads, writes = list(reads), list(writes)
         conflicts = [resource.writer for resource in reads + writes]
         conflicts += [reader for resource in writes for reader in resource.readers.values()]
         waits = [other for other in dict.fromkeys(conflicts) if other is not None]
-        task.needs = [other for other in (*waits, self._last.get(task.lane)) if other and not other.done]
-        self._last[task.lane] = task
+        task.needs = [other for other in (*waits, self._last.get(task.lane)) if other and not other.ended]
+        self._last[task.lane], task.launched = task, None if inline else threading.Event()
         for resource in reads:
             resource.readers[task.lane] = task
         for resource in writes:
             resource.writer, resource.readers = task, {}
         self._timeline.queued(task)
-        inline = task.lane == COMPUTE
         awaited = _hurry(task.needs) if inline or collective else []
-        lane, start = (
-            self._lanes.current() if inline else self._lanes.background(task.lane),
-            time.perf_counter(),
-        )
-        task.event = lane.submit(self._events(task, waits), lambda: self._run(task, work), uses)
-        if inline:
-            self._timeline.stalled([*awaited, task] if work else awaited, start, task.ended)
+        if not inline:
+            return self.lane(task.lane).queue.put(functools.partial(self._launch, task, waits, work, uses))
+        self._launch(task, waits, work, uses)
+        if self._failure is not None:
+            raise self._failure
+        return self._timeline.stalled([*awaited, task] if work else awaited, start, task.ended)
 
-    def _events(self, task: Task, waits: list[Task]) -> list[Any]:
-        return [other.event for other in waits]
+    def _launch(self, task: Task, waits: list[Task], work: Work | None, uses: Uses) -> None:
+        for other in waits:
+            if other.launched is not None:
+                other.launched.wait()
+        try:
+            try:
+                stream = self._streams.current()
+                for other in waits:
+                    self._streams.wait(other.mark, stream)
+                self._streams.hand_over(uses(), stream)
+            finally:
+                self._run(task, work)  # Even on a failed device: other lanes and ranks wait to hear from it.
+            task.mark = self._streams.mark(stream)
+        except Exception as error:
+            self._failure = self._failure or error
+        finally:
+            if task.launched is not None:
+                task.launched.set()
 
-    def _run(self, task: Task, work: Callable[[], None] | None) -> None:
+    def _run(self, task: Task, work: Work | None) -> None:
         task.began = time.perf_counter()
         try:
             if work is not None:
                 with self._timeline.span(task):
                     work()
         finally:
-            task.ended, task.done, task.needs = time.perf_counter(), True, []
+            task.ended, task.needs = time.perf_counter(), []
+
+    def close(self) -> None:
+        """Finish what was submitted, and end the lanes."""
+        deadline = time.monotonic() + _PATIENCE
+        for lane in self._lanes.values():
+            lane.queue.put(None)
+        for lane in self._lanes.values():
+            lane.finish(deadline)
 
 
 def _hurry(tasks: list[Task]) -> list[Task]:
@@ -71,7 +148,7 @@ def _hurry(tasks: list[Task]) -> list[Task]:
     found: dict[Task, None] = {}
     stack = list(tasks)
     while stack:
-        if not (task := stack.pop()).done and task not in found:
+        if not (task := stack.pop()).ended and task not in found:
             task.urgent, found[task] = True, None
             stack += task.needs
     return list(found)

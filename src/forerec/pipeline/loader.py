@@ -17,8 +17,9 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from forerec.pipeline.batches import owned, tensors_in
-from forerec.pipeline.lanes import Lanes
+from forerec.kernels import streams_for
+from forerec.pipeline.executor import Executor
+from forerec.sparse.nests import mapped, tensors_in
 
 _SLOW, _PROOF = (
     0.001,
@@ -50,10 +51,10 @@ def _random_state() -> Any:
 
 
 class Loader:
-    """With `ahead`, a batch is still needed when the next is made. `lanes` offer the thread, if any may."""
+    """With `ahead` it copies each batch, since the next may overwrite it. Without `lanes` it never moves."""
 
     def __init__(
-        self, batches: Iterable[Any], device: torch.device, ahead: bool, lanes: Lanes | None
+        self, batches: Iterable[Any], device: torch.device, ahead: bool, lanes: Executor | None
     ) -> None:
         made = type(batches) in (list, tuple, range)  # Nothing is loaded, and nothing is written again.
         self._batches, self._device, self._copies = iter(batches), device, ahead and not made
@@ -69,7 +70,8 @@ class Loader:
             batch = next(self._batches, END) if self._lanes is None else self._watched()
         moves = self._lanes is not None and self._slow >= _PROOF
         if batch is not END and (moves or self._copies):
-            batch = owned(batch, self._device)
+            staged = streams_for(self._device).staged  # What requires a gradient must stay itself to get one.
+            batch = mapped(batch, lambda tensor: tensor if tensor.requires_grad else staged(tensor))
             if moves:
                 self._start(self._lanes)
         return batch
@@ -95,7 +97,7 @@ class Loader:
             except BaseException as error:
                 future.set_exception(error)
 
-        lanes.background("load").submit((), load, tuple)
+        lanes.lane("load").queue.put(load)
 
     def close(self) -> None:
         if self._coming is not None:

@@ -12,12 +12,10 @@ import torch
 from forerec.comm import Communicator
 from forerec.errors import UsageError
 from forerec.lookup import Program, stamp
-from forerec.pipeline.executor import Executor, Resource
-from forerec.pipeline.lanes import Lanes, ThreadLanes, Uses
+from forerec.pipeline.executor import Executor, Resource, Uses, Work
 from forerec.pipeline.loader import END, Loader
 from forerec.pipeline.schedule import COMPUTE, TABLES, Schedule, Stage, needed
-from forerec.pipeline.stages import Item, Stages, Work, shared_routes
-from forerec.pipeline.stream_lanes import StreamLanes
+from forerec.pipeline.stages import Item, Stages, shared_routes
 from forerec.pipeline.timeline import Task, Timeline
 from forerec.tables import Collection
 
@@ -37,20 +35,16 @@ class Pass:
         self._collections, self._timeline = collections, timeline
         self._programs = [collection.program() for collection in collections]
         self._schedule = stages = needed(schedule, self._programs, device)
-        self._threads, lanes = ThreadLanes(), {stage.name: stage.lane for stage in stages.stages}
-        self._lanes: Lanes = self._threads
-        if device.type == "cuda":
-            self._lanes = StreamLanes(device, self._threads, alone=set(lanes.values()) == {COMPUTE})
-        spare = self._threads if lanes["load"] == COMPUTE and schedule.depth else None
+        lanes = {stage.name: stage.lane for stage in stages.stages}
+        self._executor = Executor(device, timeline, alone=set(lanes.values()) == {COMPUTE})
+        spare = self._executor if lanes["load"] == COMPUTE and schedule.depth else None
         self._loader = Loader(batches, device, stages.depth > 0, spare)
         self._stages = Stages(stages, collections, comm, device, self._loader, self._forward)
         self._only_loads = lanes == {"load": COMPUTE, "loop": COMPUTE} and comm is None
         signatures = [program.select.signature for program in self._programs]
         self._sharing = shared_routes if len(set(signatures)) < len(signatures) else contextlib.nullcontext
-        self._executor = Executor(self._lanes, timeline)
         self._tables = Resource()
         self._items: dict[int, Item] = {}
-        self._tasks: dict[int, list[Task]] = {}
         self._step = -stages.depth
         self._to_step: set[Program] | None = None  # Whose update the stages after the loop still wait for.
         self._closed = False
@@ -99,11 +93,8 @@ class Pass:
     def _submit(self, stages: tuple[Stage, ...]) -> None:
         for stage in stages:
             if (number := self._step + stage.ahead) >= 0:
-                item, task = (
-                    self._items.setdefault(number, Item(number)),
-                    Task(stage.name, number, stage.lane),
-                )
-                self._tasks.setdefault(number, []).append(task)
+                item = self._items.setdefault(number, Item(number))
+                item.tasks.append(task := Task(stage.name, number, stage.lane))
                 work, collective = self._stages.book(stage, item, task)
                 reads, writes = self._resources(item, stage.reads), self._resources(item, stage.writes)
                 # Every stage waits to hear that the batch exists, and the batch's end waits for every stage.
@@ -129,9 +120,8 @@ class Pass:
                 if task.lane == COMPUTE and not isinstance(error, Exception):
                     raise
             if item.ended or item.error:
-                item.abandon(
-                    item.error if isinstance(item.error, Exception) else UsageError("there is no such batch")
-                )
+                failed = isinstance(item.error, Exception)
+                item.abandon(item.error if failed else UsageError("there is no such batch"))  # type: ignore[arg-type]
             if self._closed:
                 item.release()
 
@@ -185,7 +175,7 @@ class Pass:
         if item.error is not None:
             raise item.error
         self._forget(item)
-        del self._items[item.number], self._tasks[item.number]
+        del self._items[item.number]
 
     def _forget(self, item: Item) -> None:
         item.release()
@@ -199,14 +189,14 @@ class Pass:
         self._loader.close()
         for program in self._programs:
             program.watchers = [each for each in program.watchers if each is not self]
-        for number, item in self._items.items():
+        for item in self._items.values():
             item.abandon(UsageError("it left the prefetch loop"))
-            for task in self._tasks[number]:
+            for task in item.tasks:
                 task.urgent = True
-        self._lanes.close()
-        for number, item in self._items.items():
+        self._executor.close()
+        for item in self._items.values():
             item.release()
-            if all(task.done for task in self._tasks[number]):
+            if all(task.ended for task in item.tasks):
                 self._forget(item)
 
 

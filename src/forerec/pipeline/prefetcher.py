@@ -14,7 +14,7 @@ from torch import nn
 from forerec.errors import InputError
 from forerec.pipeline.passes import Pass
 from forerec.pipeline.schedule import Schedule, built_in
-from forerec.pipeline.timeline import PipelineStats, StageStats, Timeline, total_usage
+from forerec.pipeline.timeline import PipelineStats, StageStats, Timeline
 from forerec.storage import Usage
 from forerec.tables import communicator_of, named_collections
 
@@ -95,9 +95,9 @@ class Prefetcher(Generic[Batch]):
 
     def _counters(self) -> dict[str, int]:
         stores = [store for each in self._collections for store in each.program().owner.stores]
-        usage = total_usage([Usage(), *(store.usage() for store in stores)])
+        usages = [dataclasses.asdict(usage) for usage in (Usage(), *(store.usage() for store in stores))]
         sent = 0 if self._comm is None else sum(list(self._comm.bytes_sent.values()))
-        return {**dataclasses.asdict(usage), "bytes_sent": sent}
+        return {name: sum(usage[name] for usage in usages) for name in usages[0]} | {"bytes_sent": sent}
 
     @property
     def stats(self) -> PipelineStats:

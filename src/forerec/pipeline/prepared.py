@@ -26,7 +26,9 @@ class Prepared:
         self._collection, self._staleness, self._wait = collection, staleness, wait
         self.program: Program = collection.program()
         self.features: KeyedJaggedTensor | None = None
-        self._ticket = self.program.ticket(trains and self.program.trains, f" in batch {number}")
+        self._ticket = self.program.ticket_type(
+            self.program, trains and self.program.trains, f" in batch {number}"
+        )
         self._lookup: Lookup | None = None
         self._sent = self._received = False
         self._error: Exception | None = None  # Of the lookup.
@@ -74,10 +76,13 @@ class Prepared:
             if self._received:
                 self.program.owner.reserve(self._ticket.request, cancelled)
         except Exception as error:
-            self._ticket.fill_error = error
+            self._ticket.request.fill_error = error
 
     def book_lookup(self) -> None:
-        self._lookup, self._booked = self._ticket.lookup(), (self.program.steps, self._tables_stamp())
+        self._lookup, self._booked = (
+            self.program.lookup_type(self._ticket),
+            (self.program.steps, self._tables_stamp()),
+        )
 
     def _tables_stamp(self) -> Any:
         return self.program.rewrites, stamp(*(table.weight for table in self._collection.tables))

@@ -13,16 +13,15 @@ from forerec.errors import InputError, UsageError
 from forerec.kernels import streams_for
 from forerec.kernels.streams import Tensors
 from forerec.lookup import Turn, one_route, stamp
-from forerec.pipeline.batches import emptied, leaves, tensors_in, to_device
-from forerec.pipeline.executor import Resource
+from forerec.pipeline.executor import Resource, Work
 from forerec.pipeline.loader import END, Loader
 from forerec.pipeline.prepared import Prepared
 from forerec.pipeline.schedule import Schedule, Stage
 from forerec.pipeline.timeline import Task
 from forerec.sparse import KeyedJaggedTensor
+from forerec.sparse.nests import emptied, leaves, tensors_in
 from forerec.tables import Collection
 
-Work = Callable[[], None]
 _HAS, _RAN_OUT, _HAD_NONE = range(3)  # What a rank tells the others of its next batch.
 
 
@@ -37,6 +36,7 @@ class Item:
     turn: Turn | None = None  # In which the ranks tell each other whether they have this batch.
     ended: bool = False  # There is no such batch.
     error: BaseException | None = None
+    tasks: list[Task] = field(default_factory=list)
     copied: list[torch.Tensor] = field(default_factory=list)  # The batch as it was before its copy.
     copied_stamp: Any = None
 
@@ -137,7 +137,7 @@ class Stages:
         if item.copied:
             item.copied_stamp = stamp(*item.copied)
             with self._copying():  # On a stream of its own, beside the kernels of earlier batches.
-                item.values["batch"], done = to_device(batch, self._device), streams.mark()
+                item.values["batch"], done = streams.bring_all(batch), streams.mark()
             streams.wait(done)
             streams.hand_over(tensors_in(item.values["batch"]))
 

@@ -1,7 +1,6 @@
 """What a pipeline spent its time on: totals for each stage and, if asked, a trace."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import threading
@@ -14,7 +13,6 @@ from typing import IO, Any
 import torch
 
 from forerec.errors import InputError
-from forerec.storage import Usage
 
 
 @dataclass(eq=False)
@@ -23,12 +21,14 @@ class Task:
     batch: int
     lane: str
     needs: list["Task"] = field(default_factory=list)  # Emptied when it is done, so that no chain grows.
-    event: Any = None
-    done: bool = False
+    launched: threading.Event | None = (
+        None  # Set once a lane has run it. Then `mark` is its end in the stream.
+    )
+    mark: Any = None
     urgent: bool = False  # The loop or a collective depends on it, so it must not wait for cache room.
     profiled: Any = None
     began: float = 0.0
-    ended: float = 0.0
+    ended: float = 0.0  # 0 until it is done.
 
 
 @dataclass
@@ -58,10 +58,6 @@ class PipelineStats:
         return self.hits / (self.hits + self.misses) if self.hits + self.misses else None
 
 
-def total_usage(usages: list[Usage]) -> Usage:
-    return Usage(*map(sum, zip(*map(dataclasses.astuple, usages), strict=True)))
-
-
 class Timeline:
     """The trace is Chrome's JSON format, which Perfetto opens. It is whole after each pass."""
 
@@ -85,12 +81,8 @@ class Timeline:
             if self._lanes:
                 file.seek(-len(b"]}"), os.SEEK_END)
             else:
-                name = {
-                    "ph": "M",
-                    "name": "process_name",
-                    "pid": self._rank,
-                    "args": {"name": f"rank {self._rank}"},
-                }
+                name: dict[str, Any] = {"ph": "M", "name": "process_name", "pid": self._rank}
+                name["args"] = {"name": f"rank {self._rank}"}
                 file.write(b'{"traceEvents":[\n' + json.dumps(name).encode())
             self._file = file
             self.note("pass", "compute", 0, time.perf_counter(), time.perf_counter())
@@ -110,13 +102,9 @@ class Timeline:
 
     @contextlib.contextmanager
     def span(self, task: Task) -> Iterator[None]:
-        profiled = torch.autograd.profiler._is_profiler_enabled
+        profiled, opened = torch.autograd.profiler._is_profiler_enabled, torch.profiler.record_function
         try:
-            with (
-                torch.profiler.record_function(f"forerec.{task.name}")
-                if profiled
-                else contextlib.nullcontext()
-            ):
+            with opened(f"forerec.{task.name}") if profiled else contextlib.nullcontext():
                 yield
         finally:
             if task.profiled is not None:

@@ -112,6 +112,13 @@ class KeyedJaggedTensor(Bags, Keys):
             self._stride = self._bags() // len(self._keys) if self._keys else 0
         return self._stride
 
+    def _unpacked(self) -> tuple[list[str], int, Tensor, Tensor | None, Tensor, Tensor | None]:
+        """The keys, stride, values, weights, lengths and offsets, in one call."""
+        lengths = self.lengths() if self._lengths is None else self._lengths
+        if self._stride is None:
+            self._stride = lengths.numel() // len(self._keys) if self._keys else 0
+        return self._keys, self._stride, self._values, self._weights, lengths, self._offsets
+
     def _bags(self) -> int:
         return max(self.offsets().numel() - 1, 0) if self._lengths is None else self._lengths.numel()
 

@@ -1,6 +1,7 @@
 """Shards that are wholly in the device's memory."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from forerec.storage.formats import unpack
 from forerec.storage.store import Part, RowBlock, Store, Visitor, addresses_of
 
 _FILL_VALUES = 1 << 20  # At a time, which bounds the temporary copy.
+_ADDRESS, _BYTES, _STRIDES = torch.Tensor.data_ptr, operator.attrgetter("nbytes"), torch.Tensor.stride
 
 
 def allocate(part: Part, device: torch.device) -> torch.Tensor:
@@ -36,7 +38,7 @@ class ResidentStore(Store):
     """`weights` gives each part's matrix anew, since users may replace an unsharded table's parameter."""
 
     def __init__(
-        self, parts: list[Part], device: torch.device, weights: Callable[[], list[torch.Tensor]]
+        self, parts: list[Part], device: torch.device, weights: Callable[[], Iterable[torch.Tensor]]
     ) -> None:
         super().__init__(parts, device)
         self._weights = weights
@@ -45,11 +47,11 @@ class ResidentStore(Store):
         self._addresses = np.zeros((len(parts), 4), np.int64)
 
     def matrices(self, part: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        return self._weights()[part].detach(), self._state[part]
+        return list(self._weights())[part].detach(), self._state[part]
 
     def addresses(self) -> Ints:
-        matrices = self._weights()
-        found = [(matrix.data_ptr(), matrix.nbytes, matrix.stride()) for matrix in matrices]
+        matrices = list(self._weights())
+        found = [*map(_ADDRESS, matrices), *map(_BYTES, matrices), *map(_STRIDES, matrices)]
         if found != self._checked:
             for part, matrix in zip(self.parts, matrices, strict=True):
                 self._check(part, matrix)

@@ -3,7 +3,6 @@
 from forerec.storage import RowBlock
 from forerec.tables.collection import Collection
 from forerec.tables.devices import DeviceReplicas, parse_devices, spread
-from forerec.tables.interaction import dot_interaction
 from forerec.tables.model import (
     communicator_of,
     dense_parameters,
@@ -31,7 +30,6 @@ __all__ = [
     "data_types",
     "dense_parameters",
     "dense_state",
-    "dot_interaction",
     "mean_loss",
     "named_collections",
     "named_tables",

@@ -9,15 +9,9 @@ import torch
 
 from forerec.errors import UsageError
 from forerec.lookup import Lookup
-from forerec.sparse import KeyedJaggedTensor
-from forerec.tables.table import mark_gradients, weights_of
+from forerec.tables.table import mark_gradients
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
-
-
-def track(collection: Any, lookup: Lookup, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
-    weights = features.weights() if lookup.ticket.learns_weights else None
-    return _Lookup.apply(collection, lookup, weights, *weights_of(collection.routed))
 
 
 def _asked_for(edges: Sequence[tuple[Any, int]]) -> tuple[bool, ...]:
@@ -30,12 +24,14 @@ def _asked_for(edges: Sequence[tuple[Any, int]]) -> tuple[bool, ...]:
         ) from None
 
 
-class _Lookup(torch.autograd.Function):
+class Tracked(torch.autograd.Function):
+    """Takes a collection, its lookup, the ids' weights if they learn, and the weights of `routed`."""
+
     @staticmethod
     def forward(ctx: Any, collection: Any, lookup: Lookup, weights: Any, *tables: Any) -> tuple[Any, ...]:
         ctx.set_materialize_grads(False)
         ctx.collection, ctx.lookup, ctx.trained = collection, lookup, tuple(map(_REQUIRES_GRAD, tables))
-        ctx.deferred = collection.optimizer is not None
+        ctx.deferred = collection.deferred_to() is not None
         ctx.weights = None if weights is None else len(weights)
         return tuple(lookup.take_outputs())
 
@@ -51,7 +47,7 @@ class _Lookup(torch.autograd.Function):
             )
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.lookup = None  # A kept loss must not keep its batch's ids.
-        deferred = collection.optimizer is not None
+        deferred = collection.deferred_to() is not None
         if not deferred and any(trained) and (collection.sharded or ctx.deferred):
             raise UsageError(
                 f"nothing would train the tables {[table.spec.name for table in collection.tables]}: build a "
@@ -59,7 +55,11 @@ class _Lookup(torch.autograd.Function):
             )
         if deferred and not torch.autograd._is_checkpoint_valid():  # Only some gradients were asked for.
             trained = _asked_for(ctx.next_functions[-len(trained) :])
-        program, tables, weights = collection.drop_cleared_gradients(), [None] * len(trained), None
+        program, tables, weights = lookup.ticket.program, [None] * len(trained), None
+        if program.gradients.contributions:
+            collection.drop_cleared_gradients()
+        if program is not collection._program:
+            raise UsageError("the tables were moved or sharded between forward and backward")
         contribution, selected = program.backward(lookup, given, trained)
         if deferred and any(trained):
             program.gradients.add(contribution)

@@ -1,7 +1,6 @@
 """What the pooled and the sequence collection share."""
 
 import dataclasses
-import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,13 +14,16 @@ from forerec.lookup import Layout, Program, key_places, output_names
 from forerec.sparse import KeyedJaggedTensor
 from forerec.specs import DataType, EmbeddingConfig, PoolingType, Rule, TableSpec, whole_placement
 from forerec.storage import ResidentStore
-from forerec.tables.autograd import track
+from forerec.tables.autograd import Tracked
 from forerec.tables.table import Table, have_gradients, weights_of
 
 
 class Collection(nn.Module):
     _program: Program | None = None
-    _optimizer: Any = None  # A weak reference: without its optimizer, a table is a plain parameter again.
+    deferred_to: Any = type(
+        None
+    )  # Gives the optimizer, weakly: without it, tables are plain parameters again.
+    routed_weights: Any = None  # Gives the weights of `routed`.
     _loaded = False  # Whether all tables are known to have their weights.
     rule: Rule | None = None
     routed: Sequence[Table] = ()  # The tables, in the order of the program's layout.
@@ -80,7 +82,7 @@ class Collection(nn.Module):
     @property
     def optimizer(self) -> Any:
         """The table optimizer that this collection's gradients are deferred to, if there is one."""
-        return self._optimizer and self._optimizer()
+        return self.deferred_to()
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """`Module.to` and its kin. The optimizer's state moves with the tables."""
@@ -136,7 +138,7 @@ class Collection(nn.Module):
                     f"the tables {[table.spec.name for table in self.tables]} are still on the meta device: "
                     "pass the model through forerec.shard first"
                 )
-            weights = functools.partial(weights_of, self.tables)
+            weights = weights_of(self.tables)
             store = ResidentStore([table.whole_part() for table in self.tables], self.device, weights)
             return self.install(Program((self._whole_layout(), [store], self.device)))
         return self._program
@@ -152,6 +154,7 @@ class Collection(nn.Module):
         self._program, self._loaded = program, False
         if program is not None:
             self.routed = sorted(self.tables, key=lambda table: program.layout.number[table.spec.name])
+            self.routed_weights = weights_of(self.routed)
         for table, count in zip(self.tables, steps, strict=True):
             if count or program is None:
                 table.steps = count
@@ -164,7 +167,7 @@ class Collection(nn.Module):
         with self.program().changing():
             for store in self.program().owner.stores:
                 store.set_rule(rule)
-        self._optimizer, self.rule = weakref.ref(optimizer), rule
+        self.deferred_to, self.rule = weakref.ref(optimizer), rule
         for table in self.tables:
             table.steps, table.weight.grad = 0, None
         self.drop_cleared_gradients()
@@ -178,10 +181,7 @@ class Collection(nn.Module):
 
     def _outputs(self, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
         if torch.compiler.is_compiling():  # As a decorator, this would import the compiler in every process.
-            return torch.compiler.disable(self._look_up)(features)
-        return self._look_up(features)
-
-    def _look_up(self, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
+            return torch.compiler.disable(Collection._outputs)(self, features)
         if not isinstance(features, KeyedJaggedTensor):
             raise InputError(f"a collection takes a forerec.KeyedJaggedTensor, not {type(features)}")
         if not self._loaded:
@@ -192,11 +192,16 @@ class Collection(nn.Module):
                     f"the weights of the tables {empty} were never loaded: see load_full_state_dict"
                 )
             self._loaded = bool(self.program())
-        program = self.drop_cleared_gradients()
+        program: Any = self._program
+        if program.gradients.contributions:
+            self.drop_cleared_gradients()
         program.trains = trains = torch.is_grad_enabled() and not program.read_only
         prepared = features._prepared.get(program)
         lookup = (prepared and prepared.take(features)) or program.forward(program.route(features, trains))
-        outputs = track(self, lookup, features) if trains else lookup.take_outputs()
+        if not trains:
+            return lookup.take_outputs()
+        weights = features.weights() if lookup.ticket.learns_weights else None
+        outputs = Tracked.apply(self, lookup, weights, *self.routed_weights())
         if self.calls is not None and outputs[0].requires_grad:
             self.calls.append(outputs[0])
         return outputs

@@ -15,12 +15,12 @@ from forerec.comm import Channel, Communicator, communicator, on_all_ranks
 from forerec.errors import InputError, PlanError, UsageError
 from forerec.kernels import checked_device
 from forerec.lookup import Layout, Program
+from forerec.meta import materialise
 from forerec.planner import Plan
 from forerec.specs import whole_placement
 from forerec.storage import Part, RowBlock, build_stores
 from forerec.tables.collection import Collection
 from forerec.tables.devices import spread
-from forerec.tables.materialise import materialise_dense
 from forerec.tables.model import dense_tensors, named_collections, named_tables, table_specs
 from forerec.tables.planning import check_plan
 from forerec.tables.replicas import ShardedModel
@@ -58,7 +58,9 @@ def shard(
 
     def prepare() -> dict[str, Any]:
         _check(model, plan, storage_dir, wire_dtype)
-        materialise_dense(model, torch.device("cpu"))  # So that a seed gives the same start on any device.
+        materialise(
+            model, torch.device("cpu"), [*collections.values()]
+        )  # A seed means the same on any device.
         for tensor in dense_tensors(model).values():
             if tensor.device != device:
                 tensor.data = tensor.data.to(device)

@@ -1,6 +1,8 @@
 """One table of a collection."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -196,8 +198,9 @@ class DenseState(dict[str, Any]):
     """A state dict that tables leave themselves out of."""
 
 
-def weights_of(tables: Sequence[Table]) -> list[Any]:
-    return [table._parameters["weight"] for table in tables]  # Past nn.Module's slow __getattr__.
+def weights_of(tables: Sequence[Table]) -> Callable[[], Iterator[Any]]:
+    """A function that gives the tables' present weights, past nn.Module's slow `__getattr__`."""
+    return functools.partial(map, operator.itemgetter("weight"), [table._parameters for table in tables])
 
 
 def mark_gradients(tables: Sequence[Table]) -> None:
@@ -219,9 +222,8 @@ def mark_gradients(tables: Sequence[Table]) -> None:
 
 def have_gradients(tables: Sequence[Any]) -> list[bool]:
     """Whether each table's stand-in is as `mark_gradients` left it."""
-    return [
-        (mark := table._mark) is not None
-        and table._parameters["weight"].grad is mark
-        and mark._version == table._mark_version
-        for table in tables
-    ]
+    marked = []
+    for table in tables:
+        mark, gradient = table._mark, table._parameters["weight"].grad
+        marked.append(mark is not None and gradient is mark and mark._version == table._mark_version)
+    return marked

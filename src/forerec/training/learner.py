@@ -7,12 +7,14 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from forerec.data import Batch
+from forerec.graphs import graphed
 from forerec.models import DeepFM
 from forerec.models.base import ClickModel
 from forerec.optim import RowWiseAdagrad
+from forerec.sparse import KeyedJaggedTensor
 from forerec.tables import dense_parameters, mean_loss, named_tables, unwrap
 from forerec.training.measuring import labels_of
-from forerec.training.penalty import RowPenalty
+from forerec.training.penalty import RowPenalty, penalties_of
 from forerec.training.recipe import Recipe
 
 # Far above the usual 1e-8, so that rounding noise is not blown up into whole steps that differ between plans.
@@ -35,6 +37,7 @@ class Learner:
             [group for group in groups if group["params"]], recipe.dense_lr, eps=DENSE_EPS, fused=True
         )
         self.optimizers: list[torch.optim.Optimizer] = [self.tables, self.dense]
+        self._learn = graphed(model, self._take_step)
 
     @torch.no_grad()
     def restart(self, base_logit: float, tables: bool) -> None:
@@ -64,15 +67,22 @@ class Learner:
         for optimizer, lr in zip(self.optimizers, (self.recipe.table_lr, self.recipe.dense_lr), strict=True):
             for group in optimizer.param_groups:
                 group["lr"] = lr * rate * (linear_rate if group["name"].startswith("linear.") else 1)
+        weights = None if shares is None else penalty * shares.of_bags(batch.sparse)
+        return self._learn(batch.dense, batch.sparse, labels_of(batch), batch.total, weights)
+
+    def _take_step(
+        self, dense: Tensor, sparse: KeyedJaggedTensor, labels: Tensor, total: int, weights: Tensor | None
+    ) -> Tensor:
+        """The part that a CUDA graph can hold. `weights` are those of the bags' penalties."""
         pooled: list[Tensor] = []
         with (
             self.module.tables.register_forward_hook(lambda _, __, out: pooled.append(out.values())),
-            torch.autocast(batch.dense.device.type, torch.bfloat16, enabled=self.recipe.bf16),
+            torch.autocast(dense.device.type, torch.bfloat16, enabled=self.recipe.bf16, cache_enabled=False),
         ):
-            logits = self.model(batch.dense, batch.sparse).float()
-        losses = binary_cross_entropy_with_logits(logits, labels_of(batch), reduction="none")
-        penalised = losses if shares is None else losses + penalty * shares(batch.sparse, pooled[0])
-        mean_loss(penalised, self.model, batch.total).backward()
+            logits = self.model(dense, sparse).float()
+        losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        penalised = losses if weights is None else losses + penalties_of(pooled[0], weights)
+        mean_loss(penalised, self.model, total).backward()
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()

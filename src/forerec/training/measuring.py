@@ -44,8 +44,7 @@ def watched(job: Job, scored: Scored) -> Scored:
         yield batch, logits
 
 
+@torch.no_grad()  # Also while batches are routed, which then prepares no gradients.
 def by_model(model: nn.Module, batches: Iterable[Batch]) -> Scored:
     for batch in prefetch(model, batches):
-        with torch.no_grad():
-            logits = model(batch.dense, batch.sparse)
-        yield batch, logits
+        yield batch, model(batch.dense, batch.sparse)

@@ -25,13 +25,19 @@ class RowPenalty:
 
     def _keys_of(self, sparse: KeyedJaggedTensor) -> Tensor:
         per_feature = sparse.lengths().view(len(self._starts), sparse.stride()).sum(1)
-        return sparse.values() + self._starts.repeat_interleave(per_feature)
+        return sparse.values() + self._starts.repeat_interleave(per_feature, output_size=len(sparse.values()))
 
-    def __call__(self, sparse: KeyedJaggedTensor, pooled: Tensor) -> Tensor:
-        """Each sample's share, [B], of half the rows' squared norm. `pooled` is [B, features × width]."""
-        lengths = sparse.lengths().long()
-        shares = self._shares[torch.searchsorted(self._keys, self._keys_of(sparse))]
-        per_bag = shares.new_zeros(len(lengths)).index_add_(0, torch.repeat_interleave(lengths), shares)
-        per_bag = (per_bag / lengths.clamp(min=1)).view(len(self._starts), sparse.stride())
-        norms = pooled.unflatten(1, (len(self._starts), -1)).square().sum(2)
-        return (norms * per_bag.T).sum(1) / 2
+    def of_bags(self, sparse: KeyedJaggedTensor) -> Tensor:
+        """Each bag's share, [B, features]."""
+        lengths, shares = (
+            sparse.lengths().long(),
+            self._shares[torch.searchsorted(self._keys, self._keys_of(sparse))],
+        )
+        bags = torch.repeat_interleave(lengths, output_size=len(shares))
+        sums = shares.new_zeros(len(lengths)).index_add_(0, bags, shares)
+        return (sums / lengths.clamp(min=1)).view(len(self._starts), sparse.stride()).T
+
+
+def penalties_of(pooled: Tensor, weights: Tensor) -> Tensor:
+    """Each sample's weighted half of its vectors' squared norms, [B]. `pooled` is [B, features × width]."""
+    return (pooled.unflatten(1, (weights.shape[1], -1)).square().sum(2) * weights).sum(1) / 2

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -10,13 +11,28 @@ import torch
 from forerec.kernels import _backends
 from forerec.storage import backing, cached
 from tests.gpu.stand_in.clocks import Recorder, Stream
-from tests.gpu.stand_in.kernels import Backend, PinnedMemory
-from tests.gpu.stand_in.tensors import DEVICE, Accesses, Devices
+from tests.gpu.stand_in.kernels import Backend, PinnedMemory, interpreted
+from tests.gpu.stand_in.tensors import DEVICE, Accesses, Devices, unwatched
 
 
 @contextlib.contextmanager
-def stand_in():
+def stand_in(triton=False):
+    """With `triton`, the kernels are the GPU's own, interpreted: slow, but they are counted and captured."""
     recorder = Recorder()
+
+    class Graph(list):
+        def replay(self):
+            with unwatched():
+                for work in self:
+                    work()
+
+    @contextlib.contextmanager
+    def capture(graph, *_, **__):
+        recorder.capture = graph
+        try:
+            yield
+        finally:
+            recorder.capture = None
 
     @contextlib.contextmanager
     def use(stream):
@@ -38,6 +54,10 @@ def stand_in():
         recorder.read_on_host(pinned.address)
         return backing.HostBacking.read(pinned, *arguments)
 
+    def by_device(*arguments, real=torch.optim.Optimizer._group_tensors_by_device_and_dtype, **named):
+        groups = real(*arguments, **named).items()
+        return {(tensors[0][0][0].device, dtype): tensors for (_, dtype), tensors in groups}
+
     cuda = {
         "Stream": lambda *_, **__: Stream(recorder),
         "stream": use,
@@ -47,13 +67,21 @@ def stand_in():
         "current_device": lambda: 0,
         "set_device": lambda device: None,
         "is_available": lambda: True,
-        "is_current_stream_capturing": lambda: False,
+        "is_current_stream_capturing": lambda: recorder.capture is not None,
+        "CUDAGraph": Graph,
+        "graph": capture,
+        "graph_pool_handle": object,
+        "get_device_properties": lambda _: SimpleNamespace(multi_processor_count=0),
     }
     torch.optim.SGD([torch.zeros(1)])  # Loads the parts of torch that look at the real torch.cuda.
     with (
         mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.object(
+            torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", staticmethod(by_device)
+        ),
         mock.patch.object(threading.Thread, "start", start),
         mock.patch.dict(_backends, {DEVICE: Backend(recorder)}),
+        interpreted(recorder) if triton else contextlib.nullcontext(),
         mock.patch.object(torch.Tensor, "record_stream", lambda t, s: recorder.block_of(t).safe_on.add(s)),
         mock.patch.object(cached, "reaches_host_memory", lambda device: device.type == "cuda"),
         mock.patch.object(backing, "PinnedMemory", functools.partial(PinnedMemory, recorder)),

@@ -14,6 +14,14 @@ import torch
 Access = collections.namedtuple("Access", "stream time name writes rows")
 
 
+class Event(collections.Counter):
+    def synchronize(self):
+        """The host waits for no work that was launched since, so the device does not run dry."""
+        self.recorder.refuse_in_capture("an event's synchronize")
+        self.recorder.event_waits.append(len(self.recorder.launches) - self.launches)
+        self.recorder.thread.known |= self
+
+
 class Stream:
     device = torch.device("cuda", 0)
 
@@ -22,7 +30,9 @@ class Stream:
 
     def record_event(self):
         with self.recorder.lock:
-            return self.clock.copy()
+            event = Event(self.clock)
+            event.recorder, event.launches = self.recorder, len(self.recorder.launches)
+            return event
 
     def wait_event(self, event):
         with self.recorder.lock:
@@ -63,10 +73,17 @@ class Recorder:
         self.lock, self.thread = threading.RLock(), _Thread(Stream(self))
         self.races = set()  # Pairs of kernels or operations.
         self.host_waits = []  # Those of the main thread.
-        self.pinned = []
+        self.event_waits = []  # For each, how many launches came after the event.
+        self.launches, self.uploads, self.pinned = [], [], []
+        self.capture = None  # While a graph is captured, what its replay will call.
         self._blocks, self._by_address = {}, []
 
+    def refuse_in_capture(self, name):
+        if self.capture is not None:
+            raise RuntimeError(f"CUDA error: {name} is not permitted when stream is capturing")
+
     def waited(self, name):
+        self.refuse_in_capture(name)
         if threading.current_thread() is threading.main_thread():
             self.host_waits.append(name)
 

@@ -1,27 +1,21 @@
 """The CPU kernels as a device's: every address in a job must be on the device, and is recorded row by row."""
 
 import collections
+import contextlib
 import ctypes
 import dataclasses
 import functools
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from forerec.kernels import cpu
-from tests.gpu.stand_in.tensors import unwatched
+from forerec.kernels import _backends, cpu
+from tests.gpu.stand_in.tensors import DEVICE, unwatched
+from tests.support.peer import import_triton
 
-_WAITING = {
-    "scan",
-    "select",
-    "group",
-    "split",
-    "pin",
-    "has_room",
-    "claim",
-    "take_dirty",
-}  # They answer the host.
+_WAITING = {"split", "pin", "has_room", "claim", "take_dirty"}  # They answer the host.
 READ, WRITE = False, True
 
 
@@ -32,35 +26,28 @@ def _integers(address, count):
 def _tensors(nest):
     for leaf in tree_leaves(nest):
         if dataclasses.is_dataclass(leaf):
-            yield from _tensors(vars(leaf))
+            yield from _tensors([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
         elif isinstance(leaf, torch.Tensor):
             yield leaf
 
 
-def _bags(job, weights, target, rows=True):
-    if not job["bags"]:
-        return
-    first, last = 0, job["bags"] * job["length"]
-    if job["offsets"]:
-        first, last = _integers(job["offsets"], job["bags"] + 1)[[0, -1]]
-    yield from ((job["offsets"], READ), (job["mean"], READ), (job["target"], target))
+def _pool(job, bags, vectors, writes=WRITE):
+    first, last = bags.first_bag[job["segment"] : job["segment"] + 2]
     if last > first:
-        yield job["weights"] and job["weights"] + 4 * first, weights
-        yield job["index"] and job["index"] + (8 if rows else 4) * first, READ
-    if last > first and rows:
-        index = _integers(job["index"] + 8 * first, last - first) if job["index"] else np.arange(first, last)
+        yield vectors.base + vectors.places[job["place"], 0], writes
+        ids = bags.ids.numpy()[slice(*bags.offsets.numpy()[[first, last]])]
+        index = np.arange((last - first) * job["length"]) if job["length"] else ids
         yield job["source"] + index * job["source_stride"], READ
 
 
-def _summed(job, groups, sources, *_):
-    yield sources.numpy()[slice(*groups.starts.numpy()[[job["first"], job["last"]]])], READ
-
-
-def _update(job, *rest):
-    if count := job["last"] - job["first"]:
-        slots = _integers(job["slots"], count)
-        yield from _summed(job, *rest)
-        yield from ((job["slots"], READ), (job["weights"] + slots * job["weight_stride"], WRITE))
+def _update(job, bags, groups, gradients, factor, window, step, squares):
+    first, last = groups.bounds.numpy()[job["shard"] : job["shard"] + 2].clip(
+        *window[:2] if window else (0, None)
+    )
+    if last > first and job["weights"]:
+        slots = groups.rows.numpy()[first:last] if step else np.arange(first, last)
+        slots = window.slots.numpy()[first - window.first : last - window.first] if window else slots
+        yield job["weights"] + slots * job["weight_stride"], WRITE
 
 
 def _move_rows(job):
@@ -76,11 +63,9 @@ def _fields(job, count, *reads, target=True):
 
 # For each kernel, the addresses that one job touches. An array of them stands for rows.
 _TOUCHED = {
-    "pool": lambda job: _bags(job, READ, WRITE),
-    "dots": lambda job: _bags(job, WRITE, READ),
-    "spread": lambda job, *_: _bags(job, READ, READ, rows=False),
+    "pool": _pool,
+    "dots": lambda job, bags, gradients, _: _pool(job, bags, gradients, READ),
     "update": _update,
-    "squares": _summed,
     "move_rows": _move_rows,
     "copy": lambda job: _fields(job, "bytes", "source"),
     "initialise": lambda job: _fields(job, "count", "rows"),
@@ -136,15 +121,45 @@ class Backend:
         self._recorder, self.SlotIndex = recorder, functools.partial(_SlotIndex, recorder)
 
     def __getattr__(self, name):
-        def kernel(*arguments):
-            with unwatched():
-                self._record(name, arguments[name == "update" :])
-                result = getattr(cpu, name)(*arguments)
-                for tensor in _tensors(result):
-                    self._recorder.allocated(tensor, name)
-                return result
+        return functools.partial(self._run, name, getattr(cpu, name))
 
-        return kernel
+    def _run(self, name, kernel, *arguments, jobs=()):
+        with unwatched():
+            self._record(name, (*jobs, *arguments))
+            result = kernel(*arguments)
+            for tensor in _tensors(result):
+                self._recorder.allocated(tensor, name)
+            return result
+
+    def put(self, words, into=None):
+        with unwatched():
+            if into is not None:
+                self._recorder.access(self._recorder.block_of(into), "put", WRITE)
+        return self._run("put", cpu.put, words.copy(), into)
+
+    def selector(self, jobs, keys, sequence, tables, halt):
+        kernel, group = cpu.selector(jobs, keys, sequence, tables, halt), self.grouper(tables)
+
+        def select(*arguments):
+            selection = self._run("select", kernel, *arguments[:6], False, None)
+            if arguments[5] and selection.check():
+                selection.bags.groups = group(selection.bags, True, False)
+            return selection
+
+        return select
+
+    def grouper(self, jobs):
+        kernel = cpu.grouper(jobs)
+        return lambda *given: dataclasses.replace(self._run("group", kernel, *given), known_bounds=None)
+
+    def pooler(self, jobs):
+        return functools.partial(self._run, "pool", cpu.pooler(jobs), jobs=[jobs])
+
+    def updater(self, action, jobs, shards):
+        kernel, group = cpu.updater(action, jobs, shards), self.grouper(shards)
+        return lambda bags, groups, *rest: self._run(
+            "update", kernel, bags, groups or group(bags, True, False), *rest, jobs=[jobs]
+        )
 
     def _record(self, name, arguments):
         recorder = self._recorder
@@ -153,7 +168,7 @@ class Backend:
         for tensor in _tensors(arguments):
             if (block := recorder.block_of(tensor)) is None:
                 raise AssertionError(f"{name} was given a tensor that is not on the device")
-            recorder.access(block, name, writes=name == "spread")
+            recorder.access(block, name, READ)
         for job in arguments[0] if name in _TOUCHED else ():
             for where, writes in _TOUCHED[name](job, *arguments[1:]):
                 if isinstance(where, np.ndarray):
@@ -164,3 +179,25 @@ class Backend:
                         recorder.access(block, name, writes, own)
                 elif where:
                     recorder.access(recorder.block_at(where), name, writes)
+
+
+@contextlib.contextmanager
+def interpreted(recorder):
+    """The CUDA back end itself, whose launches go to Triton's interpreter, or into a graph."""
+    import_triton()
+    from forerec.kernels import cuda
+
+    def launch(_, function, programs, numbers, constants):
+        work = functools.partial(cuda.launch.interpret, function, programs, numbers, constants)
+        if programs and recorder.capture is not None:
+            recorder.capture.append(work)
+        elif programs:
+            recorder.launches.append(function.__name__)
+            with unwatched():
+                work()
+
+    with (
+        mock.patch.object(cuda.Launcher, "launch", launch),
+        mock.patch.dict(_backends, {DEVICE: cuda.Backend(DEVICE)}),
+    ):
+        yield

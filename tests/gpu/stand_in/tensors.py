@@ -1,6 +1,7 @@
 """CPU tensors that say they are on cuda:0, and refuse or record what would be wrong or slow there."""
 
 import contextlib
+import functools
 import threading
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 DEVICE = torch.device("cuda", 0)
 _WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "unique_consecutive", "_unique2"}
 _HOST_INDICES = {"index", "index_put_", "_index_put_impl_"}  # Allowed by torch, through a blocking copy.
+_NO_KERNEL = {"_unsafe_view", "sparse_resize_and_clear_", "_nnz"}
 _local = threading.local()
 
 
@@ -33,6 +35,13 @@ def _results(on_device):
         _local.on_device = None
 
 
+def _again(func, args, kwargs, result):
+    with torch.no_grad():
+        new = func(*args, **kwargs)
+        for target, source in zip(*map(tensors_in, (result, new)), strict=True):
+            target.data.copy_(source)
+
+
 class Accesses(TorchDispatchMode):
     """Records torch's own operations, those of backward too. Results lie where their inputs do."""
 
@@ -42,11 +51,7 @@ class Accesses(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
-            result, name, recorder = (
-                func(*args, **(kwargs or {})),
-                func.overloadpacket.__name__,
-                self.recorder,
-            )
+            name, recorder, kwargs = func.overloadpacket.__name__, self.recorder, kwargs or {}
             given = tensors_in((args, kwargs))
             blocks = [block for block in map(recorder.block_of, given) if block]
             if blocks and any(each.dim() and not recorder.block_of(each) for each in given):
@@ -55,11 +60,23 @@ class Accesses(TorchDispatchMode):
                 recorder.waited(name)
             if blocks and name in _WAITS:
                 recorder.waited(name)
-            written = [recorder.block_of(each) for each in tensors_in(args[:1]) if func._schema.is_mutable]
+            asked = getattr(_local, "on_device", None)
+            on_device = bool(blocks) if asked is None else asked
+            works = on_device and not func.is_view and "empty" not in name and name not in _NO_KERNEL
+            captured = works and recorder.capture is not None
+            if captured and func._schema.is_mutable:
+                result = args[0] if func._schema.returns else None
+            else:
+                result = func(*args, **kwargs)
+            if captured:
+                recorder.capture.append(functools.partial(_again, func, args, kwargs, result))
+            elif works:
+                (recorder.launches if blocks or name != "_to_copy" else recorder.uploads).append(name)
+            targets = tensors_in(kwargs.get("out", args[:1])) if func._schema.is_mutable else []
+            written = list(map(recorder.block_of, targets))
             for block in () if func.is_view else blocks:
                 recorder.access(block, name, block in written)
-            asked = getattr(_local, "on_device", None)
-            if (bool(blocks) if asked is None else asked) and not func._schema.is_mutable:
+            if on_device and not func._schema.is_mutable:
                 for tensor in tensors_in(result):
                     recorder.allocated(tensor, name)
             return result
@@ -90,9 +107,9 @@ class Devices(TorchFunctionMode):
             return pinned
         if name in ("to", "cpu", "cuda"):
             return self._to(args[0], *(args[1:] if name == "to" else [name]), **kwargs)
-        if func is torch.Tensor.backward:  # Torch leaves a mode while the mode runs, but backward needs it.
-            seed = kwargs.get("gradient")
-            start = (args[0],), (torch.ones_like(args[0]) if seed is None else seed,)
+        if name == "backward":  # Torch leaves a mode while the mode runs, but backward needs it.
+            roots, seeds = tensors_in(args[0]), tensors_in(kwargs.get("gradient", kwargs.get("grad_tensors")))
+            start = tuple(roots), tuple(seeds or map(torch.ones_like, roots))
             with self:
                 return torch.autograd.graph._engine_run_backward(
                     *start, False, False, (), allow_unreachable=True, accumulate_grad=True

@@ -29,7 +29,7 @@ from numba.extending import intrinsic
 
 from forerec.kernels.caching import can_cache
 from forerec.kernels.cpu.memory import LONG, OPTIONS, fetch_add, inline
-from forerec.kernels.threads import openmp_team, thread_count
+from forerec.kernels.threads import PARALLEL_WORK, openmp_team, threads_here
 
 # Annotations of kernel arguments.
 I32 = Annotated[Any, numba.types.CPointer(numba.int32)]
@@ -79,7 +79,7 @@ class Kernel(Routine):
 
     def __call__(self, tasks: int, *arguments: Any, threads: int | None = None) -> None:
         """A pointer may be given as a tensor, an array or None."""
-        self.run(tasks, threads or thread_count(), *map(_word, arguments))
+        self.run(tasks, threads or threads_here.count(), *map(_word, arguments))
 
     def run(self, tasks: int, threads: int, *numbers: float) -> None:
         """The quick way, for a caller that has its addresses as integers."""
@@ -119,7 +119,7 @@ def kernel(record: np.dtype[Any] | None = None) -> Callable[[Callable[..., None]
 
 def threads_for(work: int) -> int:
     """Threads worth waking for this many ids or rows."""
-    return thread_count() if work >= 2048 else 1
+    return threads_here.count() if work >= PARALLEL_WORK else 1
 
 
 def parts_for(largest: int, threads: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from forerec.kernels.cpu.launch import F32, I64, Routine, address_in, invoke, kernel, parts_for, threads_for
+from forerec.kernels.cpu.launch import F32, I64, Routine, address_in, invoke, kernel, threads_for
 from forerec.kernels.cpu.memory import address_of, floats, hidden, inline, int64s, share, summon_span
 from forerec.kernels.cpu.vector import (
     BITS,
@@ -24,6 +24,7 @@ from forerec.kernels.cpu.vector import (
     total,
 )
 from forerec.kernels.jobs import FP32, POOL, Bags, Jobs, Vectors, copy_of
+from forerec.kernels.threads import PARALLEL_WORK, threads_here
 from forerec.specs import QUANTISED_HEADER
 
 _BURST_BYTES = 16 << 10  # Of rows that are summoned together. One at a time among the sums is a third slower.
@@ -103,8 +104,8 @@ class Pooler:
 
     def __call__(self, bags: Bags, outputs: Vectors) -> None:
         count, work = len(self._jobs), bags.ids.numel() + bags.first_bag.item(-1)
-        threads = threads_for(2 * work)
-        parts = 1 if threads == 1 else parts_for(work // max(count, 1), threads)
+        threads = threads_here.count() if work >= PARALLEL_WORK // 2 else 1
+        parts = 1 if threads == 1 else min(work // (512 * count + 1) + 1, 4 * threads)
         _pool.run(
             count * parts, threads, self._address, parts, bags.ids.data_ptr(), bags.offsets.data_ptr(),
             0 if bags.weights is None else bags.weights.data_ptr(), bags.cuts.data_ptr(), outputs.base,

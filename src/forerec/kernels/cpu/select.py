@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from forerec.kernels.cpu.buffers import empty
-from forerec.kernels.cpu.launch import F32, I64, address_in, kernel, threads_for
+from forerec.kernels.cpu.launch import F32, I64, address_in, kernel
 from forerec.kernels.cpu.memory import address_of, claim, inline, int32s, int64s
 from forerec.kernels.jobs import MAX_IDS, SELECT, Bags, Jobs, Selection, copy_of
+from forerec.kernels.threads import PARALLEL_WORK, threads_here
 
 
 @inline
@@ -134,18 +135,19 @@ class Selector:
         room = words.item(2 * lookups + 2)
         if not 0 <= room <= MAX_IDS or (first_offset is not None and first_offset.item()):
             return _FAULTY
-        ids = values if borrows and self._in_order else empty((room,), torch.int64)
-        offsets = empty((1 + (room if sequence else lookups * stride),), torch.int64)
+        copied, bags = 0 if borrows and self._in_order else room, room if sequence else lookups * stride
+        ids, offsets = empty((copied + bags + 1,), torch.int64).split_with_sizes((copied, bags + 1))
+        ids, threads = ids if copied else values, threads_here.count() if room >= 16 * PARALLEL_WORK else 1
         kept = origin = None
         old = new = origins = 0
         if weights is not None:
             kept, origin = empty((room,)), empty((room,), torch.int64)
             old, new, origins = weights.data_ptr(), kept.data_ptr(), origin.data_ptr()
         _select.run(
-            lookups, threads_for(room // 16), *given, stride, sequence, at, values.data_ptr(), old,
+            lookups, threads, *given, stride, sequence, at, values.data_ptr(), old,
             ids.data_ptr(), offsets.data_ptr(), new, origins,
         )  # fmt: skip
         if words.item(2 * lookups + 2) < 0:
             return _FAULTY
-        bags = Bags(ids, offsets, kept, cuts, words[: lookups + 1], words[lookups + 1 : 2 * lookups + 2])
-        return Selection(bags, origin, _SOUND)
+        first_bag, first_id = words[: lookups + 1], words[lookups + 1 : 2 * lookups + 2]
+        return Selection(Bags(ids, offsets, kept, cuts, first_bag, first_id), origin, _SOUND)

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from forerec.kernels.cpu.buffers import empty
 from forerec.kernels.cpu.group import Grouper
-from forerec.kernels.cpu.launch import F32, I64, address_in, invoke, kernel, parts_for, threads_for
+from forerec.kernels.cpu.launch import F32, I64, address_in, invoke, kernel, parts_for
 from forerec.kernels.cpu.memory import address_of, doubles, floats, inline, int64s, mix, share
 from forerec.kernels.cpu.rules import routine
 from forerec.kernels.cpu.sort import LOW, bits_below, sort
 from forerec.kernels.cpu.vector import ONE, shape_of
 from forerec.kernels.interface import Action
 from forerec.kernels.jobs import SETTINGS, UPDATE, Bags, Groups, Jobs, Step, Vectors, Window, address, copy_of
+from forerec.kernels.threads import PARALLEL_WORK, threads_here
 
 _ROOM = 40  # Bytes of scratch for each id or bag, whichever are more.
 _SETTINGS = SETTINGS.itemsize
@@ -114,7 +115,10 @@ def _update(
 
 
 class Updater:
-    """Without groups, a task sorts one shard's ids and updates its rows, unless that would idle threads."""
+    """Without groups, a task sorts one shard's ids and updates its rows, unless that would idle threads.
+
+    It keeps its scratch, so only one thread at a time may call it.
+    """
 
     def __init__(self, action: Action, jobs: Jobs, shards: Jobs) -> None:
         self._jobs, self._shards, self._corrects = copy_of(jobs), shards, action == "adam"
@@ -123,6 +127,7 @@ class Updater:
         self._jobs["code"] = [codes[kind] for kind in kinds]
         self._address, self._first, self._last = address_in(self._jobs), jobs["first"], jobs["last"]
         self._sorts = action not in ("sums", "squares") and jobs["rows"].max(initial=0) <= 2**31
+        self._scratch = empty((0,), torch.uint8)
         self._segments = int((self._last - self._first).max(initial=0))
 
     def __call__(
@@ -136,7 +141,7 @@ class Updater:
         squares: Tensor | None,
     ) -> None:
         first_id, first_bag, count = bags.first_id, bags.first_bag, bags.first_id.item(-1)
-        threads, parts, grouped = threads_for(count), 1, _NOT_GROUPED
+        threads, parts, grouped = threads_here.count() if count >= PARALLEL_WORK else 1, 1, _NOT_GROUPED
         if groups is None:
             most = max((first_id[self._last] - first_id[self._first]).tolist(), default=0)
             if not self._sorts or bags.weights is not None or (threads > 1 and 2 * threads * most > count):
@@ -148,12 +153,12 @@ class Updater:
             span = (window.first, window.last, address(window.slots)) if window else (0, count, 0)
             parts, grouped = parts_for(most, threads), (*map(address, groups.tensors()[:5]), *span)
         room = (most + 16) & -16
-        scratch = empty((threads, _ROOM * room), torch.uint8)
-        optimizer = step.numbers() if step else (0, 0, 0)
+        if self._scratch.numel() < threads * _ROOM * room:
+            self._scratch = empty((2 * threads * _ROOM * room,), torch.uint8)
         _update.run(
             len(self._jobs) * parts, threads, self._address, parts, self._corrects, bags.ids.data_ptr(),
             bags.offsets.data_ptr(), bags.cuts.data_ptr(), gradients.base, gradients.stride,
-            gradients.words.data_ptr(), factor, scratch.data_ptr(), room, *optimizer,
+            gradients.words.data_ptr(), factor, self._scratch.data_ptr(), room, *(step or (0, 0, 0)),
             0 if squares is None else squares.data_ptr(), *grouped,
         )  # fmt: skip
 

@@ -200,7 +200,8 @@ class Selector:
             self._jobs.data_ptr(), lookups, values.data_ptr(), count, lengths.data_ptr(), sums.data_ptr(),
             all_bags, stride, address(first_offset), address(weights), room,
             *map(address, (before, *bags.tensors(), origin, grouper.bases)), grouper.shards,
-            *map(address, sortable or [None] * 3), address(report.memory if report else None), address(bags.halt),
+            *map(address, sortable or [None] * 3), address(report.memory if report else None),
+            address(bags.halt),
         )  # fmt: skip
         programs = max(room + (0 if self._sequence else most_bags), all_bags) // BLOCK.value + lookups
         constants = {**self._constants, "length": tl.int32 if lengths.dtype is torch.int32 else tl.int64}

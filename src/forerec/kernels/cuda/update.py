@@ -169,7 +169,7 @@ class Updater:
         )  # fmt: skip
         own = (
             groups.rows.data_ptr(), slots.data_ptr() - 8 * low, address(squares),
-            *(step.numbers() if step else (0, 0, 0)), float(factor),
+            *(step or (0, 0, 0)), float(factor),
         )  # fmt: skip
         gradients_aligned = vectors_are_aligned(gradients)
         for jobs, aligned, means, form, tile in self._classes:

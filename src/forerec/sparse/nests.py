@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from forerec.kernels import streams_for
-from forerec.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from forerec.sparse.jagged import JaggedTensor
+from forerec.sparse.keyed import KeyedTensor
+from forerec.sparse.keyed_jagged import KeyedJaggedTensor
 
 _LEAVES = (torch.Tensor, np.ndarray, JaggedTensor, KeyedJaggedTensor, KeyedTensor)
 
@@ -74,21 +75,6 @@ def mapped(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     return rebuilt(
         batch, lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else _mapped(leaf, change), True
     )
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """The batch itself if it is all there, or else a copy of the same shape."""
-
-    def moved(leaf: Any) -> Any:
-        there = all(tensor.device == device for tensor in tensors_in(leaf))
-        return leaf if there else _mapped(leaf, streams_for(device).bring)
-
-    return rebuilt(batch, moved, False)
-
-
-def owned(batch: Any, device: torch.device) -> Any:
-    """A copy that the loader cannot change. What requires a gradient stays itself, to be given one."""
-    return mapped(batch, lambda each: each if each.requires_grad else streams_for(device).staged(each))
 
 
 def emptied(batch: Any) -> Any:

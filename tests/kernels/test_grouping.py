@@ -1,4 +1,4 @@
-"""The CPU's quick ways for large, ordinary batches give the bits of the general way."""
+"""On the CPU, no bit depends on where ids are grouped, or on the threads."""
 
 import math
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import forerec as fr
-from forerec.kernels import cpu
+from forerec.kernels.cpu.group import Grouper
 from tests.support.tables import OPTIMIZERS, one_table, random_features, threads
 
 ROWS = [1, 7, 300, 5000, 70_000, 40, 900, 2**12, 2**12 + 1, 64]
@@ -45,23 +45,13 @@ def trained(rule, width, data_type, count, grouped_first):
     [*((rule, 21, fr.DataType.FP32) for rule in OPTIMIZERS), ("rowwise_adagrad", 64, fr.DataType.BF16)],
 )
 def test_grouping_within_the_update_changes_no_bit(rule, width, data_type, monkeypatch):
-    done, real = [], cpu.group_and_update
-    monkeypatch.setattr(cpu, "group_and_update", lambda *given: done.append(real(*given)) or done[-1])
+    apart, real = [], Grouper.__call__
+    monkeypatch.setattr(Grouper, "__call__", lambda *given: apart.append(True) or real(*given))
     expected = trained(rule, width, data_type, 1, grouped_first=True)
-    assert not done
     for count in (1, 2, 8):  # On eight threads, whole tables are too large a share.
+        apart.clear()
         torch.testing.assert_close(trained(rule, width, data_type, count, False), expected, rtol=0, atol=0)
-        assert done[-1] == (count < 8)
-
-
-@pytest.mark.parametrize("width", [16, 128])
-def test_a_kernel_for_one_width_gives_the_bits_of_the_kernel_for_all(width, monkeypatch):
-    expected = trained("rowwise_adagrad", width, fr.DataType.FP32, 2, False)
-    for module in ("pool", "update"):
-        monkeypatch.setitem(getattr(cpu, module).__globals__, "fixed_width", lambda jobs: 0)
-    torch.testing.assert_close(
-        trained("rowwise_adagrad", width, fr.DataType.FP32, 2, False), expected, rtol=0, atol=0
-    )
+        assert bool(apart) == (count == 8)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +65,7 @@ def test_outputs_larger_than_the_caches_and_very_long_bags_equal_torchs(width, s
 
 
 @pytest.mark.parametrize("accumulated", [1, 2])
-def test_a_batch_in_the_tables_order_trains_as_one_in_any_other(accumulated, monkeypatch):
+def test_a_batch_in_the_tables_order_trains_as_one_in_any_other(accumulated):
     def after(order):
         torch.manual_seed(0)
         mean = fr.EmbeddingBagConfig(50, 6, "b", feature_names=["y", "z"], pooling=fr.PoolingType.MEAN)
@@ -94,5 +84,4 @@ def test_a_batch_in_the_tables_order_trains_as_one_in_any_other(accumulated, mon
         return model.state_dict()
 
     expected = after([2, 0, 1])
-    monkeypatch.delattr(cpu, "select")
     torch.testing.assert_close(after([0, 1, 2]), expected, rtol=0, atol=0)

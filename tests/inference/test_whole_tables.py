@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch import nn
 
 import forerec as fr
 from forerec.tables import spread
@@ -22,7 +21,7 @@ def pair(weighted=False, **options):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_the_shortcut_gives_the_data_paths_bits_whatever_the_order_of_keys(weighted):
+def test_a_loaded_model_gives_the_unsharded_ones_bits_whatever_the_order_of_keys(weighted):
     model, loaded = pair(weighted)
     for seed in range(12):
         batch = random_features(seed, LIMITS, [1, 5, 600][seed % 3], seed % 4, weighted)
@@ -32,7 +31,7 @@ def test_the_shortcut_gives_the_data_paths_bits_whatever_the_order_of_keys(weigh
                 batch.keys(), batch.values(), batch.weights_or_none(), offsets=batch.offsets().int()
             )
         with torch.no_grad(), threads(2):
-            assert torch.equal(loaded.shortcut(batch), model(batch).values())
+            assert torch.equal(loaded(batch).values(), model(batch).values())
 
 
 def changed(**parts):
@@ -64,7 +63,7 @@ def changed(**parts):
         {"keys": ["x", "y", "w"]},
     ],
 )
-def test_a_bad_batch_gets_the_data_paths_error(parts):
+def test_a_bad_batch_gets_the_same_error(parts):
     errors = []
     for model in pair(weighted=True):
         with pytest.raises(fr.InputError) as caught:
@@ -82,15 +81,15 @@ def test_a_bad_batch_gets_the_data_paths_error(parts):
         {"weights": torch.tensor([1, 2, 3], dtype=torch.float64)},
     ],
 )
-def test_other_types_and_strides_are_converted_by_the_data_path(parts):
+def test_other_types_and_strides_are_converted(parts):
     model, loaded = pair(weighted=True)
     assert torch.equal(loaded(changed(**parts)).values(), model(changed()).values())
 
 
-def test_a_collection_takes_its_shortcut_unless_a_table_has_padding(monkeypatch):
-    model, padded = pair(padding_idx=0)
-    assert torch.equal(padded(changed()).values(), model(changed()).values())
-    model, loaded = pair()
-    monkeypatch.delattr("forerec.tables.collection.look_up_across")
-    expected = nn.functional.embedding(torch.tensor([6]), model.embedding_bags.b.weight).float()
-    assert torch.equal(loaded(changed())["z"], expected)
+@pytest.mark.parametrize("sharding", ["replicated", "row"])
+def test_a_worker_exchanges_nothing_if_it_holds_every_table_whole(sharding):
+    model, _ = pair(padding_idx=0)
+    plan = fr.plan(model, fr.Topology(2), dict.fromkeys("abc", fr.Constraint(sharding)), optimizer=None)
+    for replica in spread(model, plan, ["cpu", "cpu"]).replicas:
+        assert replica.program().resident == (sharding == "replicated")
+        torch.testing.assert_close(replica(changed()).values(), model(changed()).values())
