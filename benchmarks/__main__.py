@@ -1,8 +1,11 @@
 """Measure forerec beside TorchRec and FBGEMM. Run it on an otherwise idle machine."""
 
 import argparse
+import io
 import json
+import subprocess
 import sys
+import tarfile
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -27,6 +30,8 @@ from benchmarks.sides import BenchmarkError
 
 BENCHMARKS = {
     "tables": (tables.tables, tables.CASES),
+    "unequal": (tables.unequal, tables.UNEQUAL),
+    "prefetch": (tables.prefetch, tables.AHEAD),
     "profile": (table_profile.profile, tables.CASES),
     "shapes": (tables.shapes, tables.SHAPES),
     "growth": (tables.growth, tables.GROWTH),
@@ -59,7 +64,17 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--quick", action="store_true", help="3 rounds instead of 7, at full size")
     parser.add_argument("--tiny", action="store_true", help="tiny sizes: checks results, times mean nothing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument("--beside", metavar="COMMIT", help="also time this version, for tables and DLRM")
     return parser
+
+
+def _source_of(commit: str) -> Path:
+    """It is kept, with the kernels that it compiles."""
+    folder = Path("runs/bench/versions", commit).resolve()
+    archive = subprocess.run(["git", "archive", commit, "src"], stdout=subprocess.PIPE, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    return folder / "src"
 
 
 def main() -> None:
@@ -68,7 +83,8 @@ def main() -> None:
     if unknown := set(given.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {min(unknown)!r}; there are {', '.join(BENCHMARKS)}")
     rounds = 1 if given.tiny else 3 if given.quick else 7
-    options = Options(given.case or ["*"], given.threads or [1, 2], rounds, given.tiny)
+    beside = given.beside and _source_of(given.beside)
+    options = Options(given.case or ["*"], given.threads or [1, 2], rounds, given.tiny, beside)
     if min(options.threads) < 1:
         parser.error("--threads must be 1 or more")
     names = set()

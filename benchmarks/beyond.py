@@ -62,7 +62,7 @@ def beyond(options: Options) -> Iterator[Result]:
                 f"{model}, of the bound",
                 np.maximum(in_memory, misses / rate) / seconds,
                 "%",
-                (0.5, 0.8),
+                0.9,
                 figures,
             )
             for schedule, (each, _) in zip(SCHEDULES[1:], found[1:], strict=True):
@@ -73,9 +73,9 @@ def beyond(options: Options) -> Iterator[Result]:
                 )
         peak, allowed = cached.call("peak_bytes")[0], budget(workload)
         figures = {"peak GB": peak / 1e9, "budget GB": allowed / 1e9}
-        targets = 1.0, (allowed + 1e9) / (allowed + 0.6e9)
+        target = (allowed + 1e9) / (allowed + 0.6e9)
         yield Result(
-            "budget + 1 GB over peak memory", np.array([(allowed + 1e9) / peak]), "×", targets, figures
+            "budget + 1 GB over peak memory", np.array([(allowed + 1e9) / peak]), "×", target, figures
         )
 
 

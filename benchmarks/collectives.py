@@ -43,7 +43,7 @@ def collectives(options: Options) -> Iterator[Result]:
             yield Result(name, ratios[name], figures=figures)
         if ratios.keys() >= set(JUDGED):
             mean = np.exp(np.log([ratios[name] for name in JUDGED]).mean(0))
-            yield Result("geometric mean up to 1 MiB", mean, targets=(2.5, 4))
+            yield Result("geometric mean up to 1 MiB", mean, target=4)
         if ratios:
             lateness = 0.05 if options.tiny else 0.5
             ours, theirs = (
@@ -51,7 +51,7 @@ def collectives(options: Options) -> Iterator[Result]:
                 for side in (threaded, gloo)
             )
             figures = {"UCC % of a core": 100 * np.median(ours), "Gloo % of a core": 100 * np.median(theirs)}
-            yield Result("core left idle while a peer is late", 1 - ours, "%", (0.8, None), figures)
+            yield Result("core left idle while a peer is late", 1 - ours, "%", 0.8, figures)
 
 
 def transports(options: Options) -> Iterator[Result]:

@@ -20,7 +20,8 @@ CASES = {
     for bag in (1, 20)
 }
 RANK_CASES = {name: case for name, case in CASES.items() if case[0] == LIGHT}
-TARGETS = {LIGHT: (1.5, 2.5), HEAVY: (1.1, 1.5)}
+TARGETS = {LIGHT: 3.5}
+RANK_TARGETS = {"light-1": 2.5, "light-20": 2.2}
 # Rounding can tip a ReLU, and Adagrad's first update of a row has the same size however small its gradient.
 TOLERANCE = 1e-2
 
@@ -31,14 +32,20 @@ def dlrm(options: Options) -> Iterator[Result]:
         Side("forerec", threads=cores()) as ours,
         Side("TorchRec one rank", threads=cores()) as threaded,
         Side("TorchRec rank per core", ranks=cores()) as ranked,
+        options.other_version(threads=cores()) as others,
     ):
         for name, (layers, case) in options.chosen(CASES):
             arguments = (options.sized(case), layers)
             peer = (TorchrecDlrm, *arguments)
-            build({threaded: peer, ranked: peer, ours: (ForerecDlrm, *arguments)}, TOLERANCE)
-            mine, *theirs = alternate([ours, threaded, ranked], options)
-            figures = milliseconds({ours.name: mine, threaded.name: theirs[0], ranked.name: theirs[1]})
-            yield Result(name, min(theirs, key=np.median) / mine, targets=TARGETS[layers], figures=figures)
+            own = dict.fromkeys([ours, *others], (ForerecDlrm, *arguments))
+            build({threaded: peer, ranked: peer, **own}, TOLERANCE)
+            *timed, one, many = alternate([*own, threaded, ranked], options)
+            for side, mine in zip(own, timed, strict=True):
+                figures = milliseconds({"forerec": mine, threaded.name: one, ranked.name: many})
+                label, target = (
+                    (name, TARGETS.get(layers)) if side is ours else (f"{name}, {side.name}", None)
+                )
+                yield Result(label, min(one, many, key=np.median) / mine, target=target, figures=figures)
 
 
 def ranks(options: Options) -> Iterator[Result]:
@@ -49,9 +56,10 @@ def ranks(options: Options) -> Iterator[Result]:
             stack.enter_context(Side(name, ranks=2, threads=max(1, cores() // 2)))
             for name in ("TorchRec", *exchanges)
         )
+        ours += stack.enter_context(options.other_version(2, peer.threads))
         for name, (layers, case) in options.chosen(RANK_CASES):
             arguments = (options.sized(case), layers)
-            tasks = {side: (ForerecDlrm, *arguments, exchanges[side.name]) for side in ours}
+            tasks = {side: (ForerecDlrm, *arguments, exchanges.get(side.name)) for side in ours}
             build({peer: (TorchrecDlrm, *arguments), **tasks}, TOLERANCE)
             theirs, *timed = alternate([peer, *ours], options)
             for side, mine in zip(ours, timed, strict=True):
@@ -59,5 +67,5 @@ def ranks(options: Options) -> Iterator[Result]:
                 figures = milliseconds({"forerec": mine, peer.name: theirs})
                 for kind, size in {"all": sent.total(), **sent}.items():
                     figures[f"{kind} kB"] = size / side.ranks / 1000  # Sent by a rank in a step.
-                targets = (None, None) if exchanges[side.name] else (1.3, 2)
-                yield Result(f"{name}, {side.name}", theirs / mine, targets=targets, figures=figures)
+                target = RANK_TARGETS[name] if side.name == "planned" else None
+                yield Result(f"{name}, {side.name}", theirs / mine, target=target, figures=figures)

@@ -46,9 +46,14 @@ class _Dlrm(Task):
         dense = noise((self.workload.batch, DENSE_FEATURES), step, 1)[self.samples]
         return dense, *self.workload.bags(step, self.samples), (dense[:, 0] > 0.5).float()
 
-    def logits(self, inputs: Any) -> torch.Tensor:
-        dense, values, lengths, _ = inputs
-        return self.model(dense, self.features_type(self.keys, values, lengths=lengths)).flatten()
+    def fed(self, inputs: list[Any]) -> Iterable[Any]:
+        return (
+            (dense, self.features_type(self.keys, values, lengths=lengths), labels)
+            for dense, values, lengths, labels in inputs
+        )
+
+    def logits(self, batch: Any) -> torch.Tensor:
+        return self.model(*batch[:2]).flatten()
 
     def step(self, inputs: Any) -> None:
         loss = torch.nn.functional.binary_cross_entropy_with_logits(
@@ -60,13 +65,13 @@ class _Dlrm(Task):
             optimizer.zero_grad()
 
     def evidence(self) -> dict[str, np.ndarray]:
-        inputs = self.inputs(0)
+        (first,) = self.fed([self.inputs(0)])
         with torch.no_grad():
-            before = self.logits(inputs)
-        self.step(inputs)
-        self.step(self.inputs(1))
+            before = self.logits(first)
+        for batch in self.fed([self.inputs(0), self.inputs(1)]):
+            self.step(batch)
         with torch.no_grad():
-            change = self.logits(inputs) - before
+            change = self.logits(first) - before
         return {"logits": before.numpy(), "their change in two steps": change.numpy()}
 
 
@@ -85,6 +90,9 @@ class ForerecDlrm(_Dlrm):
             torch.optim.SGD(fr.dense_parameters(self.model), lr=DENSE_RATE),
         ]
 
+    def fed(self, inputs: list[Any]) -> Iterable[Any]:
+        return fr.prefetch(self.model, super().fed(inputs))  # As `forerec train` runs it.
+
     def _plan(self, exchange: str | None) -> Any:
         workload = self.workload
         constraint = fr.Constraint(sharding="table", exchange=exchange) if exchange else fr.Constraint()
@@ -101,7 +109,8 @@ class ForerecDlrm(_Dlrm):
         """By this rank in one step, by kind of message."""
         counted = communicator_of(self.model).bytes_sent
         before = counted.copy()
-        self.step(self.inputs(2))
+        for batch in self.fed([self.inputs(2)]):
+            self.step(batch)
         return counted - before
 
 

@@ -25,7 +25,7 @@ from forerec.training.trainer import LAST_RATE
 
 CASES = {"criteo": 500_000}  # Rows.
 MOST_ROUNDS = 3  # A round is a whole command.
-TARGETS = (0.6, 0.85)
+TARGET = 0.85
 
 # The light DLRM with its 26 tables. One epoch and no validation, so that both sides do the same steps.
 CONFIG = """
@@ -114,10 +114,10 @@ def from_file(options: Options) -> Iterator[Result]:
                 for _ in range(min(options.rounds, MOST_ROUNDS))
             ]
         whole, loop, bare, preparation = np.array(rounds).T
-        for part, seconds, targets in (
-            ("training loop", loop, (None, None)),
-            ("preparation and one epoch", preparation + loop, TARGETS),
-            ("also start-up and saving 1.3 GB", whole, (None, None)),
+        for part, seconds, target in (
+            ("training loop", loop, None),
+            ("preparation and one epoch", preparation + loop, TARGET),
+            ("also start-up and saving 1.3 GB", whole, None),
         ):
             figures = {"rows/s": rows / np.median(seconds), "in memory": rows / np.median(bare)}
-            yield Result(f"{name}, {part}", bare / seconds, "%", targets, figures)
+            yield Result(f"{name}, {part}", bare / seconds, "%", target, figures)

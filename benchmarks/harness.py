@@ -1,5 +1,6 @@
 """How every comparison runs: build the sides, check that they agree, then time them in turns."""
 
+import contextlib
 import os
 import sys
 import time
@@ -7,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +17,7 @@ from benchmarks.sides import BenchmarkError, Side
 from benchmarks.workloads import Workload
 
 Case = TypeVar("Case")
+OTHER = "the other version"
 
 _TURN_SECONDS = 0.5  # Of the slowest side.
 _SETTLE_SECONDS = 0.05  # OpenMP's threads spin for a moment after their work.
@@ -26,6 +29,14 @@ class Options:
     threads: Sequence[int] = (1, 2)
     rounds: int = 5
     tiny: bool = False
+    beside: Path | None = None  # The source of another version of forerec.
+
+    @contextlib.contextmanager
+    def other_version(self, ranks: int = 1, threads: int = 1) -> Iterator[list[Side]]:
+        """A side for that version, if there is one."""
+        with contextlib.ExitStack() as stack:
+            other = Side(OTHER, ranks, threads, source=self.beside)
+            yield [stack.enter_context(other)] if self.beside else []
 
     def chosen(self, cases: Mapping[str, Case]) -> Iterator[tuple[str, Case]]:
         for name, case in cases.items():
@@ -85,5 +96,5 @@ def alternate(sides: Sequence[Side], options: Options) -> list[np.ndarray]:
     seconds: dict[Side, list[float]] = {side: [] for side in sides}
     for number in range(1, options.rounds + 1):
         for side in sides if number % 2 else reversed(sides):
-            seconds[side].append(turn(side, first + number * (steps + 1), steps))
+            seconds[side].append(turn(side, first + number * (steps + 3), steps))
     return [np.array(seconds[side]) for side in sides]

@@ -33,7 +33,7 @@ def _scale(name: str, options: Options, device_memory: str) -> Result:
         "slowest rank over the mean": plan.step_seconds / np.mean([rank.seconds for rank in plan.estimates]),
     }
     measure = f"{name}: {ALLOWED_SECONDS} s over the time for {len(specs):,} tables on 256 ranks"
-    return Result(measure, ALLOWED_SECONDS / np.array(seconds), targets=(1, None), figures=figures)
+    return Result(measure, ALLOWED_SECONDS / np.array(seconds), target=1, figures=figures)
 
 
 def _optimum(name: str, options: Options, cases: int) -> Result:

@@ -21,7 +21,7 @@ class Result:
     measure: str
     ratios: np.ndarray
     unit: Literal["×", "%"] = "×"
-    targets: tuple[float | None, float | None] = (None, None)  # The first, and the tuned.
+    target: float | None = None
     figures: Mapping[str, float] = field(default_factory=dict)
 
     @property
@@ -37,7 +37,7 @@ class Result:
             "median": self.median,
             "range": [self.ratios.min(), self.ratios.max()],
             "rounds": self.ratios.tolist(),
-            "targets": dict(zip(("first", "tuned"), self.targets, strict=True)),
+            "target": self.target,
             "figures": dict(self.figures),
         }
 
@@ -60,19 +60,14 @@ def machine() -> dict[str, Any]:
 
 
 def as_table(title: str, results: Sequence[Result], judged: bool) -> Table:
-    table = Table("measure", "median", "range", "first", "tuned", "figures", title=title, box=box.SIMPLE_HEAD)
+    table = Table("measure", "median", "range", "target", "figures", title=title, box=box.SIMPLE_HEAD)
     for result in results:
-        targets = [
-            f"{result.shown(target)} {'met' if result.median >= target else 'missed'}"
-            if target and judged
-            else ""
-            for target in result.targets
-        ]
+        target = result.target if judged else None
         table.add_row(
             result.measure,
             result.shown(result.median),
             f"{result.shown(result.ratios.min())} to {result.shown(result.ratios.max())}",
-            *targets,
+            f"{result.shown(target)} {'met' if result.median >= target else 'missed'}" if target else "",
             ", ".join(
                 f"{name} {value:,.{0 if value >= 1000 else 2}f}" for name, value in result.figures.items()
             ),

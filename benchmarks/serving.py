@@ -25,7 +25,7 @@ CASES = {
     "1-row": (1, 16, True),
     "1-row-one-client": (1, 1, True),
 }
-TARGETS = {"256-rows": (0.4, 0.7)}
+TARGETS = {"256-rows": 0.7}
 
 CONFIG = """
 data = { valid_fraction = 0 }
@@ -38,7 +38,10 @@ _FOREREC = [sys.executable, "-m", "forerec"]
 def _export(log: Path) -> Path:
     run, config, export = (log.with_name(name) for name in ("run", "config.toml", "export"))
     config.write_text(CONFIG)
-    for command in (["train", log, "--out", run, "--config", config], ["export", run, "--out", export]):
+    for command in (
+        ["train", log, "--out", run, "--config", config],
+        ["export", run, "--out", export, "--precision", "int8"],
+    ):
         if (done := subprocess.run([*_FOREREC, *command], capture_output=True, text=True)).returncode:
             raise BenchmarkError(f"forerec {command[0]} failed: {done.stderr}")
     return export
@@ -83,4 +86,4 @@ def serving(options: Options) -> Iterator[Result]:
                     "p50 ms": p50,
                     "p99 ms": p99,
                 }
-                yield Result(name, best / remote, "%", TARGETS.get(name, (None, None)), figures)
+                yield Result(name, best / remote, "%", TARGETS.get(name), figures)

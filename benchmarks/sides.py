@@ -1,6 +1,7 @@
 """A side of a comparison: long-lived processes that block on a pipe until it is their turn."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -8,8 +9,11 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Iterable
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -30,6 +34,10 @@ class Task:
     def inputs(self, step: int) -> Any:
         """A fresh batch, the same on every side. Making it is not timed."""
 
+    def fed(self, inputs: list[Any]) -> Iterable[Any]:
+        """The batches as the steps get them. This is timed."""
+        return inputs
+
     def step(self, inputs: Any) -> None:
         """The timed work."""
         raise NotImplementedError
@@ -39,20 +47,31 @@ class Task:
         raise NotImplementedError
 
     def turn(self, first: int, steps: int) -> float:
-        """Seconds a step. One step more comes first, untimed, since another side has just had the caches."""
-        warm_up, *batches = [self.inputs(step) for step in range(first, first + steps + 1)]
-        self.step(warm_up)
+        """Seconds a step. One step more comes first, untimed, since another side has just had the caches.
+
+        Two batches more are left over, so that a pipeline does as much work ahead as it was given.
+        """
+        batches = iter(self.fed([self.inputs(step) for step in range(first, first + steps + 3)]))
+        self.step(next(batches))
         dist.barrier()
         start = time.perf_counter()
-        for inputs in batches:
+        for inputs in itertools.islice(batches, steps):
             self.step(inputs)
-        return (time.perf_counter() - start) / steps
+        seconds = time.perf_counter() - start
+        list(batches)
+        return seconds / steps
 
 
 class Side:
-    """`ranks` processes in a group on loopback. `threads`, of each, can change between calls."""
+    """`ranks` processes in a group on loopback. `threads`, of each, can change between calls.
 
-    def __init__(self, name: str, ranks: int = 1, threads: int = 1, backend: str = "gloo") -> None:
+    With a `source` folder, they import forerec from there.
+    """
+
+    def __init__(
+        self, name: str, ranks: int = 1, threads: int = 1, backend: str = "gloo", source: Path | None = None
+    ) -> None:
+        self._paths = [str(source)] if source else []
         self.name, self.ranks, self.threads, self.backend = name, ranks, threads, backend
         self._pipes: list[Connection] = []
         self._processes: list[Any] = []
@@ -64,7 +83,8 @@ class Side:
             ours, theirs = context.Pipe()
             arguments = (theirs, f"file://{self._folder.name}/store", rank, self.ranks, self.backend)
             process = context.Process(target=_serve, args=arguments, daemon=True)
-            process.start()
+            with mock.patch.object(sys, "path", self._paths + sys.path):  # A spawned process inherits it.
+                process.start()
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)

@@ -21,6 +21,7 @@ from forerec.kernels.cpu.vector import load, splat, store, stream
 from forerec.kernels.jobs import FP32
 
 _WIDTH, _ROW = 64, 256
+TARGETS = dict.fromkeys(CASES, 0.6) | {"20-uniform": 0.8}
 
 
 class Profiled(ForerecTables):
@@ -31,19 +32,19 @@ class Profiled(ForerecTables):
         self.steps: list[Counter[str]] = []
 
     def step(self, inputs: Any) -> None:
-        launch, seconds = Kernel.__call__, Counter()
+        launch, seconds = Kernel.run, Counter()
 
         def timed(kernel: Kernel, *arguments: Any, **options: Any) -> None:
             start = time.perf_counter()
             launch(kernel, *arguments, **options)
-            kind = kernel._name.partition("_")[0]
+            kind = kernel.name.strip("_")
             seconds[kind if kind in ("pool", "update") else "checks"] += time.perf_counter() - start
 
-        Kernel.__call__, start = timed, time.perf_counter()
+        Kernel.run, start = timed, time.perf_counter()
         try:
             super().step(inputs)
         finally:
-            Kernel.__call__ = launch
+            Kernel.run = launch
         seconds["Python"] = time.perf_counter() - start - seconds.total()
         self.steps.append(seconds)
 
@@ -98,6 +99,6 @@ def profile(options: Options) -> Iterator[Result]:
             mine, least, theirs = alternate([ours, bare, peer], options)
             figures = milliseconds({ours.name: mine, bare.name: least, peer.name: theirs})
             limits.append(theirs / least)
-            yield Result(name, least / mine, "%", figures=figures | ours.call("shares")[0])
+            yield Result(name, least / mine, "%", TARGETS[name], figures | ours.call("shares")[0])
         if len(limits) == len(CASES):
             yield Result("the bare loop against FBGEMM, geometric mean", np.exp(np.log(limits).mean(0)))

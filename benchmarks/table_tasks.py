@@ -1,5 +1,6 @@
 """Lookup and row-wise Adagrad update of tables alone, and a plain copy to measure memory by."""
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 
 import forerec as fr
+from benchmarks.calls import python_calls
 from benchmarks.sides import Task
 from benchmarks.workloads import EPS, TABLE_RATE, Workload, fill_table, noise
 
@@ -21,7 +23,11 @@ def filled_tables(workload: Workload) -> torch.nn.Module:
 class _Tables(Task):
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
-        self.gradient = noise((workload.batch, workload.features * workload.width), 0, 1)
+        self.gradient = noise(
+            (workload.batch, sum(workload.width_of(f % workload.tables) for f in range(workload.features))),
+            0,
+            1,
+        )
 
     def look_up(self, inputs: Any) -> torch.Tensor:
         raise NotImplementedError
@@ -60,14 +66,34 @@ class ForerecTables(_Tables):
         self.optimizer.zero_grad()
 
 
+class LoopedTables(ForerecTables):
+    """Its batches come from a generator, as a loader's do, and with `ahead` through `prefetch`."""
+
+    ahead = False
+
+    def choose(self, ahead: bool) -> None:
+        self.ahead = ahead
+
+    def fed(self, inputs: list[Any]) -> Iterable[Any]:
+        batches = (fr.KeyedJaggedTensor(self.keys, values, lengths=lengths) for values, lengths in inputs)
+        return fr.prefetch(self.tables, batches) if self.ahead else batches
+
+    def look_up(self, inputs: Any) -> torch.Tensor:
+        return self.tables(inputs).values()
+
+    def calls_a_step(self) -> float:
+        inputs = [self.inputs(step) for step in range(50)]
+        return python_calls(lambda: [self.step(batch) for batch in self.fed(inputs)]) / len(inputs)
+
+
 class FbgemmTables(_Tables):
     def __init__(self, workload: Workload) -> None:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 
         super().__init__(workload)
-        table = (workload.rows, workload.width, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+        place = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
         self.tables = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
-            [table] * workload.tables,
+            [(workload.rows, workload.width_of(table), *place) for table in range(workload.tables)],
             feature_table_map=[feature % workload.tables for feature in range(workload.features)],
             optimizer=fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD,
             learning_rate=TABLE_RATE,
@@ -78,8 +104,8 @@ class FbgemmTables(_Tables):
             fill_table(weight, number)
 
     def inputs(self, step: int) -> Any:
-        values, _ = self.workload.bags(step)
-        return values, torch.arange(0, len(values) + 1, self.workload.bag)
+        values, lengths = self.workload.bags(step)
+        return values, torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
 
     def look_up(self, inputs: Any) -> torch.Tensor:
         return self.tables(*inputs)

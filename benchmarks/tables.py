@@ -1,14 +1,16 @@
 """Tables alone, against FBGEMM."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from benchmarks.harness import Options, alternate, build
 from benchmarks.results import Result, milliseconds
 from benchmarks.sides import Side
-from benchmarks.table_tasks import Copy, FbgemmTables, ForerecTables
+from benchmarks.table_tasks import Copy, FbgemmTables, ForerecTables, LoopedTables
 from benchmarks.workloads import Workload
 
 CASES = {
@@ -16,6 +18,12 @@ CASES = {
     for bag in (1, 20)
     for zipf in (False, True)
 }
+UNEQUAL = {
+    "width48": Workload(bag=15, unequal=True, width=48),
+    "width100": Workload(bag=15, unequal=True, width=100),
+    "mixed": Workload(bag=15, unequal=True, widths=(8, 16, 24, 32, 48, 64, 96, 100, 128)),
+}
+AHEAD = {"batch1024": Workload(batch=1024)}
 SHAPES = {
     f"{shape}-{case}": replace(CASES[case], **change)
     for shape, change in {
@@ -34,54 +42,104 @@ GROWTH = {
     "10x-batch": replace(_SMALL, batch=10_240),
     "10x-bag": replace(_SMALL, bag=20),
 }
-TARGETS = {1: (2, 3), 2: (3, 5)}  # By threads.
+TARGETS = {1: 2.5, 2: 4.5}  # By threads.
+UNEQUAL_SHARE = 0.9  # Of those targets.
 MEMORY_CASE = "20-uniform"
 
 
 def tables(options: Options) -> Iterator[Result]:
     """Lookup and update of 26 tables against FBGEMM, and as a share of copy bandwidth."""
-    ratios: dict[int, list[np.ndarray]] = {threads: [] for threads in options.threads}
-    for threads, result in _compare(CASES, options):
-        if result.unit == "×":
-            ratios[threads].append(result.ratios)
+    return _with_means(CASES, options, 1)
+
+
+def unequal(options: Options) -> Iterator[Result]:
+    """The same with Zipf ids in bags of unequal length, at widths that are no power of two, or mixed."""
+    return _with_means(UNEQUAL, options, UNEQUAL_SHARE)
+
+
+def _with_means(cases: Mapping[str, Workload], options: Options, share: float) -> Iterator[Result]:
+    ratios: dict[tuple[str, int], list[np.ndarray]] = {}
+    for kind, threads, result in _compare(cases, options):
+        if kind is not None:
+            ratios.setdefault((kind, threads), []).append(result.ratios)
         yield result
-    for threads, cases in ratios.items():
-        if len(cases) == len(CASES):
-            mean = np.exp(np.log(cases).mean(0))
+    for (kind, threads), found in ratios.items():
+        if len(found) == len(cases):
+            target = share * TARGETS[threads] if threads in TARGETS and not kind else None
             yield Result(
-                f"geometric mean, {_threads(threads)}", mean, targets=TARGETS.get(threads, (None, None))
+                f"geometric mean, {_threads(threads)}{kind}", np.exp(np.log(found).mean(0)), target=target
             )
+
+
+def prefetch(options: Options) -> Iterator[Result]:
+    """A plain loop's time on resident tables over that through `prefetch`, and the Python calls of each."""
+    with Side("forerec") as ours, options.other_version() as others:
+        for name, case in options.chosen(AHEAD):
+            for side, threads in itertools.product([ours, *others], options.threads):
+                side.threads = threads
+                side.call(LoopedTables, options.sized(case))
+                loops = [_Looping(side, False), _Looping(side, True)]  # On the same tables, in one process.
+                plain, ahead = alternate(loops, replace(options, rounds=3 * options.rounds))
+                figures = milliseconds({"plain": plain, "prefetch": ahead})
+                for label, loop in zip(("plain calls", "prefetch calls"), loops, strict=True):
+                    figures[label] = loop.call("calls_a_step")[0]
+                target = 1 / 1.02 if side is ours else None
+                yield Result(f"{name}, {_threads(threads)}, {side.name}", plain / ahead, "%", target, figures)
+
+
+class _Looping:
+    def __init__(self, side: Side, ahead: bool) -> None:
+        self._side, self._ahead, self.threads = side, ahead, side.threads
+
+    def call(self, *arguments: Any) -> list[Any]:
+        self._side.call("choose", self._ahead)
+        return self._side.call(*arguments)
 
 
 def shapes(options: Options) -> Iterator[Result]:
     """The same at widths 16 and 128, in one large table, and at batch 256."""
-    return (result for _, result in _compare(SHAPES, options))
+    return (result for *_, result in _compare(SHAPES, options))
 
 
 def growth(options: Options) -> Iterator[Result]:
     """26 tables of 20,000 rows at batch 1,024 with 2 Zipf ids a bag, then ten times each of those numbers."""
-    return (result for _, result in _compare(GROWTH, options))
+    return (result for *_, result in _compare(GROWTH, options))
 
 
-def _compare(cases: Mapping[str, Workload], options: Options) -> Iterator[tuple[int, Result]]:
+def _compare(cases: Mapping[str, Workload], options: Options) -> Iterator[tuple[str | None, int, Result]]:
+    """Each result, after the kind of mean that it belongs to and its threads."""
     copied = 2**20 if options.tiny else 2**29  # Far more than any cache holds.
-    with Side("forerec") as ours, Side("FBGEMM") as peer, Side("copy") as copy:
+    with (
+        Side("forerec") as ours,
+        Side("FBGEMM") as peer,
+        Side("copy") as copy,
+        options.other_version() as others,
+    ):
         for name, case in options.chosen(cases):
-            workload = options.sized(case)
-            ours.threads = peer.threads = max(options.threads)
-            build({peer: (FbgemmTables, workload), ours: (ForerecTables, workload)}, tolerance=1e-4)
-            sides = [ours, peer]
+            workload, sides = options.sized(case), [peer, ours, *others]
+            for side in sides:
+                side.threads = max(options.threads)
+            build({side: (FbgemmTables if side is peer else ForerecTables, workload) for side in sides}, 1e-4)
             if name == MEMORY_CASE:
                 copy.call(Copy, copied)
                 sides.append(copy)
             for threads in options.threads:
-                ours.threads = peer.threads = copy.threads = threads
-                mine, theirs, *copying = alternate(sides, options)
-                label = f"{name}, {_threads(threads)}"
-                figures = milliseconds({ours.name: mine, peer.name: theirs})
-                yield threads, Result(label, theirs / mine, figures=figures)
-                if copying:
-                    yield threads, _memory_share(label, _row_bytes(workload) / mine, 2 * copied / copying[0])
+                for side in sides:
+                    side.threads = threads
+                times, label = (
+                    dict(zip(sides, alternate(sides, options), strict=True)),
+                    f"{name}, {_threads(threads)}",
+                )
+                for side in (ours, *others):
+                    kind = "" if side is ours else f", {side.name}"
+                    figures = milliseconds({"forerec": times[side], peer.name: times[peer]})
+                    yield kind, threads, Result(label + kind, times[peer] / times[side], figures=figures)
+                if copy in times:
+                    yield (
+                        None,
+                        threads,
+                        _memory_share(label, _row_bytes(workload) / times[ours], 2 * copied / times[copy]),
+                    )
 
 
 def _row_bytes(workload: Workload) -> int:
@@ -94,7 +152,7 @@ def _row_bytes(workload: Workload) -> int:
 def _memory_share(label: str, rows: np.ndarray, copy: np.ndarray) -> Result:
     """Both rates count bytes read and bytes written."""
     figures = {"rows GB/s": float(np.median(rows)) / 1e9, "copy GB/s": float(np.median(copy)) / 1e9}
-    return Result(f"{label}, of copy bandwidth", rows / copy, "%", (None, 0.7), figures)
+    return Result(f"{label}, of copy bandwidth", rows / copy, "%", figures=figures)
 
 
 def _threads(count: int) -> str:

@@ -15,7 +15,11 @@ ZIPF_EXPONENT = 1.05
 
 @dataclass(frozen=True)
 class Workload:
-    """Feature `f` uses table `f` modulo `tables`. `batch` is global."""
+    """Feature `f` uses table `f` modulo `tables`. `batch` is global. `widths`, if given, go round the tables.
+
+    With `unequal`, a third of the bags are empty, and the others' lengths are log-normal up to 2,000, with
+    a mean of about `bag` and a median of a third of that.
+    """
 
     bag: int = 1
     zipf: bool = True
@@ -24,6 +28,11 @@ class Workload:
     rows: int = 200_000
     width: int = 64
     batch: int = 2048
+    unequal: bool = False
+    widths: tuple[int, ...] = ()
+
+    def width_of(self, table: int) -> int:
+        return self.widths[table % len(self.widths)] if self.widths else self.width
 
     def tiny(self) -> "Workload":
         return replace(self, rows=self.rows // 200, batch=self.batch // 32)
@@ -37,7 +46,7 @@ class Workload:
             library.EmbeddingBagConfig(
                 name=f"table_{table}",
                 num_embeddings=self.rows,
-                embedding_dim=self.width,
+                embedding_dim=self.width_of(table),
                 feature_names=self.keys()[table :: self.tables],
             )
             for table in range(self.tables)
@@ -55,8 +64,17 @@ class Workload:
 
     def bags(self, step: int, samples: slice = slice(None)) -> tuple[torch.Tensor, torch.Tensor]:
         """The values and lengths of some samples of a step's batch."""
-        values = torch.from_numpy(self.ids(step)[:, samples].flatten())
-        return values, torch.full((len(values) // self.bag,), self.bag)
+        if not self.unequal:
+            values = torch.from_numpy(self.ids(step)[:, samples].flatten())
+            return values, torch.full((len(values) // self.bag,), self.bag)
+        random, shape = np.random.default_rng([step, 1]), (self.features, self.batch)
+        lengths = np.ceil(random.lognormal(np.log(self.bag / 3), 1.5, shape)).clip(max=2000).astype(np.int64)
+        lengths = (lengths * (random.random(shape) > 1 / 3))[:, samples]
+        drawn = replace(self, bag=2 * self.bag).ids(step).reshape(self.features, -1)
+        values = np.concatenate(
+            [np.resize(ids, count) for ids, count in zip(drawn, lengths.sum(1), strict=True)]
+        )
+        return torch.from_numpy(values), torch.from_numpy(lengths.flatten())
 
 
 @functools.lru_cache(maxsize=1)

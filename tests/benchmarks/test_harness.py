@@ -28,7 +28,7 @@ def test_sides_take_turns_on_the_same_fresh_batches_and_the_slowest_rank_counts(
 
         def call(self, method, first, steps):
             order.append(self)
-            self.batches += range(first, first + steps + 1)
+            self.batches += range(first, first + steps + 3)
             return self.seconds
 
     order = []

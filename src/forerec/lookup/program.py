@@ -84,7 +84,7 @@ class Program:
         return self.turn(what).fill(lambda: message).result()
 
     def route(self, features: KeyedJaggedTensor, trains: bool) -> Ticket:
-        """Check a batch's ids, and deliver them to their owners. `trains` tells that gradients will follow."""
+        """Check a batch's ids, and deliver them to their owners. With `trains`, gradients will follow."""
         if self.device.type != "cpu":
             self.check_graphs()
         ticket = self.ticket_type(self, trains)

@@ -19,12 +19,13 @@ from forerec.tables.table import Table, have_gradients, weights_of
 
 
 class Collection(nn.Module):
+    # What is annotated here belongs to one program and optimizer, so a copy starts without it.
     _program: Program | None = None
     deferred_to: Any = type(
         None
     )  # Gives the optimizer, weakly: without it, tables are plain parameters again.
     routed_weights: Any = None  # Gives the weights of `routed`.
-    _loaded = False  # Whether all tables are known to have their weights.
+    _loaded: bool = False  # Whether all tables are known to have their weights.
     rule: Rule | None = None
     routed: Sequence[Table] = ()  # The tables, in the order of the program's layout.
     calls: list[torch.Tensor] | None = None  # While a sharded model runs, an output of each call.
