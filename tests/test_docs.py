@@ -62,7 +62,7 @@ def test_the_client_example_gets_scores_from_a_server(tmp_path, monkeypatch):
     assert names["scores"].shape == (2,)
 
 
-@pytest.mark.parametrize("page", ["docs/ranks.md", "docs/ucc.md"])
+@pytest.mark.parametrize("page", ["docs/ranks.md", "docs/ucc.md", "docs/architecture.md"])
 def test_the_examples_for_ranks_run_under_torchrun(page, tmp_path, request):
     if "ucc" in page:
         request.getfixturevalue("ucc")
@@ -71,7 +71,7 @@ def test_the_examples_for_ranks_run_under_torchrun(page, tmp_path, request):
 
 
 def test_links_between_pages_lead_to_files_and_headings():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
         for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
             file = page.parent / target if target else page
             assert file.exists(), f"{page.name} links to {target}"
