@@ -1,9 +1,9 @@
 """A training step as CUDA graphs, so that the host launches it in one call."""
 
 import contextlib
+import enum
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +11,15 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from forerec.errors import UsageError
+from forerec.errors import InputError, UsageError
 from forerec.optim.base import TableOptimizer
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor
-from forerec.sparse.nests import leaves, mapped, rebuilt, tensors_in
+from forerec.sparse.nests import leaves, mapped, outline, rebuilt, tensors_in
 from forerec.tables import communicator_of, named_collections
 
 _PLAIN_CALLS = 2  # For each shape of inputs, before its capture. They build what a graph cannot.
 _MOST_GRAPHS = 32
-_UNLIKE = itertools.count()
+_PLAIN = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 
 
 def graphed(model: nn.Module, step: Callable[..., Any]) -> "Graphed":
@@ -59,8 +59,8 @@ class Graphed:
     def __init__(self, model: nn.Module, step: Callable[..., Any]) -> None:
         self._step, self._modules, self.replays = step, list(model.modules()), 0
         self._collections, self._alone = list(named_collections(model).values()), not communicator_of(model)
-        self._graphs: dict[str, _Graph] = {}
-        self._calls: dict[str, int] = {}
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._calls: dict[Hashable, int] = {}
         self._optimizers: dict[Any, None] = {}  # Those that the step has been seen to use.
         self._rates: dict[int, torch.Tensor] = {}  # On the device, by the id of a torch optimizer's group.
         self._state: list[Any] = []
@@ -80,7 +80,7 @@ class Graphed:
         arguments = programs[0].owner.streams.bring_all(arguments)
         pads = not any(program.layout.sequence for program in programs)
         given = rebuilt(arguments, _by_lengths, True)
-        key = repr(rebuilt(given, functools.partial(_describe, pads), True))
+        key = outline(given, functools.partial(_describe, pads))
         if key not in self._graphs:
             calls = self._calls[key] = self._calls.pop(key, 0) + 1
             if len(self._calls) > 1024:
@@ -88,7 +88,10 @@ class Graphed:
             if calls <= _PLAIN_CALLS or len(self._graphs) == _MOST_GRAPHS:
                 with register_optimizer_step_pre_hook(lambda each, *_: self._optimizers.setdefault(each)):
                     return mapped(self._step(*arguments), torch.Tensor.detach)
-        self._check_ids(arguments, programs)
+        if not self._has_sound_ids(
+            arguments, programs
+        ):  # It raises, unless it looks up other ids than these.
+            return mapped(self._step(*arguments), torch.Tensor.detach)
         if key not in self._graphs:
             self._graphs[key] = self._capture(rebuilt(given, functools.partial(_buffers, pads), True))
         return self._replay(self._graphs[key], given)
@@ -105,23 +108,36 @@ class Graphed:
         tensors += [t for each in self._optimizers for own in each.state.values() for t in own.values()]
         state: list[Any] = [(t.data_ptr(), t.requires_grad) for t in tensors if isinstance(t, torch.Tensor)]
         state += [module.training for module in self._modules]
-        state += [(id(each.optimizer), each.rule) for each in self._collections]
+        state += [(each.program(), id(each.optimizer), each.rule) for each in self._collections]
         for group, live in self._groups():
             options = {name: value for name, value in group.items() if name not in ("params", "lr" * live)}
             state += [id(group), *(id(v) if isinstance(v, torch.Tensor) else v for v in options.values())]
         return [*state, torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")]
 
-    def _check_ids(self, arguments: Any, programs: list[Any]) -> None:
+    def _has_sound_ids(self, arguments: Any, programs: list[Any]) -> bool:
         found = [leaf for leaf in leaves(arguments) if isinstance(leaf, KeyedJaggedTensor)]
         for program in programs:
             for features in found:
                 if set(program.layout.features).issubset(features.keys()):
                     prepared = features._prepared.get(program)  # `prefetch` has checked it, without a wait.
                     if not (prepared and prepared.is_sound(features)):
-                        program.route(features, False)
+                        try:
+                            program.route(features, False)
+                        except InputError:
+                            return False
                     break
+        return True
 
     def _capture(self, arguments: Any) -> _Graph:
+        for optimizer in self._optimizers:
+            values = [
+                value for own in optimizer.state.values() for value in own.values() if value is not None
+            ]
+            if not all(isinstance(value, torch.Tensor) and value.device.type == "cuda" for value in values):
+                raise UsageError(
+                    f"{type(optimizer).__name__} keeps state on the host, which a CUDA graph cannot change: "
+                    "build it with fused=True or capturable=True"
+                )
         graph, inputs = torch.cuda.CUDAGraph(), list(tensors_in(arguments))
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         steps = [collection.program().steps for collection in self._collections]
@@ -170,15 +186,18 @@ class Graphed:
         return mapped(graph.outputs, torch.Tensor.clone)
 
 
-def _describe(pads: bool, leaf: Any) -> Any:
+def _describe(pads: bool, leaf: Any) -> Hashable:
     """What inputs must share to share a graph."""
+    if isinstance(leaf, _PLAIN):
+        return type(leaf), repr(leaf)
     tensors = list(tensors_in(leaf))
     if not tensors or any(tensor.requires_grad for tensor in tensors):  # No graph can take it.
-        return next(_UNLIKE)
+        return object()
+    kind = type(leaf), *getattr(leaf, "_keys", ()), *(each.dtype for each in tensors)
     if not isinstance(leaf, KeyedJaggedTensor):
-        return type(leaf), getattr(leaf, "_keys", ()), [(each.shape, each.dtype) for each in tensors]
-    size = padded_size(len(leaf.values())) if pads else leaf.length_per_key()
-    return leaf.keys(), leaf.lengths().shape, size, [each.dtype for each in tensors]
+        return kind, *(each.shape for each in tensors)
+    size = padded_size(len(leaf.values())) if pads else tuple(leaf.length_per_key())
+    return kind, leaf.lengths().shape, size
 
 
 def _by_lengths(leaf: Any) -> Any:

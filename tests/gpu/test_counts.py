@@ -45,6 +45,7 @@ def test_a_resident_step_has_these_launches_uploads_and_waits(kind, ahead):
         lambda tensor: tensor.item(),
         lambda tensor: tensor.cpu(),
         lambda tensor: tensor.nonzero(),
+        lambda tensor: torch.cuda.current_stream().wait_stream(torch.cuda.Stream(tensor.device)),
         lambda tensor: torch.ones(1).to(tensor.device),
         lambda tensor: torch.cuda.current_stream().synchronize(),
         lambda tensor: torch.cuda.current_stream().record_event().synchronize(),

@@ -148,6 +148,37 @@ def test_what_needs_the_host_is_refused_in_a_capture(graphs, case):
         step()
 
 
+def test_graphed_tells_inputs_apart_by_their_parts_and_lets_a_step_derive_its_ids(graphs):
+    class Batch:
+        def __init__(self, bags, factor):
+            self.features, self.factor = features(x=bags), factor
+
+        def __repr__(self):
+            return "Batch"
+
+    def loss(batch):
+        ids = fr.KeyedJaggedTensor(["x"], batch.features.values() % 10, lengths=batch.features.lengths())
+        return loss_of(model, ids) * batch.factor
+
+    model = one_table(device="cuda")
+    plain = step_of(loss, [fr.optim.SGD(model, 0.0)])
+    step = fr.graphed(model, plain)
+    for bags, factor in [([[1], [2]], 1.0)] * 4 + [([[1]], 1.0), ([[1], [2]], 9.0), ([[11], [12]], 1.0)]:
+        expected = Batch(bags, factor)
+        expected.features = expected.features.to("cuda")
+        assert step(Batch(bags, factor)) == plain(expected)
+    assert step.replays == 2
+
+
+def test_graphed_names_an_optimizer_that_counts_on_the_host(graphs):
+    model = Model()
+    optimizers = [fr.optim.SGD(model), torch.optim.Adam(fr.dense_parameters(model))]
+    step = fr.graphed(model, step_of(model, optimizers))
+    with pytest.raises(fr.UsageError, match="Adam keeps state on the host"):
+        for _ in range(5):
+            step(batch_of(0))
+
+
 def test_graphed_is_the_plain_step_where_the_plan_allows_no_graph():
     model, expected, batch = one_table(), one_table(), features(x=[[1, 2]])
     plain = step_of(lambda given: loss_of(expected, given), [fr.optim.SGD(expected, 0.1)])

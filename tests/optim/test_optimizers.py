@@ -291,3 +291,14 @@ def test_a_modules_own_conversions_neither_lose_nor_revive_a_gradient(method):
         optimizer.step()
     assert torch.equal(weights_of(converted), weights_of(plain))
     assert not torch.equal(weights_of(converted), weights_of(one_table()))
+
+
+def test_a_step_can_be_compiled_and_its_groups_saved(tmp_path):
+    model, expected, batch = one_table(), one_table(), features(x=[[1, 2]])
+    train(expected, fr.optim.SGD(expected, 0.1), [batch])
+    optimizer = fr.optim.SGD(model, 0.1)
+    loss_of(model, batch).backward()
+    torch.compile(optimizer.step, backend="eager")()
+    assert torch.equal(weights_of(model), weights_of(expected))
+    torch.save(optimizer.param_groups, tmp_path / "groups")
+    assert torch.load(tmp_path / "groups")[0]["lr"] == 0.1

@@ -1,8 +1,10 @@
 """Running ahead gives the results of the plain loop, whatever the loader does with memory and randomness."""
 
+import collections
+import contextlib
 import dataclasses
 import random
-import threading
+import sqlite3
 import time
 from types import SimpleNamespace
 
@@ -11,7 +13,7 @@ import pytest
 import torch
 
 import forerec as fr
-from tests.support.tables import one_table, placed
+from tests.support.tables import features, one_table, placed
 
 SCHEDULES = ["sync", "route", "prefetch", "early-lookup"]
 
@@ -65,14 +67,14 @@ DRAWS = {
 }
 
 
-def draws_of(draw, tier, pause, silent=0, wrap=fr.prefetch):
-    """What a loader, from batch number `silent` on, and a loop draw from one global generator."""
+def draws_of(draw, tier, pause, wrap=fr.prefetch):
+    """What a loader and a loop draw from one global generator."""
     model, seen = model_on(tier), []
 
     def loader():
-        for number in range(10):
+        for _ in range(10):
             time.sleep(pause)
-            yield draw() if number >= silent else -1
+            yield draw()
 
     torch.manual_seed(0), np.random.seed(0), random.seed(0)
     for batch in wrap(model, loader()):
@@ -82,23 +84,50 @@ def draws_of(draw, tier, pause, silent=0, wrap=fr.prefetch):
 
 
 @pytest.mark.parametrize("tier", ["device", "host"])
-@pytest.mark.parametrize(("name", "silent"), [("torch", 0), ("torch", 6), ("numpy", 0), ("python", 0)])
-def test_a_seeded_run_repeats_however_long_its_loader_waits(tier, name, silent):
-    quick = draws_of(DRAWS[name], tier, 0, silent)
-    assert draws_of(DRAWS[name], tier, 0.003, silent) == quick
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_seeded_run_repeats_however_long_its_loader_waits(tier, name):
+    quick = draws_of(DRAWS[name], tier, 0)
+    assert draws_of(DRAWS[name], tier, 0.003) == quick
     if tier == "device":
-        assert draws_of(DRAWS[name], tier, 0, silent, lambda _, batches: batches) == quick
+        assert draws_of(DRAWS[name], tier, 0, lambda _, batches: batches) == quick
 
 
-def test_a_loader_that_keeps_waiting_moves_to_a_thread_and_its_error_comes_in_turn():
+def test_a_loader_stays_on_its_thread_and_keeps_its_gradient_mode_to_itself():
     def loader():
-        for _ in range(6):
-            time.sleep(0.003)
-            yield threading.current_thread().name
-        raise LookupError
+        with contextlib.closing(sqlite3.connect(":memory:")) as database, torch.no_grad():
+            for number in range(6):
+                time.sleep(0.003)
+                yield database.execute("select ?", [number]).fetchone()[0], torch.is_grad_enabled()
 
-    seen = []
-    with pytest.raises(LookupError):
-        seen.extend(fr.prefetch(one_table(), loader()))
-    assert (len(seen), seen[0], seen[-1]) == (6, "MainThread", "forerec-load")
-    assert "forerec-load" not in {thread.name for thread in threading.enumerate()}
+    seen = [(*batch, torch.is_grad_enabled()) for batch in fr.prefetch(one_table(), loader())]
+    assert seen == [(number, False, True) for number in range(6)] and torch.is_grad_enabled()
+
+
+def test_copied_batches_keep_their_types():
+    class Pair(tuple):
+        def __new__(cls, first, second):
+            return super().__new__(cls, (first, second))
+
+    class Features(fr.KeyedJaggedTensor):
+        pass
+
+    def loader():
+        reused = collections.ChainMap({})
+        for number in range(5):
+            ids = torch.tensor([number])
+            reused["pair"] = Pair(Features(["x"], ids, lengths=torch.tensor([1])), ids.max(0))
+            yield reused
+
+    pairs = [batch["pair"] for batch in fr.prefetch(model_on("host"), loader())]
+    assert [(type(p), type(p[0]), int(p[1].values)) for p in pairs] == [(Pair, Features, n) for n in range(5)]
+
+
+@pytest.mark.parametrize("tier", ["device", "host"])
+def test_ids_that_the_loop_changes_in_inference_mode_are_checked_again(tier):
+    model = torch.nn.ModuleList([model_on(tier), model_on(tier)])
+    with torch.inference_mode():
+        for batch in fr.prefetch(model, [features(x=[[1]])]):
+            model[0](batch)
+            batch.values().add_(2**40)
+            with pytest.raises(fr.InputError, match="has id"):
+                model[1](batch)

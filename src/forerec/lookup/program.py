@@ -123,16 +123,19 @@ class Program:
     def update(self, rule: Rule) -> None:
         """Apply the waiting gradients, with the options in `settings`."""
         total = self.gradients.total()
-        for watcher in self.watchers:
+        captured = (
+            total is not None and total.request.bags.halt is not None
+        )  # No row changes before a replay.
+        for watcher in () if captured else self.watchers:
             watcher.before_change(self)
         with self.rows_lock:
             self.steps += 1
             if total is not None:
                 self.updates.apply(rule, total, self.settings.step, self.swap)
-                self.settings.count(total.tables, halt := total.request.bags.halt)
-                if halt is not None:
+                self.settings.count(total.tables, total.request.bags.halt)
+                if captured:
                     self._keep_for_graph()
-        for watcher in self.watchers:
+        for watcher in () if captured else self.watchers:
             watcher.after_change(self, True)
 
     def dense_gradients(self, contribution: Contribution) -> list[torch.Tensor | None]:

@@ -54,7 +54,8 @@ class Selecting:
         keys, stride, values, weights, lengths, offsets = features._unpacked()
         device, selector = self._device, self.prepared(tuple(keys))
         if (shared := features._shared) is not None:
-            name = self.signature, trains, borrows, *stamp(values, lengths, weights)
+            # Borrowed ids could change, unchecked, before the next collection reads them.
+            name, borrows = (self.signature, trains, *stamp(values, lengths, weights)), False
             if name in shared:
                 return shared[name]
         if not (values.dtype is torch.int64 and values.stride() == (1,) and values.device == device):

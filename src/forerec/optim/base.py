@@ -1,5 +1,6 @@
 """What the four table optimizers share."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable
@@ -33,7 +34,7 @@ class _Group(dict[str, Any]):
             self[key] = value
 
     def __reduce__(self) -> Any:
-        return _Group, (dict(self),)
+        return collections.OrderedDict, (), None, None, iter(self.items())  # As `torch.load` admits it.
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -89,6 +90,8 @@ class TableOptimizer(torch.optim.Optimizer):
         return table.seed, lr, eps, beta1, beta2
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(TableOptimizer.step)(self, closure)
         hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
         if hooked or torch.autograd._profiler_enabled():
             return self.profile_hook_step(TableOptimizer._step)(self, closure)

@@ -65,11 +65,6 @@ class Executor:
         self._last: dict[str, Task] = {}
         self._failure: Exception | None = None  # Of the device. The loop raises it.
 
-    def lane(self, name: str) -> Lane:
-        if name not in self._lanes:
-            self._lanes[name] = Lane(name, self._streams)
-        return self._lanes[name]
-
     def submit(
         self,
         task: Task,
@@ -100,7 +95,9 @@ class Executor:
         self._timeline.queued(task)
         awaited = _hurry(task.needs) if inline or collective else []
         if not inline:
-            return self.lane(task.lane).queue.put(functools.partial(self._launch, task, waits, work, uses))
+            if task.lane not in self._lanes:
+                self._lanes[task.lane] = Lane(task.lane, self._streams)
+            return self._lanes[task.lane].queue.put(functools.partial(self._launch, task, waits, work, uses))
         self._launch(task, waits, work, uses)
         if self._failure is not None:
             raise self._failure

@@ -37,12 +37,12 @@ class Pass:
         self._schedule = stages = needed(schedule, self._programs, device)
         lanes = {stage.name: stage.lane for stage in stages.stages}
         self._executor = Executor(device, timeline, alone=set(lanes.values()) == {COMPUTE})
-        spare = self._executor if lanes["load"] == COMPUTE and schedule.depth else None
-        self._loader = Loader(batches, device, stages.depth > 0, spare)
+        self._loader = Loader(batches, device, stages.depth > 0)
         self._stages = Stages(stages, collections, comm, device, self._loader, self._forward)
         self._only_loads = lanes == {"load": COMPUTE, "loop": COMPUTE} and comm is None
         signatures = [program.select.signature for program in self._programs]
-        self._sharing = shared_routes if len(set(signatures)) < len(signatures) else contextlib.nullcontext
+        shares = len(set(signatures)) < len(signatures) and not torch.is_inference_mode_enabled()
+        self._sharing = shared_routes if shares else contextlib.nullcontext
         self._tables = Resource()
         self._items: dict[int, Item] = {}
         self._step = -stages.depth
@@ -186,7 +186,6 @@ class Pass:
 
     def _close(self) -> None:
         self._closed = True
-        self._loader.close()
         for program in self._programs:
             program.watchers = [each for each in program.watchers if each is not self]
         for item in self._items.values():

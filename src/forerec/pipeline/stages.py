@@ -132,11 +132,12 @@ class Stages:
         item.ended = self._ended = batch is END
 
     def _copy(self, item: Item) -> None:
-        batch, streams = item.values["batch"], streams_for(self._device)
+        batch, streams, trains = item.values["batch"], streams_for(self._device), torch.is_grad_enabled()
         item.copied = [tensor for tensor in tensors_in(batch) if tensor.device != self._device]
         if item.copied:
             item.copied_stamp = stamp(*item.copied)
-            with self._copying():  # On a stream of its own, beside the kernels of earlier batches.
+            # On a stream of its own, beside the kernels of earlier batches.
+            with self._copying(), torch.inference_mode(False), torch.set_grad_enabled(trains):
                 item.values["batch"], done = streams.bring_all(batch), streams.mark()
             streams.wait(done)
             streams.hand_over(tensors_in(item.values["batch"]))

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from forerec.sparse.keyed import KeyedTensor
 from forerec.sparse.keyed_jagged import KeyedJaggedTensor
 
 _LEAVES = (torch.Tensor, np.ndarray, JaggedTensor, KeyedJaggedTensor, KeyedTensor)
+_CONTAINERS = (Mapping, tuple, list)
 
 
 def _children(node: Any) -> dict[Any, Any]:
@@ -49,25 +51,41 @@ def rebuilt(node: Any, change: Callable[[Any], Any], fresh: bool) -> Any:
         return change(node)
     old = _children(node)
     new = {key: rebuilt(child, change, fresh) for key, child in old.items()}
-    if not (fresh and old) and all(new[key] is child for key, child in old.items()):
+    same = all(new[key] is child for key, child in old.items())
+    if same and (isinstance(node, tuple) or not (fresh and old)):
         return node
-    if isinstance(node, tuple | list):
-        return getattr(node, "_make", type(node))(new.values())
-    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
-        return new
-    twin, assign = copy.copy(node), operator.setitem if isinstance(node, Mapping) else object.__setattr__
+    if isinstance(node, tuple):  # A subclass may have any constructor. Those that C defines take a sequence.
+        make: Any = type(node) if hasattr(node, "n_fields") else functools.partial(tuple.__new__, type(node))
+        getattr(twin := make(new.values()), "__dict__", {}).update(getattr(node, "__dict__", {}))
+        return twin
+    if isinstance(node, Mapping) and not isinstance(node, dict):
+        if not isinstance(node, MutableMapping):
+            return new
+        twin = copy.deepcopy(
+            node, {id(old[key]): child for key, child in new.items()}
+        )  # With its inner dict.
+    else:
+        twin = copy.copy(node)
+    assign: Any = operator.setitem if isinstance(node, Mapping | list) else object.__setattr__
     for key, child in new.items():
         assign(twin, key, child)
     return twin
 
 
+def outline(node: Any, describe: Callable[[Any], Hashable]) -> Hashable:
+    """The nest's types and keys, with a description of each leaf and of each value that is not a nest."""
+    if isinstance(node, _LEAVES) or not ((children := _children(node)) or isinstance(node, _CONTAINERS)):
+        return describe(node)
+    return type(node), *((key, outline(child, describe)) for key, child in children.items())
+
+
 def _mapped(leaf: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(leaf, torch.Tensor):
         return change(leaf)
-    if isinstance(leaf, KeyedTensor):
-        return leaf._with(change(leaf.values()))
-    parts = leaf._map(change)
-    return leaf._with(parts) if isinstance(leaf, KeyedJaggedTensor) else JaggedTensor(**parts)
+    parts = {"values": change(leaf.values())} if isinstance(leaf, KeyedTensor) else leaf._map(change)
+    twin = copy.copy(leaf)  # It may be of the user's own subclass.
+    vars(twin).update({f"_{name}": part for name, part in parts.items()})
+    return twin
 
 
 def mapped(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

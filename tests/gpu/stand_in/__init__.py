@@ -28,11 +28,15 @@ def stand_in(triton=False):
 
     @contextlib.contextmanager
     def capture(graph, *_, **__):
-        recorder.capture = graph
+        caller, side = recorder.thread.stream, Stream(recorder)  # Torch's captures on a stream of its own.
+        side.wait_stream(caller)
+        recorder.capture, side.graph = graph, graph
         try:
-            yield
+            with use(side):
+                yield
         finally:
-            recorder.capture = None
+            recorder.capture = side.graph = None
+            caller.wait_stream(side)
 
     @contextlib.contextmanager
     def use(stream):

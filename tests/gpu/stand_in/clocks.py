@@ -24,6 +24,7 @@ class Event(collections.Counter):
 
 class Stream:
     device = torch.device("cuda", 0)
+    graph = None  # That it captures into.
 
     def __init__(self, recorder):
         self.recorder, self.clock = recorder, collections.Counter()
@@ -31,10 +32,16 @@ class Stream:
     def record_event(self):
         with self.recorder.lock:
             event = Event(self.clock)
-            event.recorder, event.launches = self.recorder, len(self.recorder.launches)
+            event.recorder, event.launches, event.graph = (
+                self.recorder,
+                len(self.recorder.launches),
+                self.graph,
+            )
             return event
 
     def wait_event(self, event):
+        if getattr(event, "graph", None) is not self.graph:
+            raise RuntimeError("CUDA error: a wait across the edge of a capture is not permitted")
         with self.recorder.lock:
             self.clock |= event
 
