@@ -5,7 +5,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from forerec.data import BatchStream, DataOptions, Prepared, fingerprint, prepare, rows, survey, synth, text
+from forerec.data import BatchStream, DataOptions, Prepared, fingerprint, prepare, synth
+from forerec.data.batches import rows
+from forerec.data.readers import text
+from forerec.data.roles import survey
 from forerec.errors import StorageError
 from tests.data.logs import as_text, contents, everything, make_rows, prepared, save, streamed
 
@@ -76,7 +79,7 @@ def test_memory_does_not_grow_with_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "_BUFFER_BYTES", 1 << 19)
     monkeypatch.setattr(text, "BLOCK_BYTES", 1 << 18)
     monkeypatch.setattr(survey, "_SAMPLE_ROWS", 4096)
-    monkeypatch.setattr("forerec.data.fitting._MIN_COUNTED", 1024)
+    monkeypatch.setattr("forerec.data.encoding.fitting._MIN_COUNTED", 1024)
     peaks = []
     for run, size in enumerate([1000, 30_000, 240_000]):  # The first loads the kernels.
         synth(tmp_path / f"{run}.csv", size, dense=2, sparse=2)

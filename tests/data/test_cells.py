@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerec.data.cells import read_cells
-from forerec.data.parsing import MISSING, TEXT, TIME
+from forerec.data.readers.cells import read_cells
+from forerec.data.readers.parsing import MISSING, TEXT, TIME
 
 quick = settings(max_examples=60, deadline=None, derandomize=True)
 

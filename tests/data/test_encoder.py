@@ -13,7 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from forerec.data import Encoder, Prepared, fitting, text
+from forerec.data import Encoder, Prepared
+from forerec.data.encoding import fitting
+from forerec.data.readers import text
 from forerec.errors import InputError, StorageError
 from tests.data.logs import as_text, contents, make_rows, prepared, save, streamed
 

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from forerec.data import synth, text
+from forerec.data import synth
+from forerec.data.readers import text
 from tests.data.logs import as_text, everything, make_rows, prepared, save, streamed
 
 ROWS = make_rows()

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from forerec.data import BatchStream, DataOptions, prepare, text
+from forerec.data import BatchStream, DataOptions, prepare
+from forerec.data.readers import text
 from forerec.errors import InputError
 from tests.data.logs import as_text, everything, make_rows, prepared, save, streamed
 

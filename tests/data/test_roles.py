@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 
-from forerec.data import text
+from forerec.data.readers import text
 from tests.data.logs import prepared, save
 
 SIZE = 8000

@@ -5,7 +5,7 @@ from datetime import date, timedelta
 
 import pytest
 
-from forerec.data import text
+from forerec.data.readers import text
 from forerec.errors import InputError
 from tests.data.logs import as_text, contents, everything, prepared, save, streamed
 

@@ -1,13 +1,13 @@
 """From logs on disk to batches: reading, role inference, fitted transforms and shuffling."""
 
-from forerec.data.batch import Batch
-from forerec.data.encoder import Encoder
-from forerec.data.files import fingerprint
+from forerec.data.batches.batch import Batch
+from forerec.data.batches.prepared import Prepared, prepare
+from forerec.data.batches.rows import EncodedRows
+from forerec.data.batches.stream import BatchStream
+from forerec.data.encoding.encoder import Encoder
 from forerec.data.options import DataOptions
-from forerec.data.prepared import Prepared, prepare
-from forerec.data.rows import EncodedRows
+from forerec.data.readers.files import fingerprint
 from forerec.data.schema import Feature
-from forerec.data.stream import BatchStream
 from forerec.data.synthetic import synth
 from forerec.data.writers import ScoreWriter
 

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 
-from forerec.data.text import check_encoding
+from forerec.data.readers.text import check_encoding
 from forerec.errors import InputError
 from forerec.specs import MAX_ROWS
 

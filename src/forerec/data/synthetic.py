@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from forerec.data.arrays import to_arrow
-from forerec.data.hashing import hash_keys
+from forerec.data.encoding.hashing import hash_keys
 from forerec.data.limits import MAX_COLUMNS
 from forerec.data.names import CRITEO_DENSE, CRITEO_SPARSE
 from forerec.data.writers import TableWriter

@@ -8,9 +8,9 @@ import pyarrow as pa
 from numba import njit
 
 from forerec.data.arrays import to_arrow, view
-from forerec.data.cells import read_cells
-from forerec.data.chunk import Expected
-from forerec.data.parsing import TEXT
+from forerec.data.readers.cells import read_cells
+from forerec.data.readers.chunk import Expected
+from forerec.data.readers.parsing import TEXT
 from forerec.errors import InputError
 from forerec.kernels.caching import can_cache
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from forerec.data.files import identity, list_files, would_be_listed
 from forerec.data.permissions import withheld_from
+from forerec.data.readers.files import identity, list_files, would_be_listed
 from forerec.errors import InputError
 
 

@@ -11,8 +11,8 @@ import torch
 from forerec import checkpoint
 from forerec.checkpoint.folder import sync
 from forerec.data import Prepared, fingerprint, prepare
-from forerec.data.files import list_files, separate_files, signature
 from forerec.data.permissions import withhold, withholding
+from forerec.data.readers.files import list_files, separate_files, signature
 from forerec.errors import InputError, writing
 from forerec.metrics import BinaryMetrics
 from forerec.models.description import build_model

@@ -3,8 +3,8 @@
 import numpy as np
 
 from forerec.data import Batch, Encoder, Feature
-from forerec.data.batch import Block
-from forerec.data.cells import Bags
+from forerec.data.batches.batch import Block
+from forerec.data.readers.cells import Bags
 
 
 def sample_batch(encoder: Encoder, rows: int) -> Batch:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from forerec import checkpoint
 from forerec.data import Batch, BatchStream, Encoder, ScoreWriter
-from forerec.data.files import list_files, signature
 from forerec.data.names import listing
 from forerec.data.permissions import withhold, withholding
+from forerec.data.readers.files import list_files, signature
 from forerec.errors import InputError
 from forerec.inference import Predictor
 from forerec.inference.folder import check_free, is_export

@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 
+from forerec.data.encoding.transforms import to_seconds
 from forerec.data.names import words
-from forerec.data.parsing import DIGITS, FRACTION, INTEGER, LIST, TEXT, TIME
+from forerec.data.readers.parsing import DIGITS, FRACTION, INTEGER, LIST, TEXT, TIME
+from forerec.data.roles.survey import ColumnSurvey
 from forerec.data.schema import Role
-from forerec.data.survey import ColumnSurvey
-from forerec.data.transforms import to_seconds
 from forerec.errors import InputError
 
 _ID_WORDS = "id ids uid uuid guid key code zip zipcode postcode sku isbn hash type category cat class group"

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from forerec.data.arrays import flags_of
-from forerec.data.cells import Cells
-from forerec.data.chunk import Chunk
-from forerec.data.parsing import FRACTION, INTEGER, TEXT
+from forerec.data.readers.cells import Cells
+from forerec.data.readers.chunk import Chunk
+from forerec.data.readers.parsing import FRACTION, INTEGER, TEXT
 from forerec.errors import InputError
 
 _WORDS = {1.0: r"(?i)^\s*(yes|y|t)\s*$", 0.0: r"(?i)^\s*(no|n|f)\s*$"}

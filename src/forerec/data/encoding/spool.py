@@ -5,8 +5,8 @@ from typing import IO
 
 import numpy as np
 
-from forerec.data.cells import Cells, Values
-from forerec.data.parsing import INTEGER, MISSING_KEY, TEXT
+from forerec.data.readers.cells import Cells, Values
+from forerec.data.readers.parsing import INTEGER, MISSING_KEY, TEXT
 
 
 def _integers(keys: np.ndarray) -> np.ndarray:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from forerec.data.cells import Cells
-from forerec.data.chunk import Chunk
-from forerec.data.hashing import HOLD_OUT, SAMPLE, draw
-from forerec.data.parsing import INTEGER, KINDS, MISSING, TEXT
-from forerec.data.reader import Parsed
+from forerec.data.encoding.hashing import HOLD_OUT, SAMPLE, draw
+from forerec.data.readers.cells import Cells
+from forerec.data.readers.chunk import Chunk
+from forerec.data.readers.parsing import INTEGER, KINDS, MISSING, TEXT
+from forerec.data.readers.reader import Parsed
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 1 << 17, 1 << 23
 

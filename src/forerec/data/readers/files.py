@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from forerec.data.chunk import Source
-from forerec.data.delimited import DelimitedFile
-from forerec.data.json_lines import JsonLinesFile
-from forerec.data.layout import find_layout
-from forerec.data.parquet import ParquetFile
-from forerec.data.text import text_blocks
+from forerec.data.readers.chunk import Source
+from forerec.data.readers.delimited import DelimitedFile
+from forerec.data.readers.json_lines import JsonLinesFile
+from forerec.data.readers.layout import find_layout
+from forerec.data.readers.parquet import ParquetFile
+from forerec.data.readers.text import text_blocks
 from forerec.errors import InputError
 
 Paths = str | Path | Sequence[str | Path]

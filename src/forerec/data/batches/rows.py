@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from forerec.data.arrays import offsets_from
-from forerec.data.batch import Batch, Block, Slicing
-from forerec.data.cells import Bags
-from forerec.data.encoder import Encoder
+from forerec.data.batches.batch import Batch, Block, Slicing
+from forerec.data.encoding.encoder import Encoder
+from forerec.data.readers.cells import Bags
 from forerec.errors import InputError, StorageError
 
 PIECE_BYTES = 16 << 20

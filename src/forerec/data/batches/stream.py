@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from forerec.data.batch import Batch, Slicing
-from forerec.data.chunk import BadRows
-from forerec.data.encoder import Encoder
-from forerec.data.files import Paths, list_files
-from forerec.data.reader import Reader
-from forerec.data.text import check_encoding
+from forerec.data.batches.batch import Batch, Slicing
+from forerec.data.encoding.encoder import Encoder
+from forerec.data.readers.chunk import BadRows
+from forerec.data.readers.files import Paths, list_files
+from forerec.data.readers.reader import Reader
+from forerec.data.readers.text import check_encoding
 
 
 class BatchStream:

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from forerec.data.cells import Cells, KeyRule, read_cells
-from forerec.data.chunk import Chunk, Expected, Fault
-from forerec.data.parsing import FRACTION, INTEGER, TEXT
-from forerec.data.respelling import (
+from forerec.data.readers.cells import Cells, KeyRule, read_cells
+from forerec.data.readers.chunk import Chunk, Expected, Fault
+from forerec.data.readers.parsing import FRACTION, INTEGER, TEXT
+from forerec.data.readers.respelling import (
     BRACKETS,
     COMMA,
     POINT,

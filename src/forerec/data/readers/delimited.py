@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.csv
 
 from forerec.data.arrays import columns_of
-from forerec.data.chunk import BadRows, Chunk
-from forerec.data.layout import Layout, one_byte, records_of
 from forerec.data.limits import MAX_LINE_BYTES
 from forerec.data.names import clean_names
-from forerec.data.records import END, FIELDS, FILLED, LINE, OPEN_QUOTE, START
-from forerec.data.text import count_lines, text_blocks
+from forerec.data.readers.chunk import BadRows, Chunk
+from forerec.data.readers.layout import Layout, one_byte, records_of
+from forerec.data.readers.records import END, FIELDS, FILLED, LINE, OPEN_QUOTE, START
+from forerec.data.readers.text import count_lines, text_blocks
 
 
 class DelimitedFile:

@@ -1,6 +1,5 @@
 """The roles that are settled before any row is read: by the options, the layout or a column's name."""
 
-from forerec.data.files import File, open_source
 from forerec.data.names import (
     CRITEO_DENSE,
     CRITEO_SPARSE,
@@ -11,6 +10,7 @@ from forerec.data.names import (
     listing,
 )
 from forerec.data.options import DataOptions
+from forerec.data.readers.files import File, open_source
 from forerec.data.schema import Column, Role
 from forerec.errors import InputError
 

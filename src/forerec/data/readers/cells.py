@@ -8,7 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from forerec.data.arrays import flags_of, offsets_from, to_arrow, values_of, view
-from forerec.data.parsing import FRACTION, INTEGER, LIST, MISSING, MISSING_KEY, TIME, parse_floats, parse_text
+from forerec.data.readers.parsing import (
+    FRACTION,
+    INTEGER,
+    LIST,
+    MISSING,
+    MISSING_KEY,
+    TIME,
+    parse_floats,
+    parse_text,
+)
 
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _STRING, _BINARY = pa.string(), pa.binary()

@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from torch.nn import ModuleDict
 
-from forerec.data.encoder import Encoder
-from forerec.data.hashing import KeyCounter
+from forerec.data.encoding.encoder import Encoder
+from forerec.data.encoding.hashing import KeyCounter
+from forerec.data.encoding.scaling import Scaling, fit_edges
+from forerec.data.encoding.spool import Spool
+from forerec.data.encoding.transforms import Transform, to_seconds
 from forerec.data.options import DataOptions
-from forerec.data.parsing import TIME
-from forerec.data.roles import infer_role
-from forerec.data.scaling import Scaling, fit_edges
+from forerec.data.readers.parsing import TIME
+from forerec.data.readers.spellings import Spellings
+from forerec.data.roles.inferred import infer_role
+from forerec.data.roles.survey import Survey
 from forerec.data.schema import Column, Feature
-from forerec.data.spellings import Spellings
-from forerec.data.spool import Spool
-from forerec.data.survey import Survey
-from forerec.data.transforms import Transform, to_seconds
 from forerec.errors import InputError
 
 _MIN_COUNTED, _MAX_COUNTED = 1 << 18, 1 << 30

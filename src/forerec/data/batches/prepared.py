@@ -9,21 +9,21 @@ from typing import Self
 
 import numpy as np
 
-from forerec.data.chunk import BadRows, Expected
-from forerec.data.declared import declare_columns
-from forerec.data.encoder import Encoder
-from forerec.data.files import File, Paths, fingerprint, separate_files
-from forerec.data.fitting import Fitter
-from forerec.data.hashing import SCATTER, draw
-from forerec.data.labels import Labels
+from forerec.data.batches.rows import EncodedRows, RowWriter, rows_per_piece
+from forerec.data.encoding.encoder import Encoder
+from forerec.data.encoding.fitting import Fitter
+from forerec.data.encoding.hashing import SCATTER, draw
+from forerec.data.encoding.spool import Spool
 from forerec.data.manifest import check_digest, read_manifest, write_manifest
 from forerec.data.options import DataOptions
-from forerec.data.reader import Parser, Reader
-from forerec.data.rows import EncodedRows, RowWriter, rows_per_piece
+from forerec.data.readers.chunk import BadRows, Expected
+from forerec.data.readers.files import File, Paths, fingerprint, separate_files
+from forerec.data.readers.labels import Labels
+from forerec.data.readers.reader import Parser, Reader
+from forerec.data.readers.spellings import Spellings
+from forerec.data.roles.declared import declare_columns
+from forerec.data.roles.survey import Survey
 from forerec.data.schema import Role
-from forerec.data.spellings import Spellings
-from forerec.data.spool import Spool
-from forerec.data.survey import Survey
 from forerec.errors import InputError, writing
 
 VERSION = 1

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from forerec.data.arrays import columns_of
-from forerec.data.chunk import BadRows, Chunk
 from forerec.data.names import clean_names
+from forerec.data.readers.chunk import BadRows, Chunk
 from forerec.errors import InputError
 
 _CELLS = 1 << 19  # In one chunk.

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from forerec.data.arrays import repeat_text
-from forerec.data.cells import Cells, read_cells, split_bars
-from forerec.data.chunk import BadRows, Chunk, Expected, Fault, Source
-from forerec.data.files import File, open_source
-from forerec.data.labels import Labels
 from forerec.data.limits import MAX_BAG
 from forerec.data.names import find_columns, fold, is_unnamed
-from forerec.data.parsing import LIST, TEXT, TIME
-from forerec.data.spellings import Spellings
+from forerec.data.readers.cells import Cells, read_cells, split_bars
+from forerec.data.readers.chunk import BadRows, Chunk, Expected, Fault, Source
+from forerec.data.readers.files import File, open_source
+from forerec.data.readers.labels import Labels
+from forerec.data.readers.parsing import LIST, TEXT, TIME
+from forerec.data.readers.spellings import Spellings
 from forerec.errors import InputError
 
 

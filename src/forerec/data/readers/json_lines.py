@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.json
 
 from forerec.data.arrays import columns_of, view
-from forerec.data.chunk import BadRows, Chunk
 from forerec.data.limits import MAX_COLUMNS, MAX_JSON_DEPTH
 from forerec.data.names import clean_names
-from forerec.data.records import quote_json_scalars
-from forerec.data.text import text_blocks
+from forerec.data.readers.chunk import BadRows, Chunk
+from forerec.data.readers.records import quote_json_scalars
+from forerec.data.readers.text import text_blocks
 from forerec.errors import InputError
 
 

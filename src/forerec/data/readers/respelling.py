@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from forerec.data.arrays import flags_of, to_arrow, view
-from forerec.data.cells import Cells, read_cells
-from forerec.data.parsing import MISSING, TEXT, TIME
+from forerec.data.readers.cells import Cells, read_cells
+from forerec.data.readers.parsing import MISSING, TEXT, TIME
 
 POINT, COMMA, BRACKETS = "decimal point", "decimal comma", "brackets"
 _SPACES, _APOSTROPHES, _UNITS = " \u00a0\u202f", "'\u2019", "$€£¥%"

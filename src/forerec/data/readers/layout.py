@@ -10,8 +10,8 @@ import numpy as np
 
 from forerec.data.arrays import view
 from forerec.data.names import CRITEO_DENSE, CRITEO_SPARSE, fold
-from forerec.data.records import END, FIELDS, FILLED, LINE, START, find_records
-from forerec.data.text import count_lines
+from forerec.data.readers.records import END, FIELDS, FILLED, LINE, START, find_records
+from forerec.data.readers.text import count_lines
 
 SEPARATORS = (b"\t", b"::", b";", b",", b"|")  # A tie goes to the one less likely to occur inside a value.
 _HEAD_LINES = 200

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from forerec.data.arrays import offsets_from
-from forerec.data.cells import Bags
+from forerec.data.readers.cells import Bags
 from forerec.errors import InputError
 from forerec.sparse import KeyedJaggedTensor
 

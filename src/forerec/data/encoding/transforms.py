@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from forerec.data.cells import Values
-from forerec.data.hashing import count_keys, empty_index, hash_keys, look_up
-from forerec.data.parsing import MISSING_KEY
-from forerec.data.scaling import find_buckets
+from forerec.data.encoding.hashing import count_keys, empty_index, hash_keys, look_up
+from forerec.data.encoding.scaling import find_buckets
+from forerec.data.readers.cells import Values
+from forerec.data.readers.parsing import MISSING_KEY
 from forerec.data.schema import FeatureKind
 
 NO_DATA = np.empty(0, np.int64)

@@ -9,18 +9,18 @@ import numpy as np
 import pyarrow as pa
 import safetensors.numpy
 
-from forerec.data.batch import Batch, Block
-from forerec.data.cells import Bags, KeyRule, Values, read_cells
-from forerec.data.chunk import BadRows, Expected
-from forerec.data.labels import Labels
+from forerec.data.batches.batch import Batch, Block
+from forerec.data.encoding.scaling import Scaling
+from forerec.data.encoding.transforms import Transform, single_keys, to_seconds
 from forerec.data.manifest import digest, read_manifest, write_manifest
 from forerec.data.options import DataOptions
-from forerec.data.reader import Parser
-from forerec.data.request import read_request
-from forerec.data.scaling import Scaling
+from forerec.data.readers.cells import Bags, KeyRule, Values, read_cells
+from forerec.data.readers.chunk import BadRows, Expected
+from forerec.data.readers.labels import Labels
+from forerec.data.readers.reader import Parser
+from forerec.data.readers.request import read_request
+from forerec.data.readers.spellings import Spellings
 from forerec.data.schema import Column, Feature, Role
-from forerec.data.spellings import Spellings
-from forerec.data.transforms import Transform, single_keys, to_seconds
 from forerec.errors import writing
 from forerec.planner import Access
 from forerec.specs import MAX_ROWS

@@ -8,8 +8,8 @@ import pyarrow as pa
 import torch
 
 from forerec.data.arrays import columns_of, whole
-from forerec.data.chunk import Chunk
 from forerec.data.names import find_columns
+from forerec.data.readers.chunk import Chunk
 from forerec.errors import InputError
 
 

@@ -1,0 +1,1 @@
+"""Encoded rows in memory and on disk, and their division into batches."""
