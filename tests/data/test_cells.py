@@ -95,7 +95,7 @@ def test_the_usual_spellings_of_nothing_are_missing():
 
 
 def test_near_misses_are_text():
-    texts = ["1.2.3", "1-2", "1e", "e1", "1,5", "--1", ".", "-", "12 34", "2024-13-01", "2024-01-01x", "nano"]
+    texts = ["1.2.3", "1-2", "1e", "e1", "1,5", "--1", "+", "12 34", "2024-13-01", "2024-01-01x", "nano"]
     assert read_cells(pa.array(texts)).kinds.tolist() == [TEXT] * len(texts)
 
 

@@ -43,7 +43,7 @@ BAD_FILES = {
     "truncated or damaged Parquet": b"PAR1\x15\x04\x15" + bytes(50),
     "limit of 64 levels": JSON[0] + '{"a":' + "[" * 100_000 + "]" * 100_000 + "}\n",
     "limit of .* 10,000 keys": "".join(f'{{"item_{i * 7919}": 1}}\n' for i in range(30_000)),
-    "zip archive": b"PK\x03\x04" + bytes(50),
+    "damaged.*not a zip file": b"PK\x03\x04" + bytes(50),
     "not text": bytes(range(1, 9)) + bytes(50),
     "not whole utf-16": TEXT.encode("utf-16")[:-1],
     "one JSON array": json.dumps(ROWS, default=str, indent=1),

@@ -41,6 +41,10 @@ NAMED = {
     "item": (random.poisson(40, SIZE), "sparse"),
     "time_on_site": (random.poisson(40, SIZE), "dense"),
     "num_items": (random.integers(0, 40, SIZE), "dense"),
+    "categorical_7": (random.poisson(40, SIZE), "sparse"),
+    "x:token": (random.poisson(40, SIZE), "sparse"),
+    "shop:float": (random.integers(1, 500, SIZE), "dense"),
+    "timestamp:float": (random.integers(1_600_000_000, 1_700_000_000, SIZE), "time"),
     "order_id": (random.choice(10**7, SIZE, replace=False), "ignored"),
     "created_at": (random.integers(1_600_000_000_000, 1_700_000_000_000, SIZE), "time"),
 }
@@ -86,3 +90,35 @@ def test_feature_names_can_name_modules_and_do_not_collide(tmp_path):
     content = "a.b,a b,keys,label\n" + "x,y,z,1\nu,v,w,0\n" * 20
     features = prepared(tmp_path, save(tmp_path, content)).encoder.features
     assert [feature.name for feature in features] == ["a_b", "a_b_2", "keys_"]
+
+
+def test_integers_that_could_be_either_get_both_roles_and_are_marked(inferred, tmp_path):
+    assert [
+        inferred[HEADERS[case]].describe()["role"] for case in ("ages", "even ids", "item", "num_items")
+    ] == ["dense+sparse", "sparse+dense", "sparse", "dense"]
+    assert (inferred[HEADERS["ages"]].doubtful, inferred["item"].doubtful) == (True, False)
+    lines = [f"{age},{row % 2}\n" for row, age in enumerate(COLUMNS["ages"][0])]
+    batch = prepared(tmp_path, save(tmp_path, "x,label\n" + "".join(lines))).encoder.encode(
+        {"x": range(18, 80)}
+    )
+    assert len(set(batch.sparse["x"].values().tolist())) == 62
+    assert (batch.dense[:, 0].diff() > 0).all()
+
+
+def test_measurements_among_words_are_read_both_ways(tmp_path):
+    cells = ["on request" if row % 8 == 0 else f"{row * 1.37:.2f}" for row in range(400)]
+    path = save(tmp_path, "x,label\n" + "".join(f"{cell},{row % 2}\n" for row, cell in enumerate(cells)))
+    batch = prepared(tmp_path, path).encoder.encode({"x": ["on request", "9.99", "500.01"]})
+    assert batch.sparse["x"].values().tolist() == [1, 0, 0]
+    assert batch.dense[1, 0] < batch.dense[0, 0] == 0 < batch.dense[2, 0]
+
+
+@pytest.mark.parametrize("name", ["timestamp", "amount"])
+def test_close_values_far_from_zero_are_told_apart_as_near_zero(name, tmp_path):
+    def encoded(name, first):
+        lines = [f"{first + row % 100},{row % 2}\n" for row in range(600)]
+        encoder = prepared(tmp_path, save(tmp_path, f"{name},label\n" + "".join(lines))).encoder
+        batch = encoder.encode({name: range(first, first + 100)})
+        return batch.dense.tolist(), batch.sparse[f"{name}_bucket"].values().tolist()
+
+    assert encoded(name, 1_760_000_000) == encoded("amount", 0)

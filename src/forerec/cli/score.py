@@ -51,6 +51,9 @@ def predict(
     data: options.Data,
     out: Annotated[Path, Option(metavar="FILE", help="A .csv or .parquet file.", show_default=False)],
     overwrite: options.Overwrite = False,
+    skip_bad_rows: Annotated[
+        bool, Option("--skip-bad-rows", help="Give an empty score to a row that cannot be read.")
+    ] = False,
     encoding: options.Encoding = None,
     ranks: options.Ranks = None,
     device: options.Device = "cpu",
@@ -66,7 +69,7 @@ def predict(
     where = scoring.Devices(options.device_names(devices), plan)
     run_job(
         context.obj,
-        lambda job: scoring.predict(job, model, data, out, overwrite, where, encoding),
+        lambda job: scoring.predict(job, model, data, out, overwrite, where, encoding, skip_bad_rows),
         ranks=ranks,
         device=device,
         backend=backend,

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from forerec.training.job import Job
 
 
-def _columns(help: str) -> Any:
-    return Option(metavar="COLUMNS", help=f"{help}, separated by commas.")
+def _columns(help: str, *flags: str) -> Any:
+    return Option(*flags, metavar="COLUMNS", help=f"{help}, separated by commas.")
 
 
 def train(
@@ -25,11 +25,16 @@ def train(
         str | None, Option(metavar="COLUMN", help="Default: label, click, clicked, target or y.")
     ] = None,
     positive_from: Annotated[float | None, Option(metavar="X", help="The label is value >= X.")] = None,
+    positive: Annotated[
+        str | None, Option(metavar="VALUE", help="The positive one of two classes in words.")
+    ] = None,
     valid: Annotated[
         list[Path] | None, Option(metavar="DATA", help="Validation rows. Default: a tenth of the rows.")
     ] = None,
     dense: Annotated[list[str] | None, _columns("Columns to read as numbers")] = None,
     sparse: Annotated[list[str] | None, _columns("Columns to read as ids")] = None,
+    lists: Annotated[list[str] | None, _columns("Columns to read as lists of ids", "--list")] = None,
+    vector: Annotated[list[str] | None, _columns("Columns to read as vectors of numbers")] = None,
     ignore: Annotated[list[str] | None, _columns("Columns to leave out")] = None,
     skip_bad_rows: options.SkipBadRows = False,
     encoding: options.Encoding = None,
@@ -61,8 +66,11 @@ def train(
         "data": {
             "label": label,
             "positive_from": positive_from,
+            "positive": positive,
             "dense": _split(dense),
             "sparse": _split(sparse),
+            "list": _split(lists),
+            "vector": _split(vector),
             "ignore": _split(ignore),
             "skip_bad_rows": skip_bad_rows or None,
             "encoding": encoding,

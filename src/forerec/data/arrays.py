@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
 
@@ -20,6 +21,40 @@ def values_of(array: pa.Array, dtype: DTypeLike) -> np.ndarray:
 def flags_of(array: pa.Array) -> np.ndarray:
     """A boolean array that has no nulls."""
     return values_of(array.cast(pa.uint8()), np.bool_)
+
+
+def text_bytes(array: pa.Array) -> np.ndarray:
+    """The bytes of all cells of a string or binary array, one after another."""
+    _, offsets, data = array.buffers()
+    bounds = view(offsets, np.int32, array.offset, len(array) + 1)
+    return view(data, np.uint8)[bounds[0] : bounds[-1]]
+
+
+def decoded(array: pa.Array) -> pa.Array:
+    """The values themselves, of a column that holds them in a dictionary, in runs or in an extension type."""
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        values = array.dictionary  # Arrow cannot take from views, which Polars puts in its dictionaries.
+        return decoded(
+            (values.cast(pa.string()) if values.type == pa.string_view() else values).take(array.indices)
+        )
+    if pa.types.is_run_end_encoded(kind):
+        return decoded(pc.run_end_decode(array))
+    if isinstance(kind, pa.BaseExtensionType):
+        return decoded(array.storage)
+    return array
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(
+        kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+    )
+
+
+def list_lengths(array: pa.Array) -> np.ndarray:
+    """int64 [rows], with 0 for a null list."""
+    sizes = pc.list_value_length(array).cast(pa.int64())
+    return np.where(flags_of(sizes.is_null()), 0, values_of(sizes, np.int64))
 
 
 def to_arrow(values: np.ndarray, present: np.ndarray | None = None) -> pa.Array:

@@ -1,7 +1,9 @@
 """Column names: cleaning, matching in any case, and what their words suggest."""
 
 import difflib
+import functools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -11,15 +13,58 @@ from forerec.errors import InputError
 LABEL_NAMES = ("label", "click", "clicked", "target", "y")
 CRITEO_DENSE = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_SPARSE = tuple(f"C{number}" for number in range(1, 27))
+_ID_WORDS = "id ids uid uuid guid key code zip zipcode postcode sku isbn hash type category cat class group"
+_THING_WORDS = (
+    "user item movie product ad campaign advertiser publisher site app device customer store shop session "
+    "brand country region city state occupation segment channel slot creative author artist song book"
+)
+_AMOUNT_WORDS = (
+    "count cnt num n total sum mean avg age price amount cost income salary balance duration length size "
+    "score rating views clicks visits impressions purchases quantity qty weight height distance "
+    "seconds minutes hours days weeks months years year"
+)
+_TIME_WORDS = "time timestamp ts date datetime epoch at created updated unixtime"
+_CATEGORY_WORDS = "categorical sparse token nominal enum"
+_NUMBER_WORDS = "numeric numerical dense continuous float"
+
+
+def split_type(name: str) -> tuple[str, str]:
+    """A typed header such as user_id:token as its name and its type. The type of any other is empty."""
+    typed = re.fullmatch(r"(.+):\s*((?:token|float)(?:_seq)?)", name.strip(), re.IGNORECASE)
+    return (typed[1], typed[2].lower()) if typed else (name, "")
 
 
 def fold(name: str) -> str:
-    return name.strip().casefold()
+    """What is left of a name when its spelling is set aside: User Id, userId and user_id are alike."""
+    return (
+        re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", split_type(name)[0]).casefold()) or name.strip()
+    )
 
 
 def words(name: str) -> list[str]:
     """userId and user_id both give user, id."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", split_type(name)[0])]
+
+
+def _says(name_words: list[str], vocabulary: str) -> bool:
+    return not set(name_words).isdisjoint(vocabulary.split())
+
+
+@functools.lru_cache(MAX_COLUMNS)
+def is_named_like_id(name: str) -> bool:
+    name_words = words(name)
+    thing = re.sub("(id|no|nr|num|number|idx|index)$", "", "".join(name_words))
+    if _says(name_words, _CATEGORY_WORDS) or _says(name_words[:1], "id cat"):
+        return not _says(name_words[-1:], _AMOUNT_WORDS) or name_words[0] == "id"
+    return _says(name_words[-1:], _ID_WORDS) or _says([thing], _THING_WORDS)
+
+
+def is_named_like_amount(name: str) -> bool:
+    return _says(words(name), f"{_AMOUNT_WORDS} {_NUMBER_WORDS}")
+
+
+def is_named_like_time(name: str) -> bool:
+    return _says(words(name), _TIME_WORDS)
 
 
 def is_unnamed(name: str) -> bool:
@@ -37,7 +82,7 @@ def clean_names(names: Sequence[str], where: object) -> list[str]:
 
 
 def find_columns(wanted: Iterable[str], names: Sequence[str], where: object, remedy: str = "") -> list[str]:
-    """For each wanted name, the one among `names` that is spelt alike or else differs only in case."""
+    """For each wanted name, the one among `names` that is the same, or else folds alike."""
     exact, folded = set(names), dict[str, list[str]]()
     found = []
     for name in wanted:

@@ -14,8 +14,11 @@ class DataOptions:
 
     label: str | None = None  # None takes the column named label, click, clicked, target or y.
     positive_from: float | None = None  # label = value >= positive_from.
+    positive: str | None = None  # The positive one of two classes in words.
     dense: tuple[str, ...] = ()
     sparse: tuple[str, ...] = ()
+    list: tuple[str, ...] = ()
+    vector: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     valid_fraction: float = 0.1  # Unused when there are validation files.
     seed: int = 0
@@ -28,7 +31,7 @@ class DataOptions:
     skip_bad_rows: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("dense", "sparse", "ignore"):
+        for name in ("dense", "sparse", "list", "vector", "ignore"):
             names = getattr(self, name)
             if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
                 raise InputError(f"{name} must be a list of column names, not {names!r}")
@@ -47,12 +50,16 @@ class DataOptions:
                 raise InputError(f"{name} must be an integer from {low:,} to {high:,}, not {value!r}")
         if not isinstance(self.valid_fraction, int | float) or not 0 <= self.valid_fraction < 1:
             raise InputError(f"valid_fraction must be at least 0 and below 1, not {self.valid_fraction!r}")
-        for name in ("label", "date_format"):
+        for name in ("label", "positive", "date_format"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise InputError(f"{name} must be text, not {value!r}")
         check_encoding(self.encoding)
         if not isinstance(self.skip_bad_rows, bool):
             raise InputError(f"skip_bad_rows must be true or false, not {self.skip_bad_rows!r}")
+        if self.positive is not None and not self.positive.strip():
+            raise InputError("positive must name one of the label's two classes, and is empty")
+        if self.positive is not None and self.positive_from is not None:
+            raise InputError("positive and positive_from both say which rows are positive: give one")
         threshold = self.positive_from
         if threshold is not None and not (
             isinstance(threshold, int | float) and abs(threshold) <= sys.float_info.max

@@ -5,15 +5,29 @@ from typing import Literal
 
 import numpy as np
 
-Role = Literal["label", "dense", "sparse", "list", "time", "ignored"]
+Role = Literal["label", "dense", "sparse", "list", "vector", "time", "ignored"]
 FeatureKind = Literal["vocabulary", "hashed", "bucket", "hour", "weekday"]
 
 
 @dataclass(frozen=True)
 class Column:
+    """What a log's column is taken for, and why."""
+
     name: str
     role: Role
     reason: str
+    doubtful: bool = False  # The role is a guess from the values alone.
+    both: bool = False  # It is read as a number and as an id. `role` is the likelier of the two.
+    known: float | None = None  # The share of training rows whose value was present and, if an id, kept.
+
+    def describe(self) -> dict[str, str]:
+        """Its line in the table of roles."""
+        second = {"dense": "+sparse", "sparse": "+dense"}[self.role] if self.both else ""
+        return {
+            "name": self.name,
+            "role": self.role + second,
+            "reason": "doubtful: " * self.doubtful + self.reason,
+        }
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+from collections import deque
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -68,7 +69,7 @@ class TableWriter:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             stack.push(self._discard)
             self._partial.touch(0o600 if self.path.exists() else 0o666 & ~self._withheld)
-            stream = stack.enter_context(pa.output_stream(self._partial, self._compression))
+            stream = self._stream = stack.enter_context(pa.output_stream(self._partial, self._compression))
             if self._suffix in _SEPARATORS:
                 separator = "\t" if self._bare else _SEPARATORS[self._suffix]
                 if not self._bare:
@@ -127,7 +128,24 @@ class ScoreWriter(TableWriter):
 
     def __init__(self, path: str | Path, *, overwrite: bool = False, withheld: int = 0) -> None:
         super().__init__(path, pa.schema([("score", pa.float32())]), overwrite=overwrite, withheld=withheld)
+        self._scored = 0
 
-    def write(self, scores: torch.Tensor) -> None:
-        values = scores.float().numpy(force=True)
-        self.write_columns([to_arrow(np.array(values, np.float32).ravel())])
+    def write(self, scores: torch.Tensor, gaps: deque[int] | None = None) -> None:
+        """`gaps` has, for each empty score, how many scores come before it. Those reached are taken out."""
+        values = to_arrow(np.array(scores.float().numpy(force=True), np.float32).ravel())
+        start = 0
+        while gaps and (stop := gaps[0] - self._scored) <= len(values):
+            gaps.popleft()
+            self.write_columns([values[start:stop]])
+            self._write_empty()
+            start = stop
+        self.write_columns([values[start:]])
+        self._scored += len(values)
+
+    def _write_empty(self) -> None:
+        if self._suffix not in _SEPARATORS:
+            self.write_columns([pa.nulls(1, pa.float32())])
+            return
+        self._flush()
+        with writing(self.path):  # Arrow would write a blank line, which readers pass over.
+            self._stream.write(b'""\n')

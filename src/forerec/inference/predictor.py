@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from forerec.data import Batch, Encoder
+from forerec.data.encoding.drift import Watch
 from forerec.errors import InputError, UsageError
 from forerec.inference import loading, plans
 from forerec.inference.folder import ExportFolder
@@ -36,6 +38,7 @@ class Predictor:
         self._encoder = encoder
         self._replicas = list(zip(model.replicas, model.devices, strict=True))
         self._turns = itertools.count()
+        self._watch = None if encoder is None else Watch(encoder.drift)
         self._on_cpu = self.devices[0].type == "cpu"
         for module in model.modules():
             if type(module) in (DLRM, DCNv2, DeepFM):  # The replicas are ours alone, so they cannot change.
@@ -105,8 +108,14 @@ class Predictor:
             return replica(*args, **kwargs)
 
     def predict(self, rows: pa.Table | pa.RecordBatch | Mapping[str, Any]) -> np.ndarray:
-        """A float32 probability for each row of an Arrow table or a dict of columns, with raw values."""
-        return self.score(self.encoder.encode(rows))
+        """A float32 probability for each row of an Arrow table or a dict of columns, with raw values.
+
+        It warns of a column that was known in training, and is now nearly always unseen or missing.
+        """
+        batch = self.encoder.encode(rows, self._watch)
+        for warning in self._watch.take_warnings() if self._watch else ():
+            warnings.warn(warning, stacklevel=2)
+        return self.score(batch)
 
     def score(self, batch: Batch) -> np.ndarray:
         """A float32 probability for each row of a batch that the encoder made."""
@@ -133,7 +142,9 @@ class Predictor:
                     dense = torch.zeros(1, self._encoder.dense_width, device=device)
                     replica(dense, _one_row(self._encoder.keys).to(device))
         if self._encoder is not None:
-            self.predict({name: pa.nulls(1, pa.string()) for name in self._encoder.inputs})
+            self.score(
+                self._encoder.encode({name: pa.nulls(1, pa.string()) for name in self._encoder.inputs})
+            )
 
 
 def _one_row(keys: list[str]) -> KeyedJaggedTensor:

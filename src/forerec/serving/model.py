@@ -21,7 +21,7 @@ class Model:
 
     def __init__(self, predictor: Predictor, name: str, max_rows: int) -> None:
         self._predictor, self._name, self._max_rows = predictor, name, max_rows
-        self.signature = Signature(predictor.encoder.inputs)
+        self.signature = Signature(predictor.encoder)
 
     @classmethod
     def load(cls, settings: Settings) -> Self:
@@ -32,7 +32,7 @@ class Model:
         predictor.warm()
         model = cls(predictor, settings.name, settings.max_rows)
         inputs = [
-            {"name": name, "datatype": kind, "shape": [1], "data": [None]}
+            {"name": name, "datatype": kind, "shape": [1, *model.signature.dims(name)], "data": [None]}
             for name, kind in model.signature.datatypes.items()
         ]
         (outcome,) = model.answer([Message(json.dumps({"inputs": inputs}).encode())], lambda rows: None)

@@ -80,25 +80,32 @@ def _wants_binary(request: dict) -> bool:
     return binary
 
 
-def _count(tensor: dict, where: str, datatype: str, max_rows: int) -> int:
+def _count(tensor: dict, where: str, datatype: str, width: int, max_rows: int) -> int:
     if tensor.get("datatype") not in ACCEPTED[datatype]:
-        other = "another type of number" if datatype == "FP32" else "an integer type"
+        other = "another type of number" if datatype != "BYTES" else "an integer type"
         raise InputError(f"{where} needs the datatype {datatype}, or {other}.")
     shape = _field(tensor, "shape", list, where)
-    if not shape or shape[1:] not in ([], [1]) or type(shape[0]) is not int or shape[0] < 0:
+    if width > 1 and (shape[1:] != [width] or type(shape[0]) is not int or shape[0] < 0):
+        raise InputError(f"{where} is a vector, and needs the shape [rows, {width}].")
+    if not shape or shape[1:] not in ([], [width]) or type(shape[0]) is not int or shape[0] < 0:
         raise InputError(f"{where} needs the shape [rows] or [rows, 1], with one value for each row.")
     if shape[0] > max_rows:
         raise TooLarge(f"{where} has more rows than the limit of {max_rows:,}. Split the request.")
     return shape[0]
 
 
-def _values(tensor: dict, where: str, rows: int, each_is_json: bool) -> list:
-    """One value for each row, from a tensor in JSON."""
+def _values(tensor: dict, where: str, rows: int, width: int, each_is_json: bool) -> list:
+    """The `width` values of each row, one row after another, from a tensor in JSON."""
     data = _field(tensor, "data", list, where)
-    if len(data) != rows:
+    if (
+        len(tensor["shape"]) == 2 and len(data) == rows
+    ):  # The protocol allows nested arrays as well as flat ones.
+        nested = [[None] * width if row is None else row for row in data]
+        data = [
+            value for row in nested for value in (row if type(row) is list and len(row) == width else [row])
+        ]
+    if len(data) != rows * width:
         raise InputError(f"{where} has {len(data):,} values, but its shape is {tensor['shape']}.")
-    if len(tensor["shape"]) == 2:  # The protocol allows nested arrays as well as flat ones.
-        data = [value[0] if type(value) is list and len(value) == 1 else value for value in data]
     if tensor["datatype"] == "BOOL":
         data = [int(value) if type(value) is bool else value for value in data]
     if not each_is_json:
@@ -129,7 +136,8 @@ def read_request(message: Message, signature: Signature, max_rows: int) -> Reque
         tensors[name] = binary[used : (used := used + (size or 0))]
         if (datatype := signature.datatypes.get(name)) is None:
             continue
-        rows = _count(tensor, where, datatype, max_rows)
+        width = signature.widths.get(name, 1)
+        rows = _count(tensor, where, datatype, width, max_rows)
         if count is not None and rows != count:
             raise InputError(f"{where} has {rows:,} rows, but the inputs before it have {count:,}.")
         count = rows
@@ -137,11 +145,11 @@ def read_request(message: Message, signature: Signature, max_rows: int) -> Reque
         if coding == "base64" or (coding == "pd_json" and size is not None):
             raise InputError(f"{where} has the content_type {coding}, which is not read. Send plain text.")
         if size is None:
-            tensors[name] = pack(name, datatype, _values(tensor, where, rows, coding == "pd_json"))
+            tensors[name] = pack(name, datatype, _values(tensor, where, rows, width, coding == "pd_json"))
         elif tensor.get("data") is not None:
             raise InputError(f"{where} has both 'data' and a binary_data_size. Give one.")
         elif tensor["datatype"] != datatype:
-            tensors[name] = convert(name, datatype, tensor["datatype"], tensors[name], rows)
+            tensors[name] = convert(name, datatype, tensor["datatype"], tensors[name], rows * width)
     if missing := [name for name in signature.datatypes if name not in tensors]:
         raise InputError(
             f"the request lacks {listing(missing)}. It has {listing(list(tensors)) or 'no input'}."
@@ -172,20 +180,24 @@ def describe_model(name: str, signature: Signature) -> dict[str, Any]:
         "name": name,
         "versions": [VERSION],
         "platform": "forerec",
-        "inputs": [{"name": n, "datatype": kind, "shape": [-1]} for n, kind in signature.datatypes.items()],
+        "inputs": [
+            {"name": n, "datatype": kind, "shape": [-1, *signature.dims(n)]}
+            for n, kind in signature.datatypes.items()
+        ],
         "outputs": [{"name": OUTPUT, "datatype": "FP32", "shape": [-1]}],
     }
 
 
 def describe_config(name: str, signature: Signature, max_rows: int) -> dict[str, Any]:
     """As Triton's model configuration, which its tools ask for. `dims` leaves out the rows."""
-    types = {"FP32": "TYPE_FP32", "BYTES": "TYPE_STRING"}
+    types = {"FP32": "TYPE_FP32", "FP64": "TYPE_FP64", "BYTES": "TYPE_STRING"}
     return {
         "name": name,
         "platform": "forerec",
         "max_batch_size": max_rows,
         "input": [
-            {"name": n, "data_type": types[kind], "dims": []} for n, kind in signature.datatypes.items()
+            {"name": n, "data_type": types[kind], "dims": signature.dims(n)}
+            for n, kind in signature.datatypes.items()
         ],
         "output": [{"name": OUTPUT, "data_type": "TYPE_FP32", "dims": []}],
         "dynamic_batching": {},

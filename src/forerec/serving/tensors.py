@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numba import njit
 
+from forerec.data import Encoder
 from forerec.data.arrays import to_arrow, view
 from forerec.data.readers.cells import read_cells
-from forerec.data.readers.chunk import Expected
 from forerec.data.readers.parsing import TEXT
 from forerec.errors import InputError
 from forerec.kernels.caching import can_cache
@@ -17,7 +17,11 @@ from forerec.kernels.caching import can_cache
 Packed = bytes | memoryview
 
 _LARGEST = float(np.finfo(np.float32).max)
-_JSON_TYPES = {"FP32": {float, int, type(None)}, "BYTES": {str, int, type(None)}}
+_JSON_TYPES = {
+    "FP32": {float, int, type(None)},
+    "FP64": {float, int, type(None)},
+    "BYTES": {str, int, type(None)},
+}
 _INTEGERS = {
     f"{sign}INT{8 * size}": f"<{code}{size}"
     for sign, code in (("", "i"), ("U", "u"))
@@ -25,7 +29,7 @@ _INTEGERS = {
 }
 _NUMBERS = {"BOOL": "?", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8", **_INTEGERS}
 # What a request may give for each of a model's datatypes. A float is no id, since it may have been rounded.
-ACCEPTED = {"FP32": tuple(_NUMBERS), "BYTES": ("BYTES", *_INTEGERS)}
+ACCEPTED = {"FP32": tuple(_NUMBERS), "FP64": tuple(_NUMBERS), "BYTES": ("BYTES", *_INTEGERS)}
 
 
 def convert(name: str, datatype: str, given: str, data: Packed, count: int) -> bytes:
@@ -33,27 +37,29 @@ def convert(name: str, datatype: str, given: str, data: Packed, count: int) -> b
     if len(data) != count * np.dtype(_NUMBERS[given]).itemsize:
         raise InputError(f"the {len(data):,} bytes of input {name!r} are not {count:,} {given} values.")
     numbers = np.frombuffer(data, _NUMBERS[given])
-    return (
-        _as_float32(numbers.astype(np.float64))
-        if datatype == "FP32"
-        else pack(name, datatype, numbers.tolist())
-    )
+    if datatype == "BYTES":
+        return pack(name, datatype, numbers.tolist())
+    return _as_floats(numbers.astype(np.float64), datatype)
 
 
-def _as_float32(numbers: np.ndarray) -> bytes:
+def _as_floats(numbers: np.ndarray, datatype: str) -> bytes:
     """As in a file, a number past the range counts as the largest, and infinity as missing."""
-    return numbers.clip(-_LARGEST, _LARGEST, numbers, where=np.isfinite(numbers)).astype("<f4").tobytes()
+    return (
+        numbers.clip(-_LARGEST, _LARGEST, numbers, where=np.isfinite(numbers))
+        .astype(_NUMBERS[datatype])
+        .tobytes()
+    )
 
 
 def pack(name: str, datatype: str, data: list) -> bytes:
     """A JSON tensor in binary form. Null is a missing value."""
     if not set(map(type, data)) <= _JSON_TYPES[datatype]:
         row = next(row for row, value in enumerate(data) if type(value) not in _JSON_TYPES[datatype])
-        wanted = "a number" if datatype == "FP32" else "a string, an integer"
+        wanted = "a number" if datatype != "BYTES" else "a string, an integer"
         raise InputError(f"input {name!r}, row {row}: a {datatype} value must be {wanted} or null.")
     try:
-        if datatype == "FP32":
-            return _as_float32(np.array(data, np.float64))
+        if datatype != "BYTES":
+            return _as_floats(np.array(data, np.float64), datatype)
         cells = [b"" if value is None else str(value).encode() for value in data]
     except (OverflowError, UnicodeError) as error:
         raise InputError(f"input {name!r} holds a value that is not {datatype}: {error}.") from error
@@ -90,11 +96,12 @@ def _unpack(packed: np.ndarray, sizes: np.ndarray, rows: int, offsets: np.ndarra
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """A request's values, in two arrays however many columns it has."""
+    """A request's values. Its usual columns are in two arrays, however many they are."""
 
     count: int
     numbers: np.ndarray  # float32 [FP32 inputs, count]
     cells: pa.Array  # [BYTES inputs × count], input after input.
+    wide: dict[str, np.ndarray]  # The values of each vector and each FP64 input, row after row.
     # Whether the rows mean the same beside any others. The encoder tells how a date or a list is spelt
     # from its whole column, and one request must never settle that for another.
     joinable: bool
@@ -103,21 +110,35 @@ class Rows:
 class Signature:
     """A model's inputs as tensors. Times are BYTES, since FP32 would round them to two minutes."""
 
-    def __init__(self, inputs: Mapping[str, Expected]) -> None:
-        self._roles = inputs
-        self.datatypes = {name: "FP32" if role == "dense" else "BYTES" for name, role in inputs.items()}
-        self._dense = [name for name, role in inputs.items() if role == "dense"]
-        self._text = [name for name, role in inputs.items() if role != "dense"]
+    def __init__(self, encoder: Encoder) -> None:
+        inputs = self._roles = encoder.inputs
+        self.widths = encoder.widths  # Of each vector.
+        self.datatypes = {
+            name: "FP64" if name in encoder.precise else "FP32" if role in ("dense", "vector") else "BYTES"
+            for name, role in inputs.items()
+        }
+        self._wide = [name for name in inputs if name in self.widths or name in encoder.precise]
+        self._dense = [name for name, role in inputs.items() if role == "dense" and name not in self._wide]
+        self._text = [name for name, datatype in self.datatypes.items() if datatype == "BYTES"]
+        self._sizes = [  # Of each input of numbers: the values in a row, and the bytes of one.
+            (name, self.widths.get(name, 1), np.dtype(_NUMBERS[self.datatypes[name]]).itemsize)
+            for name in self._dense + self._wide
+        ]
         self._spelt = [(at, name) for at, name in enumerate(self._text) if inputs[name] != "sparse"]
+
+    def dims(self, name: str) -> list[int]:
+        """The shape of one row of an input."""
+        return [self.widths[name]] if name in self.widths else []
 
     def read(self, tensors: Mapping[str, Packed], count: int) -> Rows:
         """From each input's binary form."""
-        for name in self._dense:
-            if len(tensors[name]) != 4 * count:
+        for name, width, size in self._sizes:
+            if len(tensors[name]) != size * width * count:
                 raise InputError(
-                    f"input {name!r} has {len(tensors[name]):,} bytes, where {count:,} FP32 values "
-                    f"take {4 * count:,}."
+                    f"input {name!r} has {len(tensors[name]):,} bytes, where {width * count:,} "
+                    f"{self.datatypes[name]} values take {size * width * count:,}."
                 )
+        wide = {name: view(bytes(tensors[name]), _NUMBERS[self.datatypes[name]]) for name in self._wide}
         numbers = view(b"".join([tensors[name] for name in self._dense]), "<f4")
         texts = [tensors[name] for name in self._text]
         packed, sizes = view(b"".join(texts), np.uint8), np.array([len(text) for text in texts], np.int64)
@@ -139,7 +160,7 @@ class Signature:
             )
         except pa.ArrowInvalid:  # Not UTF-8.
             cells, joinable = cells.view(pa.binary()), False
-        return Rows(count, numbers.reshape(len(self._dense), count), cells, joinable)
+        return Rows(count, numbers.reshape(len(self._dense), count), cells, wide, joinable)
 
     def columns(self, parts: Sequence[Rows]) -> dict[str, pa.Array]:
         """The rows of one request, or of several joinable ones in order."""
@@ -153,7 +174,10 @@ class Signature:
                     for part in parts
                 ]
             )
-        return {
+        wide = {name: to_arrow(np.concatenate([part.wide[name] for part in parts])) for name in self._wide}
+        for name, width in self.widths.items():
+            wide[name] = pa.FixedSizeListArray.from_arrays(wide[name], width)
+        return wide | {
             name: values.slice(at * count, count)
             for names, values in ((self._dense, numbers), (self._text, cells))
             for at, name in enumerate(names)

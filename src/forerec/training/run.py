@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,10 @@ import torch
 from forerec import checkpoint
 from forerec.checkpoint.folder import sync
 from forerec.data import Prepared, fingerprint, prepare
+from forerec.data.names import listing
 from forerec.data.permissions import withhold, withholding
 from forerec.data.readers.files import list_files, separate_files, signature
+from forerec.data.readers.tally import describe_rows
 from forerec.errors import InputError, writing
 from forerec.metrics import BinaryMetrics
 from forerec.models.description import build_model
@@ -119,11 +122,16 @@ def _create(
         )
     prepared = prepare(paths, folder.rows, settings.data, valid=valid, progress=job.watcher.advance)
     encoder = prepared.encoder
-    width = max(len(column.name) for column in encoder.columns)
-    for column in encoder.columns:
-        job.watcher.say(f"{column.name:<{width}}  {column.role:<7}  {column.reason}")
+    roles = [column.describe() for column in encoder.columns]
+    widths = {key: max(len(line[key]) for line in roles) for key in ("name", "role")}
+    for line in roles:
+        job.watcher.say(
+            f"{line['name']:<{widths['name']}}  {line['role']:<{widths['role']}}  {line['reason']}"
+        )
+    job.watcher.say(describe_rows(prepared.train.rows + prepared.valid.rows, prepared.left_out))
     rows = {"train": prepared.train.rows, "valid": prepared.valid.rows, "skipped": prepared.skipped}
     job.watcher.say("{train:,} rows to train on, {valid:,} to validate, {skipped:,} skipped".format(**rows))
+    _refuse_leaks(prepared)
     if not encoder.features:
         raise InputError("the log has no sparse feature; name a column with --sparse")
     recipe = choose_recipe(settings.train, prepared, settings.model, held_out=not valid)
@@ -149,6 +157,17 @@ def _create(
             for path in (*part.rglob("*"), part, part.parent):
                 sync(path)
     folder.write(folder.config, config)
+
+
+def _refuse_leaks(prepared: Prepared) -> None:
+    if leaks := [column for column in prepared.encoder.columns if column.name in prepared.leaks]:
+        names = [column.name for column in leaks]
+        keep = " ".join(f"--{'dense' if c.role == 'time' else c.role} {shlex.quote(c.name)}" for c in leaks)
+        raise InputError(
+            f"the label is given away by {listing(names)}: one such column alone tells it in nearly every "
+            "row, as a value that is recorded after the event does. Leave it out with "
+            f"--ignore {shlex.quote(','.join(names))} or, if it is known when scoring, keep it with {keep}"
+        )
 
 
 def _fit(job: Job, folder: RunFolder, checkpoint_every: int | None, trace: Path | None) -> None:
@@ -197,7 +216,7 @@ def _report(trainer: Trainer, config: dict[str, Any], plan: Plan, metrics: Binar
         history=[record for record in progress.history if record["trial"] == trial or not record["step"]],
         metrics=metrics,
         tables={
-            "Columns": [dataclasses.asdict(column) for column in trainer.prepared.encoder.columns],
+            "Columns": [column.describe() for column in trainer.prepared.encoder.columns],
             "Evaluations": [
                 record | {"kept": "yes" * (record == progress.best)} for record in progress.history
             ],

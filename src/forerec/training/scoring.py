@@ -18,6 +18,7 @@ from forerec.data import Batch, BatchStream, Encoder, ScoreWriter
 from forerec.data.names import listing
 from forerec.data.permissions import withhold, withholding
 from forerec.data.readers.files import list_files, signature
+from forerec.data.readers.tally import describe_rows
 from forerec.errors import InputError
 from forerec.inference import Predictor
 from forerec.inference.folder import check_free, is_export
@@ -51,7 +52,16 @@ def evaluate(
     with _open(job, model, devices) as (encoder, score):
         stream = _stream(job, encoder, paths, encoding, labels=True, skip_bad_rows=skip_bad_rows)
         _name_training_files(job, model, paths)
-        return {**metrics_of(job, score(stream)).result(), "skipped": stream.skipped}
+        result = metrics_of(job, score(stream)).result()
+        _account(job, stream)
+        return {**result, "skipped": stream.skipped}
+
+
+def _account(job: Job, stream: BatchStream) -> None:
+    """Say what became of the rows of a finished pass, and which columns the model no longer knows."""
+    job.watcher.say(describe_rows(stream.rows, stream.tally.left_out))
+    for warning in stream.drift.warnings():
+        job.watcher.say(f"warning: {warning}")
 
 
 def _name_training_files(job: Job, model: Path, paths: Sequence[Path]) -> None:
@@ -72,8 +82,9 @@ def predict(
     overwrite: bool = False,
     devices: Devices | None = None,
     encoding: str | None = None,
+    skip_bad_rows: bool = False,
 ) -> dict[str, Any]:
-    """Write one probability for each row, in order. Rank 0 alone writes."""
+    """Write a probability for each row, in order. A skipped row's is empty. Rank 0 alone writes."""
     with contextlib.ExitStack() as stack:
         writers = []
 
@@ -83,14 +94,17 @@ def predict(
 
         job.on_first(begin)
         encoder, score = stack.enter_context(_open(job, model, devices))
-        stream = _stream(job, encoder, paths, encoding, labels=False)
+        stream = _stream(job, encoder, paths, encoding, labels=False, skip_bad_rows=skip_bad_rows)
         for _, logits in watched(job, score(stream)):
             scores = job.gather(logits.sigmoid().cpu())
             if scores.isnan().any():
                 raise InputError(f"the model in {model} gives scores that are not numbers; train it again")
             for writer in writers:
-                writer.write(scores)
-        return {"rows": stream.rows, "out": str(out)}
+                writer.write(scores, stream.tally.gaps)
+        for writer in writers:
+            writer.write(torch.empty(0), stream.tally.gaps)  # The rows left out after the last score.
+        _account(job, stream)
+        return {"rows": stream.rows, "skipped": stream.skipped, "out": str(out)}
 
 
 def export(
@@ -155,6 +169,8 @@ def _measure(
             return _Measured(logits.sigmoid())
         stream = _stream(job, encoder, paths, encoding, labels=True, skip_bad_rows=skip_bad_rows)
         auc = metrics_of(job, keeping(score(stream))).result()["auc"]
+        if not is_export(model):  # The export is then measured on the same rows.
+            _account(job, stream)
         return _Measured(torch.cat(scores), auc, stream.skipped)
 
 

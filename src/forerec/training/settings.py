@@ -57,7 +57,7 @@ class Settings:
             f"{section}.{key} was {_text(before[section].get(key))} and is now {_text(values.get(key))}"
             for section, values in self.sections().items()
             for key in {**before[section], **values}
-            if values.get(key) != before[section].get(key)
+            if values.get(key) != before[section].get(key, [] if values.get(key) == [] else None)
             and (key, before[section].get(key), values.get(key)) != _FORMER_DEFAULT
         ]
 

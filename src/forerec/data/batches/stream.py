@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 
-from forerec.data.batches.batch import Batch, Slicing
+from forerec.data.batches.batch import Batch, Block, Slicing
 from forerec.data.encoding.encoder import Encoder
-from forerec.data.readers.chunk import BadRows
 from forerec.data.readers.files import Paths, list_files
 from forerec.data.readers.reader import Reader
+from forerec.data.readers.tally import Tally
 from forerec.data.readers.text import check_encoding
 
 
 class BatchStream:
     """This rank's slice of each global batch. Making it checks the files and their columns.
 
-    Without `labels` the label column is not read, and may be absent.
+    Without `labels` the label column is not read, and may be absent. `tally` accounts for the rows of a pass,
+    and `drift` tells which columns the model no longer knows.
     """
 
     def __init__(
@@ -30,19 +31,25 @@ class BatchStream:
     ) -> None:
         check_encoding(encoding)
         self._encoder, self._slicing = encoder, Slicing(batch_size, rank, world_size)
-        self._bad = BadRows(skip_bad_rows)
+        self.tally, self.drift = Tally(skip_bad_rows, locate=not labels and rank == 0), encoder.drift()
         order = [column.name for column in encoder.columns]
-        parser = encoder.parser(self._bad, labels)
+        parser = encoder.parser(self.tally, labels)
         self._reader = Reader(list_files(paths), parser, order, encoder.label, encoding)
         self.rows = 0  # So far in this pass, over all ranks.
 
     @property
     def skipped(self) -> int:
-        return self._bad.count
+        return self.tally.skipped
+
+    def _blocks(self) -> Iterator[Block]:
+        for parsed in self._reader:
+            block = self._encoder.transform(parsed.cells, parsed.labels)
+            self.drift.add(parsed.cells, block)
+            yield block
 
     def __iter__(self) -> Iterator[Batch]:
-        self.rows = self._bad.count = 0
-        blocks = (self._encoder.transform(parsed.cells, parsed.labels) for parsed in self._reader)
-        for batch in self._slicing.batches(blocks, self._encoder.keys):
+        self.rows, self.drift = 0, self._encoder.drift()
+        self.tally.reset()
+        for batch in self._slicing.batches(self._blocks(), self._encoder.keys):
             self.rows += batch.total
             yield batch

@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch.nn import ModuleDict
 
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.encoding.hashing import KeyCounter
-from forerec.data.encoding.scaling import Scaling, fit_edges
+from forerec.data.encoding.scaling import Scaling, fit_edges, fit_vectors
 from forerec.data.encoding.spool import Spool
-from forerec.data.encoding.transforms import Transform, to_seconds
+from forerec.data.encoding.transforms import Transform, integer_keys, to_seconds
 from forerec.data.options import DataOptions
-from forerec.data.readers.parsing import TIME
-from forerec.data.readers.spellings import Spellings
+from forerec.data.readers.parsing import MISSING_KEY, TEXT, TIME
+from forerec.data.readers.reader import Parser
+from forerec.data.roles.declared import is_typed
 from forerec.data.roles.inferred import infer_role
 from forerec.data.roles.survey import Survey
 from forerec.data.schema import Column, Feature
@@ -38,34 +40,54 @@ class Fitter:
         self,
         names: Sequence[str],
         declared: Mapping[str, Column],
-        spellings: Spellings,
+        parser: Parser,
         progress: Callable[[str, int], None],
     ) -> Encoder:
+        """`parser` has read the log, and knows how its columns are spelt."""
         numbers, labels = self._survey.sample()
-        columns = []
+        columns, vectors, separators = [], {}, {}
         for name in names:
             column = declared.get(name)
             if column is None:
-                column = Column(name, *infer_role(name, self._survey.columns[name], numbers[name], labels))
+                column = infer_role(name, self._survey.columns[name], numbers[name], labels)
+                if column.role == "sparse" and name in parser.spellings.respelt:
+                    column = replace(column, both=False)  # Ids are scored as they are written.
             elif column.role == "sparse" and self._survey.columns[name].is_list:
                 column = Column(name, "list", column.reason)
             elif column.role == "dense" and (found := self._survey.columns[name]).kinds[TIME]:
                 if 20 * found.kinds[TIME] <= found.present:
                     raise InputError(f"{found.first[TIME]}, though its other values are numbers. Mend it.")
                 column = Column(name, "time", column.reason)
-            if column.role in ("dense", "time"):
+            if column.role in ("sparse", "list") or column.both:
+                column = self._fit_ids(column, inferred=name not in declared or is_typed(column))
+            if column.role in ("dense", "time") or column.both:
                 self._fit_numbers(column, numbers[name])
-            elif column.role in ("sparse", "list"):
-                column = self._fit_ids(column, inferred=name not in declared)
+            if column.role == "vector":
+                vectors[name] = fit_vectors(numbers[name])
+                column = replace(column, reason=f"{column.reason}; {len(numbers[name]):,} numbers")
+            if column.role in ("dense", "time", "vector"):
+                column = replace(column, known=self._survey.columns[name].present / self._survey.rows)
+            if column.role == "list":  # A separator that was in no id can only be a separator when scoring.
+                own = parser.compounds.separators.get(name, "")
+                separators[name] = own + self._survey.columns[name].unused_separators
+                column = replace(
+                    column,
+                    reason=column.reason.replace("lists of ids", f"lists of ids joined by {own[:1]!r}")
+                    if own
+                    else column.reason,
+                )
             columns.append(column)
             progress("fitting columns", len(columns))
-        if not self._scalings and not self._features:
+        if not (self._scalings or self._features or vectors):
             reasons = "; ".join(f"{c.name!r}: {c.reason}" for c in columns if c.role == "ignored")
             raise InputError(
                 f"no column is left to learn from ({reasons}). Name some with --dense or --sparse."
             )
-        stored = spellings.of_roles({column.name: column.role for column in columns})
-        return Encoder(self._options, columns, self._scalings, list(self._features.values()), stored)
+        stored = parser.spellings.of_roles({column.name: column.role for column in columns})
+        features, negative = list(self._features.values()), parser.labels.negative if parser.labels else None
+        return Encoder(
+            self._options, columns, self._scalings, features, stored, "text", separators, vectors, negative
+        )
 
     def _add(self, column: Column, transform: Transform, counts: np.ndarray, total: int) -> None:
         stem = re.sub(r"\W", "_", column.name, flags=re.ASCII) + (
@@ -85,12 +107,14 @@ class Fitter:
 
     def _fit_numbers(self, column: Column, numbers: np.ndarray) -> None:
         numbers = to_seconds(numbers) if column.role == "time" else numbers
-        self._scalings[column.name] = Scaling.fit(numbers)
+        scaling = self._scalings[column.name] = Scaling.fit(numbers, column.role == "time")
+        shifted = scaling.from_origin(numbers)
         transforms = [Transform("hour"), Transform("weekday")] if column.role == "time" else []
         if self._options.buckets:
-            transforms.append(Transform("bucket", fit_edges(numbers, self._options.buckets)))
+            transforms.append(Transform("bucket", fit_edges(shifted, self._options.buckets)))
         for transform in transforms:
-            counts = np.bincount(transform.apply(numbers, np.empty(len(numbers), np.int64)))
+            values = shifted if transform.kind == "bucket" else numbers
+            counts = np.bincount(transform.apply(values, np.empty(len(numbers), np.int64)))
             if transform.kind == "bucket" or np.count_nonzero(counts[1:]) > 1:
                 self._add(column, transform, counts, len(numbers))
 
@@ -98,11 +122,15 @@ class Fitter:
         """Keys, their counts and the number of ids. The counts fall short of it if the counter filled up."""
         most = self._options.max_vocabulary
         counter, total = KeyCounter(_MAX_COUNTED if most is None else max(4 * most, _MIN_COUNTED)), 0
-        for values, bits in zip(self._spool.column(column.name), self._training, strict=True):
+        for values, bits in zip(
+            self._spool.column(column.name, column.role == "dense"), self._training, strict=True
+        ):
             training = np.unpackbits(bits, count=len(values.numbers)).view(bool)
             if column.role == "list":
                 offsets, items = values.bags()
                 items = items[np.repeat(training, np.diff(offsets))]
+            elif column.role == "dense":
+                items = integer_keys(values.numbers[training])
             else:
                 items = values.keys[training]
             counter.add(items)
@@ -113,7 +141,12 @@ class Fitter:
         options = self._options
         keys, counts, total = self._count(column)
         if inferred and counts[counts > 1].sum() < _MIN_REPEATED * counts.sum():
-            return Column(column.name, "ignored", "nearly every value occurs once, like a row id")
+            if column.role == "dense":
+                return replace(column, both=False, doubtful=False)
+            if column.both and not self._survey.columns[column.name].kinds[TEXT]:
+                return Column(column.name, "dense", "integers that seldom repeat", doubtful=True)
+            if not column.both:
+                return Column(column.name, "ignored", "nearly every value occurs once, like a row id")
         kept = np.flatnonzero(counts >= options.min_count)
         most, overflowed = options.max_vocabulary, counts.sum() < total
         if most is None and overflowed:
@@ -121,6 +154,7 @@ class Fitter:
                 f"column {column.name!r} has over {_MAX_COUNTED:,} ids, more than a vocabulary holds. "
                 "To hash it, set max_vocabulary and hash_rows under [data] in --config."
             )
+        known = self._survey.columns[column.name].present / self._survey.rows
         if most is not None and (overflowed or len(kept) > most or most == 0):
             transform = Transform("hashed", hash_rows=options.hash_rows)
             counts, note = counts[counts > 1], f"hashed into {options.hash_rows:,} rows"
@@ -130,6 +164,8 @@ class Fitter:
             note = f"vocabulary {len(kept):,}" + (
                 f", rare values {len(keys) - len(kept):,}" * (len(keys) > len(kept))
             )
+            present = keys != MISSING_KEY
+            known *= float(counts[kept][present[kept]].sum() / max(1, counts[present].sum()))
             counts = np.append(counts[kept], total - counts[kept].sum())
         self._add(column, transform, counts, total)
-        return Column(column.name, column.role, f"{column.reason}; {note}")
+        return replace(column, reason=f"{column.reason}; {note}", known=known)

@@ -10,6 +10,7 @@ from forerec.kernels.caching import can_cache
 
 _LINEAR = 2.0  # Spreads from the median within which values stay linear. Past it they grow as a logarithm.
 _CLIP = 8.0
+_MIN_STEPS = 256  # Float32 must have this many values between the median and a typical number.
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -35,12 +36,16 @@ def _bucket(numbers: np.ndarray, edges: np.ndarray, out: np.ndarray) -> None:
 
 @dataclass(frozen=True)
 class Scaling:
-    """Numbers are rounded to float32 first, so that text, doubles and a request's floats all agree."""
+    """Numbers are rounded to float32 first, so that text, doubles and a request's floats all agree.
+
+    Times, and numbers that lie too close together for float32, are counted from `origin` before that.
+    """
 
     centre: float
     spread: float
     mean: float
     deviation: float
+    origin: float = 0.0
 
     def __post_init__(self) -> None:
         finite = all(isinstance(value, float) and math.isfinite(value) for value in vars(self).values())
@@ -48,8 +53,9 @@ class Scaling:
             raise ValueError(f"{self} cannot scale a column")
 
     @classmethod
-    def fit(cls, numbers: np.ndarray) -> "Scaling":
-        values = _present(numbers).astype(np.float64)
+    def fit(cls, numbers: np.ndarray, is_time: bool) -> "Scaling":
+        origin = _find_origin(numbers, is_time)
+        values = _present(_from_origin(numbers, origin)).astype(np.float64)
         if not len(values):
             return cls(0.0, 1.0, 0.0, 1.0)
         low, centre, high = map(float, np.quantile(values, [0.25, 0.5, 0.75]))
@@ -58,11 +64,52 @@ class Scaling:
         scaled = np.empty(len(values), np.float32)
         _scale(values, centre, spread, 0.0, 1.0, scaled)
         # The floor keeps the rare values of a nearly constant column from all reaching the clip.
-        return cls(centre, spread, float(scaled.mean(dtype=float)), max(float(scaled.std(dtype=float)), 0.5))
+        return cls(
+            centre, spread, float(scaled.mean(dtype=float)), max(float(scaled.std(dtype=float)), 0.5), origin
+        )
+
+    def from_origin(self, numbers: np.ndarray) -> np.ndarray:
+        """The numbers as `apply` and buckets take them."""
+        return _from_origin(numbers, self.origin)
 
     def apply(self, numbers: np.ndarray, out: np.ndarray) -> None:
         """A missing value becomes 0, the mean."""
         _scale(numbers, self.centre, self.spread, self.mean, self.deviation, out)
+
+
+def _find_origin(numbers: np.ndarray, is_time: bool) -> float:
+    values = numbers[np.abs(numbers) < 2.0**63]
+    some = np.sort(values[:: max(1, len(values) // 4096)])
+    if not len(some):
+        return 0.0
+    centre = float(np.round(some[len(some) // 2]))
+    away = np.abs(some[some != some[len(some) // 2]] - some[len(some) // 2])
+    crowded = len(away) and np.median(away) < _MIN_STEPS * np.spacing(np.float32(abs(centre)))
+    return centre if is_time or crowded else 0.0
+
+
+def _from_origin(numbers: np.ndarray, origin: float) -> np.ndarray:
+    """A time's text and its timestamp may differ in the last bit, so both are rounded to microseconds."""
+    if abs(origin) < 1e8:
+        return numbers - origin if origin else numbers
+    return np.round(np.clip(numbers - origin, -_LARGEST, _LARGEST), 6)
+
+
+def fit_vectors(numbers: np.ndarray) -> np.ndarray:
+    """From [width, rows], the mean and the deviation of each place in the vector, as float64 [2, width]."""
+    moments = np.zeros((2, len(numbers)))
+    for place, values in enumerate(map(_present, numbers)):
+        if len(values):  # A few wild values must not flatten the rest.
+            usual = values.clip(*np.quantile(values, [0.001, 0.999], method="nearest")).astype(np.float64)
+            moments[:, place] = usual.mean(), usual.std()
+    moments[1, moments[1] == 0] = 1
+    return moments
+
+
+def scale_vectors(numbers: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """Standardised vectors, [rows, width]. A missing number becomes 0, the mean."""
+    scaled = (numbers.clip(-_LARGEST, _LARGEST).astype(np.float32) - moments[0]) / moments[1]
+    return np.nan_to_num(scaled.clip(-_CLIP, _CLIP), copy=False)
 
 
 def _present(numbers: np.ndarray) -> np.ndarray:

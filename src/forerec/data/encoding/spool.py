@@ -16,8 +16,9 @@ def _integers(keys: np.ndarray) -> np.ndarray:
 class Spool:
     """Arrays of 8-byte items, chunk by chunk and column by column, so that one column reads alone."""
 
-    def __init__(self, file: IO[bytes], names: Collection[str]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], names: Collection[str], numeric: Collection[str]) -> None:
+        """Only the numbers of the columns `numeric` are kept."""
+        self._file, self._numeric = file, numeric
         self._columns = {name: index for index, name in enumerate(names)}
         # Per chunk, [column + 1, (position, keys, numbers, offsets)]. The last line is the labels'.
         self._index: list[np.ndarray] = []
@@ -26,12 +27,14 @@ class Spool:
         index = np.zeros((len(self._columns) + 1, 4), np.int64)
         for name, column in self._columns.items():
             values = cells[name]
-            # A plain integer is its own key, and a column with text has no use for numbers.
-            kind = values.kinds.max()
-            needed = kind < TEXT and (
-                kind > INTEGER or not np.array_equal(_integers(values.keys), values.numbers, equal_nan=True)
-            )
-            numbers = values.numbers if needed else None
+            # A plain integer is its own key, and one NaN stands for a column with no number.
+            numbers: np.ndarray | None = values.numbers
+            if name not in self._numeric or (values.kinds.max() >= TEXT and np.isnan(values.numbers).all()):
+                numbers = np.full(1, np.nan)
+            elif values.kinds.max() <= INTEGER and np.array_equal(
+                _integers(values.keys), values.numbers, equal_nan=True
+            ):
+                numbers = None
             index[column] = self._append(values.keys, numbers, values.offsets)
         index[-1] = self._append(None, labels.astype(np.float64), None)
         self._index.append(index)
@@ -49,12 +52,18 @@ class Spool:
     def labels(self) -> Iterator[np.ndarray]:
         return (self._read(index[-1])[1].astype(np.float32) for index in self._index)
 
-    def column(self, name: str, numeric: bool = False) -> Iterator[Values]:
+    def column(self, name: str, numeric: bool = False, width: int | None = None) -> Iterator[Values]:
         """Chunk by chunk. Unless `numeric`, the numbers are only a placeholder of the right length."""
         for index in self._index:
             keys, numbers, offsets = self._read(index[self._columns[name]])
-            if not numeric:
+            if width is not None:
+                numbers = (
+                    numbers.reshape(-1, width) if len(numbers) > 1 else np.full((len(keys), width), numbers)
+                )
+            elif not numeric:
                 numbers = np.broadcast_to(np.nan, index[-1, 2])
             elif not len(numbers):
                 numbers = _integers(keys)
+            elif len(numbers) == 1:
+                numbers = np.full(index[-1, 2], numbers[0])
             yield Values(keys, numbers, offsets if len(offsets) else None)

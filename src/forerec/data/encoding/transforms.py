@@ -4,17 +4,35 @@ import numpy as np
 
 from forerec.data.encoding.hashing import count_keys, empty_index, hash_keys, look_up
 from forerec.data.encoding.scaling import find_buckets
-from forerec.data.readers.cells import Values
+from forerec.data.readers.cells import KeyRule, Values
 from forerec.data.readers.parsing import MISSING_KEY
 from forerec.data.schema import FeatureKind
 
 NO_DATA = np.empty(0, np.int64)
 
 
-def to_seconds(numbers: np.ndarray) -> np.ndarray:
-    """Times since 1970 in seconds, milliseconds, microseconds or nanoseconds, told apart by size."""
-    size = np.abs(numbers)
-    return numbers / np.where(size < 1e11, 1, np.where(size < 1e14, 1e3, np.where(size < 1e17, 1e6, 1e9)))
+def to_seconds(numbers: np.ndarray, rule: KeyRule = "text") -> np.ndarray:
+    """Times since 1970 in seconds, milliseconds, microseconds or nanoseconds, told apart by size.
+
+    Seconds reach to the year 9999, but only to 5138 for the encoders that were keyed by value.
+    """
+    size, limit = np.abs(numbers), 2.6e11 if rule == "text" else 1e11
+    units = np.where(
+        size < limit, 1, np.where(size < limit * 1e3, 1e3, np.where(size < limit * 1e6, 1e6, 1e9))
+    )
+    return numbers / units
+
+
+def from_serial_days(seconds: np.ndarray) -> np.ndarray:
+    """Numbers that as seconds would lie in the first weeks of 1970 are a spreadsheet's days since 1900."""
+    serial = (seconds >= 10_000) & (seconds < 2_958_466)
+    return np.where(serial, np.round((seconds - 25_569) * 86_400), seconds) if serial.any() else seconds
+
+
+def integer_keys(numbers: np.ndarray) -> np.ndarray:
+    """The keys of a dense column that is also read as ids. They are alike however its numbers are spelt."""
+    whole = np.abs(numbers) < 2.0**63
+    return np.where(whole, numbers, MISSING_KEY).astype(np.int64)
 
 
 def single_keys(values: Values) -> np.ndarray:

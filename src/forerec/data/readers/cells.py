@@ -7,7 +7,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from forerec.data.arrays import flags_of, offsets_from, to_arrow, values_of, view
+from forerec.data.arrays import (
+    decoded,
+    flags_of,
+    is_list,
+    list_lengths,
+    offsets_from,
+    to_arrow,
+    values_of,
+    view,
+)
+from forerec.data.readers.binary import is_binary, spell_out
 from forerec.data.readers.parsing import (
     FRACTION,
     INTEGER,
@@ -48,7 +58,7 @@ class Values:
     """What encoding needs of a column."""
 
     keys: np.ndarray  # int64: one a row, or all the bags' when there are offsets.
-    numbers: np.ndarray  # float64 [rows]; NaN where a cell is no number.
+    numbers: np.ndarray  # float64 [rows], or [rows, width] for a vector; NaN where a cell is no number.
     offsets: np.ndarray | None
 
     def bags(self) -> Bags:
@@ -64,13 +74,17 @@ class Cells(Values):
     kinds: np.ndarray  # uint8 [rows]
 
 
-def read_cells(array: pa.Array, rule: KeyRule = "text") -> Cells:
-    """Raises an ArrowException for a type that has no form as text, such as a map."""
+def read_cells(array: pa.Array, rule: KeyRule = "text", as_ids: bool = True) -> Cells:
+    """Raises an ArrowException for a type that has no form as text, such as a map.
+
+    Without `as_ids`, fractions of under 64 bits are spared the slow search for the keys of their text.
+    """
     rows, kind, exact = len(array), array.type, rule == "text"
     cells = Cells(np.empty(rows, np.int64), np.empty(rows), None, np.empty(rows, np.uint8))
     if rows == 0:
         return cells
     if kind in (_STRING, _BINARY):
+        array = spell_out(array) if exact and kind == _BINARY else array
         _, offsets, data = array.buffers()
         bounds = view(offsets, np.int32, array.offset, rows + 1)
         if parse_text(view(data, np.uint8), bounds, exact, cells.kinds, cells.keys, cells.numbers):
@@ -79,6 +93,10 @@ def read_cells(array: pa.Array, rule: KeyRule = "text") -> Cells:
             cells.keys[long] = values_of(text.cast(pa.float64()), np.int64)
     elif pa.types.is_floating(kind):
         parse_floats(_values_as(array, np.float64), exact, cells.kinds, cells.keys, cells.numbers)
+        if exact and as_ids and kind.bit_width < 64 and (fractions := cells.kinds == FRACTION).any():
+            narrow = cells.numbers[fractions].astype(f"float{kind.bit_width}")
+            distinct, places = np.unique(narrow, return_inverse=True)
+            cells.keys[fractions] = distinct.astype(str).astype(np.float64).view(np.int64)[places]
     elif (pa.types.is_integer(kind) and kind != pa.uint64()) or pa.types.is_boolean(kind):
         cells.kinds[:] = INTEGER
         cells.keys[:] = cells.numbers[:] = _values_as(array, np.int64)
@@ -90,15 +108,15 @@ def read_cells(array: pa.Array, rule: KeyRule = "text") -> Cells:
             cells.keys[:] = np.rint(seconds * 1e6).clip(-9e18, 9e18)
     elif pa.types.is_duration(kind):
         return read_cells(array.cast(pa.int64()), rule)
-    elif pa.types.is_dictionary(kind):
-        return read_cells(array.dictionary_decode(), rule)
-    elif pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+    elif pa.types.is_time(kind) and exact:  # The same text, whatever its unit.
+        text = array.cast(pa.time64("us"), safe=False).cast(_STRING)
+        return read_cells(pc.replace_substring(text, ".000000", ""), rule)
+    elif is_list(kind):
         return _read_lists(array, rule)
-    elif isinstance(kind, pa.BaseExtensionType):
-        return read_cells(array.storage, rule)
+    elif (plain := decoded(array)) is not array:
+        return read_cells(plain, rule, as_ids)
     else:
-        binary = pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
-        return read_cells(array.cast(_BINARY if binary else _STRING), rule)
+        return read_cells(array.cast(_BINARY if is_binary(kind) else _STRING), rule)
     if array.null_count:
         null = flags_of(array.is_null())
         cells.kinds[null], cells.keys[null], cells.numbers[null] = MISSING, MISSING_KEY, np.nan
@@ -106,7 +124,10 @@ def read_cells(array: pa.Array, rule: KeyRule = "text") -> Cells:
 
 
 def split_bars(array: pa.Array, rule: KeyRule) -> Cells:
-    return _read_lists(pc.split_pattern(array.cast(_BINARY), "|"), rule)
+    array = decoded(array)
+    if is_binary(array.type):
+        array = spell_out(array) if rule == "text" else array
+    return _read_lists(pc.split_pattern(array.cast(_BINARY).view(_STRING), "|"), rule)
 
 
 def _values_as(array: pa.Array, dtype: type) -> np.ndarray:
@@ -118,9 +139,7 @@ def _read_lists(array: pa.Array, rule: KeyRule) -> Cells:
     items = read_cells(array.flatten(), rule)
     if items.offsets is not None:
         raise pa.ArrowNotImplementedError("a list of lists")
-    sizes = pc.list_value_length(array)
-    lengths = np.where(flags_of(sizes.is_null()), 0, _values_as(sizes, np.int64))
     present = items.bags()
-    offsets = present.offsets[offsets_from(lengths)]
+    offsets = present.offsets[offsets_from(list_lengths(array))]
     kinds = np.where(np.diff(offsets) > 0, LIST, MISSING).astype(np.uint8)
     return Cells(present.values, np.full(len(array), np.nan), offsets, kinds)

@@ -1,20 +1,26 @@
-"""What every kind of file gives the reader, and what happens to a bad row."""
+"""What every kind of file gives the reader."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from forerec.data.arrays import to_arrow
-from forerec.errors import InputError
+from forerec.data.readers.tally import Tally
 
 # What a column must hold. A time may also be given as a number.
-Expected = Literal["any", "dense", "time", "sparse", "list"]
-# The bad rows of a chunk, as bool [rows], and a message about the first of them.
-Fault = tuple[np.ndarray, str]
+Expected = Literal["any", "dense", "time", "sparse", "list", "vector"]
+
+
+class Fault(NamedTuple):
+    """Rows of a chunk that are bad for the same reason."""
+
+    rows: np.ndarray  # bool [rows]
+    reason: str  # A few words, under which they are counted.
+    message: str  # About the first of them.
 
 
 @dataclass(frozen=True)
@@ -39,20 +45,6 @@ class Chunk:
         return Chunk(self.origin, self.places[keep], {n: a.filter(mask) for n, a in self.columns.items()})
 
 
-class BadRows:
-    """Refuses the first bad row or, when asked to skip them, counts them all."""
-
-    def __init__(self, skip: bool, remedy: str = " Mend it, or pass --skip-bad-rows.") -> None:
-        self.skip, self.remedy, self.count = skip, remedy, 0
-        self.first = ""
-
-    def report(self, count: int, first: str) -> None:
-        if not self.skip:
-            raise InputError(first + self.remedy)
-        self.count += count
-        self.first = self.first or first
-
-
 class Source(Protocol):
     """One opened file."""
 
@@ -60,5 +52,5 @@ class Source(Protocol):
     names: list[str]
     has_names: bool
 
-    def chunks(self, names: Sequence[str], bad: BadRows, keep_empty: bool) -> Iterator[Chunk]:
-        """At least these columns. With `keep_empty`, a line of only separators is a row of missing values."""
+    def chunks(self, names: Sequence[str], tally: Tally) -> Iterator[Chunk]:
+        """Chunks with at least these columns. Every row that is in none of them is in the tally."""

@@ -4,6 +4,7 @@ import filecmp
 import fnmatch
 import glob
 import hashlib
+import itertools
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -20,6 +21,19 @@ from forerec.data.readers.text import text_blocks
 from forerec.errors import InputError
 
 Paths = str | Path | Sequence[str | Path]
+
+# Formats whose lines are a label and then features, each with its own index or name.
+_UNREAD_FORMATS = {
+    "LIBSVM (SVMlight)": (
+        rb"[-+\d.,]+([ \t]+(qid|\d+):[-+\d.eE]+)+",
+        "Load it with sklearn.datasets.load_svmlight_file, and save it as CSV or Parquet",
+    ),
+    "LIBFFM": (rb"[-+\d.]+([ \t]+\d+:\d+:[-+\d.eE]+)+", "Convert each field to a column of CSV or Parquet"),
+    "Vowpal Wabbit": (
+        rb"[-+\d.]+ ([\d.]+ )?('\S+ ?)?\|\w* [^|\n]+(\|\w+ [^|\n]+)*",
+        "Convert each namespace to a column of CSV or Parquet",
+    ),
+}
 
 
 class File(NamedTuple):
@@ -42,28 +56,48 @@ def _in_order(paths: Collection[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda run: run[0].zfill(24), str(path)), path))
 
 
-def _parts(folder: Path) -> list[File]:
+def folder_columns(folders: Sequence[str]) -> dict[str, str]:
+    """The columns that folders named key=value give."""
+    pairs = [unquote(folder).split("=", 1) for folder in folders if "=" in folder]
+    return {key: value.replace("__HIVE_DEFAULT_PARTITION__", "") for key, value in pairs}
+
+
+def _parts(folder: Path, above: dict[str, str]) -> list[File]:
     files = []
     for path in _in_order([path for path in folder.rglob("*") if path.is_file()]):
         parts = path.relative_to(folder).parts
         if not _is_passed_over(parts):
-            pairs = [unquote(part).split("=", 1) for part in parts[:-1] if "=" in part]
-            files.append(File(path, {k: v.replace("__HIVE_DEFAULT_PARTITION__", "") for k, v in pairs}))
+            files.append(File(path, above | folder_columns(parts[:-1])))
     if not files:
         raise InputError(f"the folder {folder} holds no data file.")
     return files
 
 
 def list_files(paths: Paths) -> list[File]:
-    files = []
+    """Matches of a pattern have the columns of the folder above them all, also if a shell expanded it."""
+    matches, roots = [], []
     for given in [paths] if isinstance(paths, str | Path) else paths:
-        matches = [Path(given)] if os.path.exists(given) else _in_order([*map(Path, glob.glob(str(given)))])
-        if not matches:
+        if os.path.exists(given):
+            found, root = [Path(given)], Path(given)
+        else:
+            found = _in_order([*map(Path, glob.glob(str(given)))])
+            root = Path(*itertools.takewhile(lambda part: not re.search(r"[*?[]", part), Path(given).parts))
+        if not found:
             raise InputError(f"{given} does not exist. Check the path.")
-        for path in matches:
-            if not path.is_dir() and not path.is_file():
-                raise InputError(f"{path} is not a regular file. Save the data to a file first.")
-            files += _parts(path) if path.is_dir() else [File(path, {})]
+        matches += found
+        roots.append(os.path.abspath(root))
+    depth = len(Path(os.path.commonpath(roots)).parts) if roots else 0
+    given_columns = [
+        folder_columns(Path(os.path.abspath(path)).parts[depth : None if path.is_dir() else -1])
+        for path in matches
+    ]
+    shared = set.intersection(*map(set, given_columns)) if matches else set()
+    files = []
+    for path, columns in zip(matches, given_columns, strict=True):
+        if not path.is_dir() and not path.is_file():
+            raise InputError(f"{path} is not a regular file. Save the data to a file first.")
+        above = {key: value for key, value in columns.items() if key in shared}
+        files += _parts(path, above) if path.is_dir() else [File(path, above)]
     for file in files:
         if not os.access(file.path, os.R_OK):
             raise InputError(f"{file.path} cannot be read. Check its permissions.")
@@ -138,6 +172,15 @@ def open_source(path: Path, wanted: Collection[str], encoding: str | None) -> So
         raise InputError(f"{path} is one JSON array. Save it as JSON Lines, one object a line.")
     if re.match(rb'(.*\n)?\{\s*"[^"\n]*"\s*:', head.lstrip()):  # Also under one stray line.
         return JsonLinesFile(path, encoding)
+    lines = [line.split(b"#")[0].strip() for line in head.split(b"\n", 20)[:20]]
+    lines = [line for line in lines if line]
+    for name, (pattern, remedy) in _UNREAD_FORMATS.items():
+        fits = [re.fullmatch(pattern, line) is not None for line in lines]
+        if 2 * sum(fits) > len(fits) and not re.match(rb"[^\W\d]|\"", lines[0]):
+            raise InputError(
+                f"{path} is in the {name} format, which is not read. {remedy}, with a header line, a column "
+                "for the label, and a row's ids joined by | in a list column."
+            )
     layout = find_layout(head, wanted)
     if layout is None:
         raise InputError(f"{path} is empty. Leave it out, or write it again.")

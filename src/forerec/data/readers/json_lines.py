@@ -11,8 +11,9 @@ import pyarrow.json
 from forerec.data.arrays import columns_of, view
 from forerec.data.limits import MAX_COLUMNS, MAX_JSON_DEPTH
 from forerec.data.names import clean_names
-from forerec.data.readers.chunk import BadRows, Chunk
+from forerec.data.readers.chunk import Chunk
 from forerec.data.readers.records import quote_json_scalars
+from forerec.data.readers.tally import Tally
 from forerec.data.readers.text import text_blocks
 from forerec.errors import InputError
 
@@ -42,12 +43,12 @@ class JsonLinesFile:
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path, self._encoding = path, encoding
-        first = next(self._chunks(BadRows(skip=True)), None)
+        first = next(self._chunks(Tally(skip=True)), None)
         if first is None:
             raise InputError(f"{path}, line 1: not a whole JSON object. Write one object a line.")
         self.names = list(first.columns)
 
-    def _chunks(self, bad: BadRows) -> Iterator[Chunk]:
+    def _chunks(self, tally: Tally) -> Iterator[Chunk]:
         for line, text in text_blocks(self.path, self._encoding):
             data = view(text, np.uint8)
             starts = np.concatenate([[0], np.flatnonzero(data == 10)[:-1] + 1])
@@ -61,7 +62,8 @@ class JsonLinesFile:
                 lines = text.split(b"\n")
                 good = np.array([_is_object(lines[row]) for row in rows], bool)
                 if len(broken := rows[~good]):
-                    bad.report(len(broken), f"{self.path}, line {line + broken[0]}: not a whole JSON object.")
+                    first = f"{self.path}, line {line + broken[0]}: not a whole JSON object."
+                    tally.reject(line + broken, "broken JSON", first)
                 rows = rows[good]
                 table = self._parse_whole([lines[row] for row in rows], where) if len(rows) else None
             if table is not None and len(rows):
@@ -77,7 +79,7 @@ class JsonLinesFile:
                 f"{where}: {error}. Give each key once, and always as a list or never."
             ) from error
 
-    def chunks(self, names: Sequence[str], bad: BadRows, keep_empty: bool) -> Iterator[Chunk]:
-        for chunk in self._chunks(bad):
+    def chunks(self, names: Sequence[str], tally: Tally) -> Iterator[Chunk]:
+        for chunk in self._chunks(tally):
             absent = pa.nulls(len(chunk.places))
             yield Chunk(chunk.origin, chunk.places, dict.fromkeys(names, absent) | chunk.columns)

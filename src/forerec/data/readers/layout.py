@@ -25,6 +25,8 @@ class Layout:
     names: list[str]
     has_names: bool  # False when the names are only positions.
     first_line: int  # Of the data, from 1.
+    titles: int = 0  # How many lines above the header hold text.
+    has_empty_rows: bool = False  # Whether a line of only separators is a row of missing values.
 
 
 def one_byte(text: bytes, separator: bytes) -> tuple[bytes, bytes]:
@@ -32,9 +34,10 @@ def one_byte(text: bytes, separator: bytes) -> tuple[bytes, bytes]:
     return (text.replace(b"::", b"\x1f"), b"\x1f") if separator == b"::" else (text, separator)
 
 
-def records_of(text: bytes, separator: bytes, final: bool) -> np.ndarray:
-    records = np.empty((count_lines(text), 5), np.int64)
-    return records[: find_records(view(text, np.uint8), separator[0], final, records)]
+def records_of(text: bytes, separator: bytes, width: int, final: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The records and the marks that `find_records` gives."""
+    records, marks = np.empty((count_lines(text), 6), np.int64), np.zeros(len(text), np.uint8)
+    return records[: find_records(view(text, np.uint8), separator[0], width, final, records, marks)], marks
 
 
 @dataclass
@@ -50,13 +53,13 @@ class _Reading:
 
 def _read(head: bytes, separator: bytes, wanted: Collection[str]) -> _Reading:
     text, byte = one_byte(head, separator)
-    records = records_of(text, byte, final=True)
+    records, _ = records_of(text, byte, 0, final=True)
     lines, rows = [], []
     for record in records[(records[:, FILLED] > 0) & (records[:, FIELDS] > 0)]:
         raw = text[record[START] : record[END]].decode()
         lines.append(range(record[LINE] + 1, record[LINE] + 1 + raw.count("\n")))
         try:
-            cells = next(csv.reader([raw], delimiter=byte.decode()))
+            cells = next(csv.reader([raw], delimiter=byte.decode(), skipinitialspace=True))
         except csv.Error:  # A field too long for Python's parser, so this is data.
             cells = ["0"] * record[FIELDS]
         rows.append([cell.strip() for cell in cells])
@@ -104,9 +107,10 @@ def find_layout(text: bytes, wanted: Collection[str]) -> Layout | None:
     header = _header_index(reading, wanted)
     criteo = [_CRITEO.fullmatch("\t".join(row)) is not None for row in reading.rows]
     if reading.separator == b"\t" and 2 * sum(criteo) > len(criteo) and (header is None or criteo[header]):
-        return Layout(b"\t", ["label", *CRITEO_DENSE, *CRITEO_SPARSE][-reading.width :], True, 1)
+        names = ["label", *CRITEO_DENSE, *CRITEO_SPARSE][-reading.width :]
+        return Layout(b"\t", names, True, 1, has_empty_rows="label" not in names)
     if header is not None:
         names = reading.rows[header]
         separator = reading.separator if len(names) > 1 else b"\x1f"  # One column: a bar joins a list.
-        return Layout(separator, names, True, reading.lines[header].stop)
+        return Layout(separator, names, True, reading.lines[header].stop, header)
     return Layout(reading.separator, [f"column{i + 1}" for i in range(reading.width)], False, 1)

@@ -10,7 +10,8 @@ import pyarrow.parquet
 
 from forerec.data.arrays import columns_of
 from forerec.data.names import clean_names
-from forerec.data.readers.chunk import BadRows, Chunk
+from forerec.data.readers.chunk import Chunk
+from forerec.data.readers.tally import Tally
 from forerec.errors import InputError
 
 _CELLS = 1 << 19  # In one chunk.
@@ -45,7 +46,11 @@ class ParquetFile:
     def _open(self) -> Iterator[pyarrow.parquet.ParquetFile]:
         try:
             with pyarrow.parquet.ParquetFile(
-                self.path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+                self.path,
+                buffer_size=1 << 16,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",  # Nanoseconds end in the year 2262.
             ) as file:
                 yield file
         except (OSError, pa.ArrowException) as error:
@@ -53,7 +58,7 @@ class ParquetFile:
                 f"{self.path} is truncated or damaged Parquet ({error}). Copy it again."
             ) from error
 
-    def chunks(self, names: Sequence[str], bad: BadRows, keep_empty: bool) -> Iterator[Chunk]:
+    def chunks(self, names: Sequence[str], tally: Tally) -> Iterator[Chunk]:
         fields = list(dict.fromkeys(self._stored[name][1] for name in names))
         first = 1
         with self._open() as file:

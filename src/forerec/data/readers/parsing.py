@@ -30,6 +30,18 @@ _ABSENT = np.array(
         for word in ("na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "inf", "infinity")
     ]
 )
+# What people and spreadsheets put where a number is missing. As ids they are text under either key rule.
+_PLACEHOLDERS = np.array(
+    [
+        int.from_bytes(word.encode())
+        for words in (
+            "- -- --- \u2013 \u2014 \u2212 \uff0d . .. ... \u2026",
+            "n.a. n.d. nil missing unknown (blank) (null)",
+            "#div/0! #value! #ref! #name? #num! #null! #error! #spill! #calc!",
+        )
+        for word in words.split()
+    ]
+)
 _TRUE, _FALSE = int.from_bytes(b"true"), int.from_bytes(b"false")
 
 
@@ -61,13 +73,27 @@ def _digits(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 
 
 @njit(cache=can_cache(), nogil=True)
-def _word(data: np.ndarray, at: int, end: int, key: int) -> tuple[int, int, float]:
-    """A cell with no digit."""
-    at += data[at] == 43 or data[at] == 45
+def _packed(data: np.ndarray, at: int, end: int) -> int:
+    """A word of up to eight bytes in lower case, as one integer. A longer one gives 0."""
     word = 0
     if end - at <= 8:
         for index in range(at, end):
             word = word << 8 | (data[index] + (32 if 65 <= data[index] <= 90 else 0))
+    return word
+
+
+@njit(cache=can_cache(), nogil=True)
+def _is_placeholder(data: np.ndarray, at: int, end: int) -> bool:
+    word, found = _packed(data, at, end), False
+    for placeholder in _PLACEHOLDERS:
+        found |= word == placeholder
+    return found
+
+
+@njit(cache=can_cache(), nogil=True)
+def _word(data: np.ndarray, at: int, end: int, key: int) -> tuple[int, int, float]:
+    """A cell with no digit."""
+    word = _packed(data, at + (data[at] == 43 or data[at] == 45), end)
     if word in (_TRUE, _FALSE):
         return _from_float(1.0 if word == _TRUE else 0.0)
     for absent in _ABSENT:
@@ -123,14 +149,14 @@ def _number(data: np.ndarray, at: int, end: int, key: int) -> tuple[int, int, fl
 
 
 @njit(cache=can_cache(), nogil=True)
-def _seconds(data: np.ndarray, at: int, end: int) -> float:
+def _seconds(data: np.ndarray, at: int, end: int, first_year: int) -> float:
     """Seconds since 1970 of year-month-day[ hour:minute[:second[.fraction]]][zone], or NaN."""
     year, stop = _digits(data, at, end)
     month, second_mark = _digits(data, stop + 1, end)
     if stop != at + 4 or second_mark >= end or second_mark > stop + 3 or data[second_mark] != data[stop]:
         return math.nan
     day, at = _digits(data, second_mark + 1, end)
-    if not (year >= 1000 and 1 <= month <= 12 and 1 <= day <= 31):
+    if not (year >= first_year and 1 <= month <= 12 and 1 <= day <= 31):
         return math.nan
     year -= month <= 2  # Years start in March, which puts the leap day last.
     days = year * 365 + year // 4 - year // 100 + year // 400 + (153 * ((month + 9) % 12) + 2) // 5 + day
@@ -214,6 +240,12 @@ def parse_text(
             kind, key, number = INTEGER, value, float(value)
         elif classes & _BAR:
             kind = LIST
+        elif (
+            end - start <= 8
+            and (not classes & _DIGIT or data[start] == 35)
+            and _is_placeholder(data, start, end)
+        ):
+            kind = MISSING
         elif not classes & _DIGIT:
             kind, key, number = _word(data, start, end, key)
             key = text_key if exact and kind == MISSING else key
@@ -226,7 +258,15 @@ def parse_text(
                     key = _fraction_key(data, start, end, number, text_key)
                     unkeyed += key == MISSING_KEY
             if kind == TEXT and end - start >= 8 and 45 <= data[start + 4] <= 47:
-                number = _seconds(data, start, end)
+                # Databases write 0001-01-01 for a time that is not set.
+                number = _seconds(
+                    data,
+                    start,
+                    end,
+                    1
+                    if exact and data[start + 4] == 45 and end - start >= 10 and data[start + 7] == 45
+                    else 1000,
+                )
                 if not math.isnan(number):
                     kind, key = TIME, _from_float(number)[1]
                     if exact:

@@ -8,13 +8,15 @@ import pyarrow as pa
 
 from forerec.data.arrays import repeat_text
 from forerec.data.limits import MAX_BAG
-from forerec.data.names import find_columns, fold, is_unnamed
+from forerec.data.names import find_columns, fold, is_named_like_id, is_unnamed
 from forerec.data.readers.cells import Cells, read_cells, split_bars
-from forerec.data.readers.chunk import BadRows, Chunk, Expected, Fault, Source
-from forerec.data.readers.files import File, open_source
+from forerec.data.readers.chunk import Chunk, Expected, Fault, Source
+from forerec.data.readers.compounds import Compounds, read_vectors, with_bars
+from forerec.data.readers.files import File, folder_columns, open_source
 from forerec.data.readers.labels import Labels
 from forerec.data.readers.parsing import LIST, TEXT, TIME
 from forerec.data.readers.spellings import Spellings
+from forerec.data.readers.tally import Tally
 from forerec.errors import InputError
 
 
@@ -25,12 +27,15 @@ class Parsed:
     labels: np.ndarray | None
 
 
-def _faults(cells: Cells, expected: Expected) -> Fault | None:
+def _faults(cells: Cells, expected: Expected) -> tuple[np.ndarray, str] | None:
     """The rows that break the expectation, and how."""
     if expected in ("dense", "time"):
         limit = TIME if expected == "dense" else TEXT
         if cells.kinds.max() >= limit:
             return cells.kinds >= limit, "but it needs a number" + " or a time" * (expected == "time")
+    elif expected == "vector":
+        if cells.kinds.max() == TEXT:
+            return cells.kinds == TEXT, f"but it needs a vector of {cells.numbers.shape[1]:,} numbers"
     elif cells.offsets is not None:
         limit = 1 if expected == "sparse" else MAX_BAG
         if (long := np.diff(cells.offsets) > limit).any():
@@ -42,18 +47,29 @@ class Parser:
     """Parses the chunks of one stream, whose columns must be what is `expected` of them."""
 
     def __init__(
-        self, expected: Mapping[str, Expected], labels: Labels | None, spellings: Spellings, bad: BadRows
+        self,
+        expected: Mapping[str, Expected],
+        labels: Labels | None,
+        spellings: Spellings,
+        compounds: Compounds,
+        tally: Tally,
     ) -> None:
-        self.expected, self.labels, self.spellings, self.bad = expected, labels, spellings, bad
+        self.expected, self.labels, self.spellings = expected, labels, spellings
+        self.compounds, self.tally = compounds, tally
 
     def _read(self, chunk: Chunk, name: str, expected: Expected) -> Cells:
         array, rule = chunk.columns[name], self.spellings.key_rule
         try:
-            cells = read_cells(array, rule)
+            if expected == "vector":
+                return read_vectors(array, self.compounds.widths[name])
+            if separators := self.compounds.separators.get(name):
+                array = with_bars(array, separators)
+            as_ids = is_named_like_id(name) if expected == "any" else expected in ("sparse", "list")
+            cells = read_cells(array, rule, as_ids)
         except pa.ArrowException as error:
             raise InputError(
-                f"{chunk.where(0)}: column {name!r} has the type {array.type}, which is no id, number or "
-                "list of ids. Convert it, or leave it out with --ignore."
+                f"{chunk.where(0)}: column {name!r} has the type {array.type}, which is no id, number, list "
+                "of ids or vector. Convert it" + ", or leave it out with --ignore" * (expected == "any") + "."
             ) from error
         array, cells = self.spellings.read_ids(array, name, cells, expected)
         if expected in ("any", "list") and cells.offsets is None and cells.kinds.max() == LIST:
@@ -67,20 +83,27 @@ class Parser:
             **({self.labels.name: "dense"} if self.labels else {}),
         }
         cells = {name: self._read(chunk, name, expected) for name, expected in wanted.items()}
+        if self.labels and self.labels.positive is not None:
+            wanted[self.labels.name] = "sparse"  # Classes are compared as text.
         faults = self.spellings.read_numbers(chunk, cells, wanted)
         for name, expected in self.expected.items():
             if fault := _faults(cells[name], expected):
-                faults.append((fault[0], f"{chunk.quote(name, int(fault[0].argmax()))}, {fault[1]}."))
+                message = f"{chunk.quote(name, int(fault[0].argmax()))}, {fault[1]}."
+                faults.append(Fault(fault[0], f"a wrong value in {name!r}", message))
         labels = None
         if self.labels:
             column = cells.pop(self.labels.name)
             labels = self.labels.read(chunk, column)
             if (unread := np.isnan(labels)).any():
-                faults.append((unread, self.labels.explain(chunk, column, int(unread.argmax()))))
+                message = self.labels.explain(chunk, column, int(unread.argmax()))
+                faults.append(Fault(unread, "a missing or wrong label", message))
         if not faults:
+            self.tally.use(chunk.places)
             return Parsed(chunk, cells, labels)
-        bad = np.logical_or.reduce([rows for rows, _ in faults])
-        self.bad.report(int(bad.sum()), min(faults, key=lambda fault: fault[0].argmax())[1])
+        bad = np.zeros(len(chunk.places), bool)
+        for rows, reason, message in sorted(faults, key=lambda each: each.rows.argmax()):
+            self.tally.reject(chunk.places[rows & ~bad], reason, message)
+            bad |= rows
         return None if bad.all() else self.parse(chunk.filter(~bad))
 
 
@@ -107,7 +130,16 @@ class Reader:
         self._wanted = [*parser.expected, *([label] if parser.labels else [])]
         hints = {fold(name) for name in order}
         self._allowed = hints if exact else None
-        self._sources = [(file, open_source(file.path, hints, encoding)) for file in files]
+        self._sources = []
+        for file in files:
+            source = open_source(file.path, hints, encoding)
+            if source.has_names:  # A part that is named on its own still has the columns of its folders.
+                lacking = hints - {fold(name) for name in (*source.names, *file.partition)}
+                above = folder_columns(file.path.absolute().parent.parts)
+                file = File(
+                    file.path, file.partition | {k: v for k, v in above.items() if fold(k) in lacking}
+                )
+            self._sources.append((file, source))
         self._found = [self._find(file, source, order, label) for file, source in self._sources]
 
     def _find(self, file: File, source: Source, order: Sequence[str], label: str) -> list[str]:
@@ -133,11 +165,12 @@ class Reader:
                     "Give all training files, and the first row of JSON Lines, the same columns."
                 )
 
-    def __iter__(self) -> Iterator[Parsed]:
-        bad, empty = self._parser.bad, True
+    def chunks(self) -> Iterator[Chunk]:
+        """The wanted columns under their wanted names, not yet parsed."""
+        tally = self._parser.tally
         for (file, source), found in zip(self._sources, self._found, strict=True):
             inside = [name for name in dict.fromkeys(found) if name in source.names] or source.names[:1]
-            for chunk in source.chunks(inside, bad, keep_empty=self._parser.labels is None):
+            for chunk in source.chunks(inside, tally):
                 rows = len(chunk.places)
                 self._refuse_extra(chunk.columns.keys() - inside, f"{file.path}, further down,")
                 columns = {
@@ -146,11 +179,21 @@ class Reader:
                     else repeat_text(file.partition[own], rows)
                     for name, own in zip(self._wanted, found, strict=True)
                 }
-                if rows and (parsed := self._parser.parse(Chunk(chunk.origin, chunk.places, columns))):
-                    empty = False
-                    yield parsed
+                if rows:
+                    yield Chunk(chunk.origin, chunk.places, columns)
+            tally.end_file()
+
+    def parse(self, chunks: Iterable[Chunk]) -> Iterator[Parsed]:
+        """Parse all that `chunks` gave, and refuse files that hold no good row."""
+        tally, empty = self._parser.tally, True
+        for chunk in chunks:
+            if parsed := self._parser.parse(chunk):
+                empty = False
+                yield parsed
         if empty:
-            cause = (
-                f"All {bad.count:,} were skipped; the first: {bad.first}" if bad.count else "Check the path."
-            )
+            skipped = f"All {tally.skipped:,} were skipped; the first: {tally.first}"
+            cause = skipped if tally.skipped else "Check the path."
             raise InputError(f"{self._sources[0][0].path} holds no rows of data. {cause}")
+
+    def __iter__(self) -> Iterator[Parsed]:
+        return self.parse(self.chunks())

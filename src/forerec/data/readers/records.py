@@ -5,8 +5,10 @@ from numba import njit
 
 from forerec.kernels.caching import can_cache
 
-START, END, LINE, FIELDS, FILLED = range(5)
+START, END, LINE, FIELDS, FILLED, MARKED = range(6)
 OPEN_QUOTE = -1  # In place of a count of fields.
+# The marks of single bytes: a quote that is part of its value, and a space before a quoted field.
+STRAY, PADDING = 1, 2
 
 
 @njit(cache=can_cache(), nogil=True)
@@ -25,33 +27,97 @@ def _closing_quote(data: np.ndarray, at: int) -> tuple[int, int]:
 
 
 @njit(cache=can_cache(), nogil=True)
-def find_records(data: np.ndarray, separator: int, final: bool, records: np.ndarray) -> int:
+def _opens_field(data: np.ndarray, at: int, separator: int) -> bool:
+    """Whether a quote at `at` opens a field that is closed on the same line."""
+    if at == len(data) or data[at - 1] not in (separator, 10):
+        return False
+    close, lines = _closing_quote(data, at)
+    return lines == 0 and close < len(data) and data[close + 1] in (separator, 10)
+
+
+@njit(cache=can_cache(), nogil=True)
+def _outline(data: np.ndarray, at: int, separator: int) -> tuple[int, int, int, int]:
+    """Of the line from `at`, heeding no quotes: its fields, a bit for each with digits and for each with
+    anything that no number has, and where the next line starts."""
+    field = digits = words = 0
+    while data[at] != 10:
+        if data[at] == separator:
+            field += 1
+        elif field < 63 and 48 <= data[at] <= 57:
+            digits |= 1 << field
+        elif field < 63 and data[at] not in (32, 45, 46):
+            words |= 1 << field
+        at += 1
+    return field + 1, digits, words, at + 1
+
+
+@njit(cache=can_cache(), nogil=True)
+def _swallows_rows(data: np.ndarray, start: int, close: int, separator: int, width: int) -> bool:
+    """Whether most lines after that at `start`, up to `close`, are rows: as wide, and with its numbers."""
+    _, digits, words, at = _outline(data, start, separator)
+    numbers, lead = digits & ~words, 0
+    while at <= close:
+        fields, digits, words, after = _outline(data, at, separator)
+        if after > at + 1:
+            differ = numbers & words
+            # In a wide log, a column or two may hold numbers in some rows and text in others.
+            lead += 1 if fields == width and (differ == 0 or width > 8) else -1
+        at = after
+    return lead > 0
+
+
+@njit(cache=can_cache(), nogil=True)
+def find_records(
+    data: np.ndarray, separator: int, width: int, final: bool, records: np.ndarray, marks: np.ndarray
+) -> int:
     """Describe each record in a row of `records`, and count them. `data` ends in a line feed.
 
-    LINE counts from 0. FILLED is 0 for a record of only separators and spaces. Unless `final`, stop before a
-    record whose quote may close in text yet to come.
+    `width` is the number of columns, or 0 if it is not known yet. LINE counts from 0. FILLED is 0 for a
+    record of only separators and spaces. MARKED is 1 if a byte of the record has an entry in `marks`, which
+    starts as zeros. Unless `final`, stop before a record whose quote may close in text yet to come.
     """
-    count = start = line = inner_lines = filled = at = 0
-    fields = 1
+    count = start = line = inner_lines = filled = marked = at = 0
+    fields, unclosed = 1, False
     while at < len(data):
         byte = data[np.uint64(at)]
         if byte == 10:
             record = records[count]
             record[START], record[END], record[LINE] = start, at + 1, line
-            record[FIELDS], record[FILLED] = fields, filled
+            record[FIELDS] = OPEN_QUOTE if unclosed and fields != width else fields
+            record[FILLED], record[MARKED] = filled, marked
             count, start, line = count + 1, at + 1, line + inner_lines + 1
-            fields, filled, inner_lines = 1, 0, 0
-        elif byte == 34 and (at == start or data[at - 1] == separator):
+            fields, filled, marked, inner_lines, unclosed = 1, 0, 0, 0, False
+        elif byte == 34:
+            first = at
+            while first > start and data[first - 1] == 32:
+                first -= 1
+            if first > start and data[first - 1] != separator:
+                filled, at = 1, at + 1
+                continue
             close, lines = _closing_quote(data, at)
-            if close == len(data) and not final:
+            ends_field = close < len(data) and (data[close + 1] == separator or data[close + 1] == 10)
+            if first < at:  # After spaces, a quote counts only if it plainly encloses the field.
+                if lines or not ends_field:
+                    filled, at = 1, at + 1
+                    continue
+                marks[first:at], marked = PADDING, 1
+            elif close == len(data) and not final:
                 break
-            # A stray quote would otherwise swallow every line up to the next one.
-            if close == len(data) or (lines and data[close + 1] != separator and data[close + 1] != 10):
-                fields, filled = OPEN_QUOTE, 1
-                while data[at + 1] != 10:
-                    at += 1
+            is_stray = close == len(data) or (lines > 0 and not ends_field)
+            if (
+                lines
+                and not is_stray
+                and width > 1
+                and fields + _outline(data, at, separator)[0] - 1 == width
+            ):
+                is_stray = _swallows_rows(data, start, close, separator, width)
+            if is_stray and separator != 9 and _opens_field(data, close, separator):
+                # The file's writer quotes its fields, and would have escaped a quote that is part of one.
+                fields, filled, at = OPEN_QUOTE, 1, _outline(data, at, separator)[3] - 2
+            elif is_stray:
+                marks[at], marked, filled, unclosed = STRAY, 1, 1, True
             else:
-                filled |= close > at + 1
+                filled |= (close > at + 1) | (width == 1)  # Writers quote a lone empty cell.
                 at, inner_lines = close, inner_lines + lines
         else:
             fields += byte == separator

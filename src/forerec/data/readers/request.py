@@ -40,7 +40,9 @@ def _as_array(name: str, values: Any) -> pa.Array:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return whole(values)
     if isinstance(values, torch.Tensor):
-        values = values.tolist()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    if isinstance(values, np.ndarray) and values.ndim == 2 and values.shape[1]:  # A vector or a list a row.
+        return pa.FixedSizeListArray.from_arrays(_as_array(name, values.ravel()), values.shape[1])
     sized = hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
     if not sized or isinstance(values, str | bytes | Mapping | set):
         raise InputError(f"column {name!r} must be a list or array with one value a row, not {values!r:.60}.")

@@ -1,6 +1,7 @@
 """The spellings of numbers, dates and lists, such as 1,5 or 01/02/2024 or [1, 2], and their plain forms."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from datetime import datetime
 
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from forerec.data.arrays import flags_of, to_arrow, view
+from forerec.data.arrays import decoded, flags_of, to_arrow, view
 from forerec.data.readers.cells import Cells, read_cells
 from forerec.data.readers.parsing import MISSING, TEXT, TIME
 
@@ -56,13 +57,19 @@ def _swapped(date: str) -> str:
     return re.sub("%[dm]", lambda field: "%m" if field[0] == "%d" else "%d", date)
 
 
+def is_amount(text: str) -> bool:
+    """Whether the cell is a number with either decimal mark."""
+    return len(text) < 100 and any(re.match(_REWRITES[name][0], text) for name in (POINT, COMMA))
+
+
 def candidates_for(text: str, date_format: str | None) -> tuple[str, ...]:
     """The spelling that this cell fits, together with the one that it could be mistaken for, if any."""
+    text = unicodedata.normalize("NFKC", text)
     if date_format:
         rivals = (date_format, _swapped(date_format))[: 1 + ("%m" in date_format and "%d" in date_format)]
         if any(_is_date(text, date) for date in rivals):
             return rivals
-    if any(re.match(_REWRITES[name][0], text) for name in (POINT, COMMA)):
+    if is_amount(text):
         return POINT, COMMA
     date = next((date for date in _DATES if _DATE_LIKE.match(text) and _is_date(text, date)), "")
     return tuple(each for each in _DATES if each in (date, _swapped(date)))
@@ -70,10 +77,9 @@ def candidates_for(text: str, date_format: str | None) -> tuple[str, ...]:
 
 def as_text(array: pa.Array) -> pa.Array | None:
     """The column as strings, or None if it holds typed values or bytes that are no text."""
+    array = decoded(array)
     if pa.types.is_primitive(array.type) or pa.types.is_decimal(array.type):
         return None
-    if pa.types.is_dictionary(array.type):
-        return as_text(array.dictionary_decode())
     try:
         return array if array.type == pa.string() else array.cast(pa.string())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -88,19 +94,21 @@ def count_like_thousands(text: pa.Array) -> int:
     likely = (fourth_last == ord(".")) | (last == ord(" "))
     if not likely.any():
         return 0
-    return int(_matches(text.filter(to_arrow(likely)), r"^ *[-+]?[1-9]\d{0,2}\.\d{3} *$").sum())
+    return int(matches(text.filter(to_arrow(likely)), r"^ *[-+]?[1-9]\d{0,2}\.\d{3} *$").sum())
 
 
-def _matches(text: pa.Array, pattern: str) -> np.ndarray:
+def matches(text: pa.Array, pattern: str) -> np.ndarray:
     found = pc.match_substring_regex(text, pattern)
     return flags_of(pc.and_kleene(found, found.is_valid()))
 
 
 def respell(text: pa.Array, spelling: str) -> tuple[pa.Array, np.ndarray]:
     """The column with the cells that are spelt this way in plain form, and which cells those are."""
+    if spelling != BRACKETS and (wide := matches(text, "[\uff10-\uff19]")).any():  # Full-width digits.
+        text = pc.if_else(to_arrow(wide), pc.utf8_normalize(text, "NFKC"), text)
     if spelling in _REWRITES:
         pattern, replacements = _REWRITES[spelling]
-        rewritten, fits = text, _matches(text, pattern)
+        rewritten, fits = text, matches(text, pattern)
         for old, new in replacements:
             rewritten = pc.replace_substring_regex(rewritten, old, new)
         return pc.if_else(to_arrow(fits), rewritten, text), fits
@@ -126,7 +134,8 @@ class Readings:
         first, last = self._read[spellings[0]], self._read[spellings[-1]]
         self.only = {spelling: fits[spelling] & (fitted == 1) for spelling in spellings}
         self.doubtful = (fitted == 2) & (first.numbers != last.numbers)
-        self.doubtful_commas = self.doubtful & _matches(text, ",")
+        self.doubtful_commas = self.doubtful & matches(text, ",")
+        self.grouped = matches(text, r"\d[.,]\d{3}[.,]\d")  # These show the thousands mark too.
         self.unread = np.count_nonzero((plain.kinds == TEXT) & (fitted == 0))
         self.present = np.count_nonzero(plain.kinds != MISSING)
 

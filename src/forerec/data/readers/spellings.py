@@ -2,7 +2,7 @@
 
 A cell with one reading, such as 3,5 or 25/01/2024, always gets it. A doubtful cell, such as 1.125 or
 01/02/2024, is read like the rest of its column. One stray cell never settles how that is: beside doubtful
-cells, it is a bad row.
+cells, it is a bad row. In a file of a few rows, one cell is enough to show how its column is spelt.
 """
 
 from collections.abc import Mapping
@@ -47,8 +47,12 @@ class _File:
 class Spellings:
     """Reads the chunks of one stream. `known` has each column's spelling in training or in earlier files."""
 
-    def __init__(self, known: Mapping[str, str], date_format: str | None, key_rule: KeyRule) -> None:
+    def __init__(
+        self, known: Mapping[str, str], date_format: str | None, key_rule: KeyRule, training: bool = False
+    ) -> None:
         self.known, self._date_format, self.key_rule = dict(known), date_format, key_rule
+        self._training = training  # Only training takes options, which messages may then advise.
+        self.respelt: set[str] = set()  # The columns whose numbers are not all written plainly.
         self._file = _File("")
 
     def of_roles(self, roles: Mapping[str, str]) -> dict[str, str]:
@@ -82,13 +86,15 @@ class Spellings:
             self._file = _File(chunk.origin)
         found = {}
         for name, cells in columns.items():
-            if expected[name] not in ("sparse", "list") and cells.offsets is None:
+            if expected[name] not in ("sparse", "list", "vector") and cells.offsets is None:
                 found[name] = self._look(chunk.columns[name], name, cells, expected[name])
         faults = []
         for name, readings in found.items():
             if readings is not None:
                 spelling = self._choose(chunk, name, readings)
-                columns[name] = readings.cells(spelling)
+                plain, columns[name] = columns[name], readings.cells(spelling)
+                if not np.array_equal(plain.numbers, columns[name].numbers, equal_nan=True):
+                    self.respelt.add(name)
                 faults += self._contradictions(chunk, name, readings, spelling)
             elif self._file.marks == {COMMA} and columns[name].kinds.max() == INTEGER:
                 self.known.setdefault(name, COMMA)
@@ -111,6 +117,8 @@ class Spellings:
             if doubtful:
                 file.doubted.add(name)
             return None
+        if not len(rows) and not doubtful and 2 * fractions >= len(array):
+            file.hints.add(_PLAIN)
         groups = [candidates_for(cell, self._date_format) for cell in _some_cells(text, rows)]
         groups += [(POINT, COMMA)] if doubtful else []
         options = [Readings(text, cells, group) for group in dict.fromkeys(groups) if group]
@@ -131,13 +139,24 @@ class Spellings:
         enough = count >= _ENOUGH and count > rest
         if enough and not (overrules and count <= _SHARE * readings.present):
             self._note(name, winner, _PLAIN if winner == POINT and not has_text else winner)
-        elif count and not rest and winner in (POINT, COMMA) and has_text:
+        elif count and not rest and self._shows_enough(name, readings, winner):
+            self._file.settled.setdefault(name, winner)
+        if not enough and count and not rest and winner in (POINT, COMMA) and has_text:
             # Few cells are no strays if they agree with training, or are most of a short file's column.
             if winner == known:
                 self._file.marks.add(winner)
-            elif 2 * count > readings.present:
+            elif 2 * count >= readings.present:
                 self._file.marks.add(winner)
                 self._file.hints.add(winner)
+
+    def _shows_enough(self, name: str, readings: Readings, spelling: str) -> bool:
+        """Whether one or two cells settle a short column, which as a whole can be read in only their way."""
+        cells, known = readings.only[spelling], self.known.get(name)
+        if not readings.doubtful.any() or np.count_nonzero(cells) <= _SHARE * readings.present:
+            return False
+        if spelling == COMMA and known in (POINT, _PLAIN) and not readings.doubtful_commas.any():
+            return bool((cells & readings.grouped).any())  # A stray 3,5 must not make 1.125 a thousand.
+        return known not in readings.only or 2 * np.count_nonzero(cells) >= readings.present
 
     def _note(self, name: str, spelling: str, shown: str) -> None:
         file, known = self._file, self.known.get(name)
@@ -167,7 +186,8 @@ class Spellings:
             else:
                 raise InputError(
                     f"{chunk.quote(name, row)}, and its dates may be {spellings[0]} or {spellings[1]}. "
-                    "Set date_format to one of these, or write them as year-month-day."
+                    + ("Set date_format to one of these, or write" if self._training else "Write")
+                    + " them as year-month-day."
                 )
         file.doubted.add(name)
         return file.settled[name]
@@ -177,6 +197,8 @@ class Spellings:
         file, known = self._file, self.known.get(name)
         commas = readings.doubtful_commas
         clues = file.new_marks or ({known} if known in (POINT, COMMA, _PLAIN) else file.marks)
+        if not file.new_marks and file.marks | file.hints == {COMMA} and commas.any():
+            clues = {COMMA}  # Another column of a short file has a decimal comma, and none a point.
         if clues == {COMMA} and (commas.any() or COMMA in file.marks):
             self.known[name] = COMMA
             return COMMA
@@ -185,7 +207,7 @@ class Spellings:
         elif known == POINT:  # Training had thousands marks, which this file may write as points.
             is_point = COMMA not in file.hints
         else:
-            is_point = clues != {COMMA} or bool(file.marks)
+            is_point = clues != {COMMA} or bool(file.marks | file.hints)
         if is_point:
             self.known.setdefault(name, POINT if commas.any() else _PLAIN)
             return POINT
@@ -200,7 +222,11 @@ class Spellings:
             return []
         wording = f"have a {spelling}" if spelling in (POINT, COMMA) else f"are written as {spelling}"
         return [
-            (rows, f"{chunk.quote(name, int(rows.argmax()))}, but the column's other values {wording}.")
+            Fault(
+                rows,
+                f"another spelling in {name!r}",
+                f"{chunk.quote(name, int(rows.argmax()))}, but the column's other values {wording}.",
+            )
             for other, rows in readings.only.items()
             if other != spelling and rows.any()
         ]

@@ -6,8 +6,11 @@ import itertools
 import json
 import lzma
 import re
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -20,18 +23,42 @@ BLOCK_BYTES = 4 << 20
 _COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd": "zstd", rb"BZh\d": "bz2", rb'\x04"M\x18': "lz4"}
 
 
+def _only_member(path: Path) -> IO[bytes]:
+    """The one file of a zip archive, apart from the hidden ones that archivers add."""
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX/)", name)]
+        if {"[Content_Types].xml", "mimetype"} & set(names):
+            raise InputError(f"{path} is a workbook. Save it as CSV.")
+        if len(names) != 1:
+            raise InputError(f"{path} is a zip archive of {len(names)} files. Unpack it, and name the logs.")
+        try:
+            return archive.open(names[0])
+        except RuntimeError as error:  # It has a password, or a rare kind of compression.
+            raise InputError(
+                f"{path} is a zip archive that cannot be opened ({error}). Unpack it."
+            ) from error
+
+
+def _open(path: Path) -> io.BufferedIOBase | IO[bytes]:
+    with path.open("rb") as file:
+        head = file.read(8)
+    if head.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(f"{path} is a workbook. Save it as CSV.")
+    if head.startswith(b"PK\x03\x04"):
+        return _only_member(path)
+    if head.startswith(b"\xfd7zXZ"):
+        return lzma.open(path)
+    return pa.input_stream(
+        path, next((n for magic, n in _COMPRESSIONS.items() if re.match(magic, head)), None)
+    )
+
+
 def _decompressed(path: Path) -> Iterator[bytes]:
     try:
-        with path.open("rb") as file:
-            head = file.read(8)
-        if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise InputError(f"{path} is a zip archive or a workbook. Unpack it, or save it as CSV.")
-        is_xz = head.startswith(b"\xfd7zXZ")
-        compression = next((name for magic, name in _COMPRESSIONS.items() if re.match(magic, head)), None)
-        with lzma.open(path) if is_xz else pa.input_stream(path, compression) as stream:
+        with _open(path) as stream:
             while data := stream.read(BLOCK_BYTES):
                 yield data
-    except (OSError, EOFError, lzma.LZMAError) as error:
+    except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is truncated, damaged or unreadable ({error}). Copy it again.") from error
 
 

@@ -1,0 +1,83 @@
+"""Noticing a column that the model knew in training and no longer does, as after a change of format."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from forerec.data.batches.batch import Block
+from forerec.data.readers.cells import Values
+from forerec.data.readers.parsing import MISSING_KEY
+from forerec.data.schema import Column, Feature
+
+_MANY_ROWS = 100  # Fewer show nothing.
+_NEARLY_ALWAYS, _NEARLY_NEVER = 0.8, 0.1
+_SMALL_CALLS = 16  # One in so many calls with few rows is counted, so that they stay quick.
+
+
+class Drift:
+    """Counts, for each column that was nearly always known in training, the rows in which it still is."""
+
+    def __init__(self, columns: Sequence[Column], features: Sequence[Feature]) -> None:
+        self._columns = [column for column in columns if (column.known or 0) >= _NEARLY_ALWAYS]
+        self._places = {f.column: place for place, f in enumerate(features) if f.kind == "vocabulary"}
+        self.rows = 0
+        self._present, self._known = np.zeros((2, len(self._columns)))
+
+    def add(self, values: Mapping[str, Values], block: Block) -> None:
+        """`block` is what the encoder made of `values`."""
+        self.rows += len(block)
+        for index, column in enumerate(self._columns):
+            own, place = values[column.name], self._places.get(column.name)
+            known: float
+            if column.role not in ("sparse", "list"):
+                present = known = int(np.count_nonzero(~np.isnan(own.numbers.reshape(len(block), -1)[:, 0])))
+            else:
+                filled = own.keys != MISSING_KEY if own.offsets is None else np.diff(own.offsets) > 0
+                present = known = int(np.count_nonzero(filled))
+                if place is not None and column.role == "sparse":
+                    known = int(np.count_nonzero(filled & (block.ids[:, place] > 0)))
+                elif place is not None and present:
+                    known = present * float(np.mean(block.bags[place - block.ids.shape[1]].used() > 0))
+            self._present[index] += present
+            self._known[index] += known
+
+    def warnings(self) -> list[str]:
+        """A sentence for each column that is now nearly always unseen or missing."""
+        return [
+            f"column {column.name!r} was known in {column.known:.0%} of the training rows, and is now nearly "
+            f"always {'missing' if 2 * present < self.rows else 'unseen'}. Has its format changed?"
+            for column, present, known in zip(self._columns, self._present, self._known, strict=True)
+            if self.rows >= _MANY_ROWS and known <= _NEARLY_NEVER * self.rows
+        ]
+
+
+class Watch:
+    """Looks for drift in an endless series of calls, from any threads. Each warning is given once."""
+
+    def __init__(self, new_drift: Callable[[], Drift]) -> None:
+        self._new_drift, self._small = new_drift, new_drift()
+        self._calls = 0
+        self._lock = threading.Lock()
+        self._given: set[str] = set()
+        self._waiting: list[str] = []
+
+    def add(self, values: Mapping[str, Values], block: Block) -> None:
+        """A call with many rows is judged alone, and the others together."""
+        self._calls += 1
+        if len(block) < _MANY_ROWS and self._calls % _SMALL_CALLS:
+            return
+        with self._lock:
+            drift = self._new_drift() if len(block) >= _MANY_ROWS else self._small
+            drift.add(values, block)
+            self._waiting += [warning for warning in drift.warnings() if warning not in self._given]
+            self._given.update(self._waiting)
+            if self._small.rows >= _MANY_ROWS:
+                self._small = self._new_drift()
+
+    def take_warnings(self) -> list[str]:
+        if not self._waiting:
+            return []
+        with self._lock:
+            waiting, self._waiting = self._waiting, []
+        return waiting

@@ -1,0 +1,63 @@
+"""Cells that hold several values: lists with other separators than the bar, and vectors."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forerec.data.arrays import decoded, is_list, list_lengths, text_bytes, to_arrow
+from forerec.data.readers.cells import Cells, read_cells
+from forerec.data.readers.parsing import FRACTION, MISSING, TEXT, TIME
+from forerec.data.readers.respelling import as_text, matches
+
+# What may stand between the ids of a list, beside the bar. Those least likely inside an id come first.
+SEPARATORS = "\x02\x01\t^;, "
+
+
+@dataclass(frozen=True)
+class Compounds:
+    """How to take apart the cells of such columns, by column."""
+
+    separators: dict[str, str] = field(default_factory=dict)  # Each character ends an id of a list.
+    widths: dict[str, int] = field(default_factory=dict)  # The numbers in a vector.
+
+
+def held_characters(text: pa.Array, characters: str) -> str:
+    """Those of these ASCII characters that occur in a column of strings."""
+    data = text_bytes(text).tobytes()
+    return "".join(character for character in characters if character.encode() in data)
+
+
+def with_bars(array: pa.Array, separators: str) -> pa.Array:
+    """The column with bars for its separators. A cell that has bars or square brackets needs no others."""
+    if (text := as_text(array)) is None or not (held := held_characters(text, separators)):
+        return array
+    joined = text
+    for character in held:
+        joined = pc.replace_substring(joined, character, "|")
+    return pc.if_else(to_arrow(matches(text, r"\|" if "[" in separators else r"\||^ *\[")), text, joined)
+
+
+def vector_items(array: pa.Array) -> tuple[Cells, np.ndarray]:
+    """The items of all cells, and how many each cell has. In text, any separator and brackets will do."""
+    array = decoded(array)
+    if not is_list(array.type):
+        inner = pc.utf8_trim(array.cast(pa.string()), "[]{}() \t\n")
+        between = f"\\s*[{re.escape(SEPARATORS.rstrip())}|\n]\\s*|\\s+"
+        array = pc.split_pattern_regex(inner, between)
+    return read_cells(array.flatten(), as_ids=False), list_lengths(array)
+
+
+def read_vectors(array: pa.Array, width: int) -> Cells:
+    """Cells whose numbers are [rows, width]. A cell that is neither missing nor such a vector is TEXT."""
+    items, lengths = vector_items(array)
+    rows = len(lengths)
+    owners = np.repeat(np.arange(rows), lengths)
+    filled = np.bincount(owners[items.kinds != MISSING], minlength=rows) > 0
+    wrong = (filled & (lengths != width)) | (np.bincount(owners[items.kinds >= TIME], minlength=rows) > 0)
+    numbers = np.full((rows, width), np.nan)
+    numbers[lengths == width] = items.numbers[lengths[owners] == width].reshape(-1, width)
+    kinds = np.where(wrong, TEXT, np.where(filled, FRACTION, MISSING)).astype(np.uint8)
+    return Cells(np.zeros(rows, np.int64), numbers, None, kinds)

@@ -1,0 +1,68 @@
+"""The account of a stream's rows: how many were used, and which were left out and why."""
+
+from collections import Counter, deque
+from collections.abc import Mapping
+
+import numpy as np
+
+from forerec.errors import InputError
+
+
+def describe_rows(used: int, left_out: Mapping[str, int]) -> str:
+    """One line that accounts for every row. `left_out` counts them by reason."""
+    total = sum(left_out.values())
+    reasons = "; ".join(f"{reason}: {count:,}" for reason, count in left_out.items())
+    return f"{used + total:,} rows read, {total:,} left out" + (f" ({reasons})" if total else "")
+
+
+class Tally:
+    """Refuses the first bad row or, when asked to skip them, counts them all.
+
+    With `locate`, it also notes where rows were left out, so that an output can keep their places.
+    """
+
+    def __init__(
+        self, skip: bool, remedy: str = " Mend it, or pass --skip-bad-rows.", locate: bool = False
+    ) -> None:
+        self._skip, self._remedy, self._locate = skip, remedy, locate
+        self.reset()
+
+    def reset(self) -> None:
+        self.used = self.skipped = 0
+        self.first = ""  # The message about the first bad row.
+        self.left_out: Counter[str] = Counter()
+        self.gaps: deque[int] = deque()  # For each row left out, in order, the rows used before it.
+        self._bad: list[int] = []  # The places in this file of rows that are not among the gaps yet.
+        self._empty: list[int] = []
+
+    def reject(self, places: np.ndarray, reason: str, first: str) -> None:
+        """Bad rows, by their line or row numbers. `first` is a message about the first of them."""
+        if not self._skip:
+            raise InputError(first + self._remedy)
+        self.skipped += len(places)
+        self.first = self.first or first
+        self.pass_over(reason, len(places))
+        self._bad += places.tolist() if self._locate else []
+
+    def pass_over(self, reason: str, count: int) -> None:
+        """Lines that are no events, and no faults either."""
+        if count:
+            self.left_out[reason] += count
+
+    def pass_over_empty(self, places: np.ndarray) -> None:
+        """Lines of only separators. They leave a gap between other rows, but none at the end of a file."""
+        self.pass_over("only separators", len(places))
+        self._empty += places.tolist() if self._locate else []
+
+    def use(self, places: np.ndarray) -> None:
+        if self._bad or self._empty:
+            passed = sorted(place for place in self._bad + self._empty if place < places[-1])
+            self.gaps.extend((self.used + np.searchsorted(places, passed)).tolist())
+            self._bad = [place for place in self._bad if place > places[-1]]
+            self._empty = [place for place in self._empty if place > places[-1]]
+        self.used += len(places)
+
+    def end_file(self) -> None:
+        last = max(self._bad, default=0)
+        self.gaps.extend([self.used] * sum(place <= last for place in self._bad + self._empty))
+        self._bad, self._empty = [], []

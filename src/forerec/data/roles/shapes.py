@@ -1,0 +1,209 @@
+"""Telling from a log's first rows which columns hold vectors, lists or binary ids.
+
+These must be known before a column is parsed, since parsing keeps only its keys and numbers.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forerec.data.arrays import decoded, is_list, to_arrow
+from forerec.data.names import is_named_like_amount, is_named_like_id, split_type
+from forerec.data.readers.binary import is_binary, opaque_cells
+from forerec.data.readers.cells import read_cells
+from forerec.data.readers.chunk import Chunk, Expected
+from forerec.data.readers.compounds import SEPARATORS, Compounds, held_characters, vector_items
+from forerec.data.readers.parsing import FRACTION, MISSING, TIME
+from forerec.data.readers.respelling import COMMA, POINT, as_text, candidates_for, is_amount
+from forerec.data.schema import Column
+from forerec.errors import InputError
+
+HEAD_ROWS = 2000  # At least this many rows are looked at, if the log has them.
+_SAMPLE_CELLS, _SAMPLE_BYTES = 2000, 1 << 18
+_ENCLOSURES = {"{}": '{}"', "()": "()'\"", "[]": "[]"}  # As SQL, tuples and NumPy write lists.
+_PLAIN_INTEGER, _NUMBERED_ID = (
+    re.compile(r"0|[1-9]\d*"),
+    re.compile(r"0|[1-9]\d*|[A-Za-z_]+-?\d+|[0-9a-fA-F-]{8,}"),
+)
+
+
+class Shapes:
+    """Fills in what a parser needs to know: `compounds`, and the entries of `expected` and `declared`."""
+
+    def __init__(self, expected: dict[str, Expected], declared: dict[str, Column]) -> None:
+        self.compounds = Compounds()
+        self._expected, self._declared = expected, declared
+
+    def look_at_head(self, head: Sequence[Chunk]) -> None:
+        for name, expected in self._expected.items() if head else ():
+            role = self._declared[name].role if name in self._declared else None
+            if role not in (None, "vector"):
+                continue
+            arrays = [decoded(chunk.columns[name]) for chunk in head]
+            if role is None and is_binary(arrays[0].type) and opaque_cells(arrays[0]).mean() > 0.05:
+                self._expected[name] = "sparse"  # A byte that happens to be a bar then splits nothing.
+                continue
+            cells = _distinct_text(arrays)
+            is_typed = split_type(name)[1] == "float_seq"
+            if width := _vector_width(name, arrays, cells, asked=role is not None or is_typed):
+                self.compounds.widths[name], self._expected[name] = width, "vector"
+                self._declared.setdefault(name, Column(name, "vector", "equally long lists of measurements"))
+            elif expected == "vector":
+                raise InputError(
+                    f"{head[0].quote(name, 0)}, and its first rows hold no lists of numbers, so it is no "
+                    "vector. Leave it out of --vector."
+                )
+            elif separators := _list_separators(name, cells, head[0]):
+                self.compounds.separators[name] = separators
+
+    def look_at(self, chunk: Chunk) -> Chunk:
+        """Find the separator of each column that is declared a list, in the first chunk that shows one."""
+        for name, column in self._declared.items():
+            if column.role == "list" and name not in self.compounds.separators:
+                cells = _distinct_text([chunk.columns[name]])
+                if any("|" in cell for cell in cells) or _is_bracketed(cells):
+                    self.compounds.separators[name] = ""
+                elif found := _commonest_separator(cells):
+                    self.compounds.separators[name] = found + _enclosure(cells)
+        return chunk
+
+
+def _distinct_text(arrays: Sequence[pa.Array]) -> list[str]:
+    """An even sample of the different cells, or none if they are no text or none holds a separator."""
+    texts = [text for text in map(as_text, arrays) if text is not None]
+    if not any(held_characters(text, SEPARATORS + "|/:+&#~") for text in texts):
+        return []
+    if read_cells(texts[0][:50]).kinds.tolist().count(TIME) > 25:
+        return []
+    step = max(1, sum(map(len, texts)) // (4 * _SAMPLE_CELLS))
+    texts = [text.take(to_arrow(np.arange(0, len(text), step))) for text in texts]
+    distinct = pc.unique(pa.concat_arrays(texts)).drop_null()
+    step = max(1, len(distinct) // _SAMPLE_CELLS, min(distinct.nbytes // _SAMPLE_BYTES, len(distinct) // 50))
+    distinct = distinct.take(to_arrow(np.arange(0, len(distinct), step)))
+    distinct = distinct.filter(to_arrow(read_cells(distinct).kinds != MISSING))
+    return [cell.strip() for cell in distinct.to_pylist()]
+
+
+def _vector_width(name: str, arrays: Sequence[pa.Array], cells: list[str], asked: bool) -> int:
+    """The length of the column's vectors, or 0 if it holds none. Unless `asked`, integers are ids."""
+    lists = [array for array in arrays if is_list(array.type)]
+    if not lists and not asked:
+        numeric = [cell for cell in cells[:50] if re.fullmatch(r"[-+.\deEnaNA\s,;|^\[\]{}()]+", cell)]
+        if 2 * sum(not is_amount(cell) for cell in numeric) <= len(cells[:50]):
+            return 0
+    try:
+        parts = [vector_items(array[:HEAD_ROWS]) for array in lists or [each.drop_null() for each in arrays]]
+    except pa.ArrowException:  # The parser names a type that it cannot read.
+        return 0
+    if any(items.offsets is not None for items, _ in parts):
+        return 0
+    kinds = np.concatenate([items.kinds for items, _ in parts])
+    numbers = np.concatenate([items.numbers for items, _ in parts])
+    owners = np.concatenate([np.repeat(lengths, lengths) for _, lengths in parts])
+    items_by_length = np.bincount(owners[kinds != MISSING], minlength=2)
+    cells_by_length = items_by_length / np.maximum(np.arange(len(items_by_length)), 1)
+    width = int(cells_by_length.argmax())
+    if not width or np.mean(kinds >= TIME) > 0.05:
+        return 0
+    if asked and split_type(name)[1] != "float_seq":
+        return width
+    if width < 2 or cells_by_length[width] < 0.9 * cells_by_length.sum():
+        return 0
+    measured = np.mean(kinds == FRACTION) > 0.05 or np.mean(numbers < -1) > 0.05
+    is_float = bool(lists) and pa.types.is_floating(lists[0].type.value_type)
+    few = len(np.unique(numbers)) <= 20  # Such as versions, or else the flags of a typed one-hot vector.
+    is_vector = (measured and not few) or (
+        is_float and not is_named_like_id(name) and (measured or np.nanmax(numbers) <= 1)
+    )
+    return width if asked or is_vector else 0
+
+
+def _is_bracketed(cells: list[str]) -> bool:
+    """Whether the lists are like [1, 2] or ['a' 'b'], which are read with no separator of their own."""
+    return _enclosure(cells) == "[]" and any(re.search("[,'\"]", cell) for cell in cells)
+
+
+def _enclosure(cells: list[str]) -> str:
+    """The brackets and quotes around the lists, if nearly all have them."""
+    ends, count = (
+        Counter(cell[0] + cell[-1] for cell in cells if cell).most_common(1)[0] if cells else ("", 0)
+    )
+    return _ENCLOSURES.get(ends, "") if count > 0.9 * len(cells) else ""
+
+
+def _commonest_separator(cells: list[str]) -> str:
+    """Of a column that is known to hold lists. A space yields to a separator that may stand beside it."""
+    for group in (SEPARATORS.rstrip(), " ", "/:+&#~"):
+        counts = {character: sum(character in cell for cell in cells) for character in group}
+        best = max(counts, key=lambda character: counts[character])
+        if counts[best] and 10 * counts[best] >= sum(" " in cell for cell in cells):
+            return best
+    return ""
+
+
+def _list_separators(name: str, cells: list[str], first: Chunk) -> str:
+    """The characters between and around the ids of the column's lists, or none if it holds no such lists."""
+    if not cells or 20 * sum("|" in cell for cell in cells) > len(cells) or _is_bracketed(cells):
+        return ""
+    spellings = candidates_for(cells[len(cells) // 2][:4096], None)
+    if spellings and spellings != (POINT, COMMA):  # Dates.
+        return ""
+    around = _enclosure(cells)
+    for separator in SEPARATORS:
+        if sum(separator in cell for cell in cells) < max(3, len(cells) / 20):
+            continue
+        lists = [
+            [item for each in cell.split(separator) if (item := each.strip(around + " "))] for cell in cells
+        ]
+        lists = [items for items in lists if items]
+        if not any(len(items) > 1 for items in lists):
+            continue
+        amounts = sum(map(is_amount, cells)) if separator in ", " and not around else 0
+        if amounts < 0.9 * len(cells):
+            if _are_lists(lists, separator):
+                return separator + around
+        elif _could_be_ids(lists):
+            if amounts < len(cells):
+                return separator
+            if not is_named_like_amount(name):
+                example = next(cell for cell in cells if separator in cell)
+                raise InputError(
+                    f"{first.origin.rpartition(',')[0]}: column {name!r} holds cells such as {example!r}, "
+                    f"which may be lists of ids or numbers. Pass --list {name} or --dense {name}."
+                )
+    return ""
+
+
+def _overlap(lists: list[list[str]]) -> float:
+    """How far the same items come first and later in a cell: near 1 in lists, and near 0 in names."""
+    firsts, laters = [items[0] for items in lists], [item for items in lists for item in items[1:]]
+    first_set, later_set = set(firsts), set(laters)
+    return min(
+        sum(item in later_set for item in firsts) / len(firsts),
+        sum(item in first_set for item in laters) / len(laters),
+    )
+
+
+def _are_lists(lists: list[list[str]], separator: str) -> bool:
+    items = {item for each in lists for item in each}
+    lengths_vary = len({len(each) for each in lists}) > 1
+    if lengths_vary and all(_NUMBERED_ID.fullmatch(item) for item in items):
+        return True
+    if separator == " ":  # Names have spaces too, but more different words than different cells.
+        return _overlap(lists) >= 0.5 and len(items) < len(lists)
+    is_wordlike = all(re.fullmatch(r"[\w.-]+", item) for item in items)
+    return _overlap(lists) >= 0.25 or (is_wordlike and len({len(each) for each in lists}) > 2)
+
+
+def _could_be_ids(lists: list[list[str]]) -> bool:
+    """Whether numbers such as 37,46 have the same kind of integers after their mark as before it."""
+    if not all(_PLAIN_INTEGER.fullmatch(item) for items in lists for item in items):
+        return False
+    firsts, laters = [items[0] for items in lists], [item for items in lists for item in items[1:]]
+    # Of many different decimals or thousands, some start with a zero.
+    as_long = abs(np.mean([len(item) for item in firsts]) - np.mean([len(item) for item in laters])) < 0.3
+    return _overlap(lists) >= 0.7 or bool(as_long and len(set(laters)) >= 60)

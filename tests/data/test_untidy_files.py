@@ -1,0 +1,142 @@
+"""Files with stray quotes, totals and the like lose no row and gain none."""
+
+import io
+import zipfile
+from datetime import datetime
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from forerec.data import BatchStream
+from forerec.data.readers import text
+from forerec.errors import InputError
+from tests.data.logs import as_text, everything, make_rows, prepared, save, streamed
+
+ROWS = make_rows()
+TEXT = as_text(ROWS)
+
+
+def zipped(**members):
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return data.getvalue()
+
+
+def serial(time):
+    return f"{(time - datetime(1899, 12, 30)).total_seconds() / 86400:.6f}"
+
+
+@pytest.mark.parametrize("block", [211, 1 << 22])
+@pytest.mark.parametrize("separator", ["\t", ",", ";"])
+@pytest.mark.parametrize("order", [("user", "note", "y"), ("note", "user", "y"), ("y", "user", "note")])
+@pytest.mark.parametrize("strays", [{20: '"cut', 150: '27"'}, {20: '"cut', 21: '27"'}, {5: '"a', 9: '"b'}])
+def test_stray_quotes_are_part_of_their_values(strays, order, separator, block, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", block)
+    rows = [{"user": f"u{i % 9}", "note": strays.get(i, f"n{i % 4}"), "y": str(i % 2)} for i in range(200)]
+    rows = [{name: row[name] for name in order} for row in rows]
+    raw = "".join(separator.join(cells) + "\n" for cells in [order, *(row.values() for row in rows)])
+    expected = prepared(tmp_path, save(tmp_path, as_text(rows), "quoted.csv"), min_count=1)
+    assert everything(prepared(tmp_path, save(tmp_path, raw), min_count=1)) == everything(expected)
+
+
+def test_a_quoted_field_whose_lines_have_the_width_of_rows_stays_one_field(tmp_path):
+    rows = [{"y": i % 2, "note": f"dear sir\nwell, no {i % 3}"} for i in range(60)]
+    data = prepared(tmp_path, save(tmp_path, as_text(rows)), valid_fraction=0)
+    assert (data.train.rows, data.encoder.features[0].rows) == (60, 4)
+
+
+FORMS = {
+    "zip": (zipped(**{"log.csv": TEXT, "__MACOSX/._log.csv": "x"}), {}),
+    "total": (TEXT + "Total,,1234.5,99,,,,150\n\n", {"total rows": 1}),
+    "separators": (TEXT + ",,,,,,,\n" * 2, {"only separators": 2}),
+    "title": ("Clicks\n" + TEXT, {"title lines above the header": 1}),
+    "header in words": (TEXT.replace("user_id", "User Id", 1), {}),
+    "spaces before quotes": (
+        as_text(ROWS, "\t", city=lambda city: city + ",")
+        .replace(",\t", "\t")
+        .replace(',"\t', '"\t')
+        .replace("\t", "\t "),
+        {},
+    ),
+    "full-width digits": (as_text(ROWS, price=lambda x: "".join(chr(ord(c) + 0xFEE0) for c in str(x))), {}),
+    "serial dates": (as_text(ROWS, seen=serial), {}),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_form_is_scored_like_the_clean_file_and_accounted_for(form, clean, clean_path, tmp_path):
+    path = save(tmp_path, FORMS[form][0])
+    assert streamed(clean.encoder, path, labels=False) == streamed(clean.encoder, clean_path, labels=False)
+    stream = BatchStream(clean.encoder, path, 64, labels=True)
+    assert (sum(batch.total for batch in stream), stream.tally.left_out) == (300, FORMS[form][1])
+
+
+def test_an_id_named_total_is_a_row(tmp_path):
+    path = save(tmp_path, "brand,y\n" + "Shell,0\nTotal,1\n" * 20)
+    assert prepared(tmp_path, path, valid_fraction=0).train.rows == 40
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (zipped(a=TEXT, b=TEXT), "zip archive of 2 files"),
+        (zipped(**{"[Content_Types].xml": "", "sheet": ""}), "workbook"),
+        ("+1 3:1 9:0.5\n-1 qid:2 4:1 # note\n" * 9, "LIBSVM.*load_svmlight_file"),
+        ("1 0:3:1 1:9:0.5\n" * 9, "LIBFFM"),
+        ("1 |user a |item b c\n" * 9, "Vowpal Wabbit"),
+    ],
+    ids=range(5),
+)
+def test_a_format_that_is_not_read_is_named(content, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        prepared(tmp_path, save(tmp_path, content))
+
+
+@pytest.mark.parametrize("mark", ["\u2014", "-", "#DIV/0!", "#VALUE!", "unknown"])
+def test_placeholders_among_numbers_are_missing(mark, tmp_path):
+    def with_gaps(gap):
+        rows = [row | {"price": gap, "views": gap} if i % 7 == 0 else row for i, row in enumerate(ROWS)]
+        return everything(prepared(tmp_path, save(tmp_path, as_text(rows))))
+
+    assert with_gaps(mark) == with_gaps("")
+
+
+def test_parts_keep_the_columns_of_their_folders_however_they_are_named(tmp_path):
+    table = pa.Table.from_pylist([row | {"land": "ab"[i % 2]} for i, row in enumerate(ROWS)])
+    pq.write_to_dataset(table, tmp_path / "log", ["land"], use_threads=False)
+    whole, files = prepared(tmp_path, tmp_path / "log"), sorted(tmp_path.glob("log/*/*"))
+    assert "land" in whole.encoder.inputs
+    for paths in (tmp_path / "log/*/*.parquet", tmp_path / "log/land=*", files):
+        assert everything(prepared(tmp_path, paths)) == everything(whole)
+    assert streamed(whole.encoder, files[1]) == streamed(whole.encoder, tmp_path / "log")[150:]
+
+
+def test_far_dates_are_in_order_and_alike_as_int96_and_as_text(tmp_path):
+    ends = {0: datetime(9999, 12, 31), 1: datetime(1, 1, 1)}
+    rows = [{"until": ends.get(i % 9, row["seen"]), "click": row["click"]} for i, row in enumerate(ROWS)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "log", use_deprecated_int96_timestamps=True)
+    data = prepared(tmp_path, tmp_path / "log")
+    assert everything(data) == everything(prepared(tmp_path, save(tmp_path, as_text(rows))))
+    last, first, usual = data.encoder.encode({"until": [row["until"] for row in rows[:3]]}).dense[:, 0]
+    assert first < usual < last
+
+
+@pytest.mark.parametrize(
+    ("short", "plain"),
+    [
+        ([{"seen": "25/01/2024"}, {"seen": "03/02/2024"}], [{"seen": "2024-01-25"}, {"seen": "2024-02-03"}]),
+        ([{"price": "3,5"}, {"price": "1,125"}], [{"price": "3.5"}, {"price": "1.125"}]),
+        ([{"price": "1.234,5"}, {"price": "2.345"}], [{"price": "1234.5"}, {"price": "2345"}]),
+        ([{"price": "1,234.5"}, {"price": "2,345"}], [{"price": "1234.5"}, {"price": "2345"}]),
+        ([{"price": "1,125", "delta": "0,5"}], [{"price": "1.125", "delta": "0.5"}]),
+    ],
+)
+def test_a_short_file_that_has_one_reading_is_read(short, plain, clean, tmp_path):
+    def read(changes):
+        rows = [ROWS[0] | {"price": 5, "delta": 1} | change for change in changes]
+        return streamed(clean.encoder, save(tmp_path, as_text(rows, ";")))
+
+    assert read(short) == read(plain)
