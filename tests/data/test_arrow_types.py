@@ -101,7 +101,7 @@ def test_the_source_changes_nothing(kind, as_ids, tmp_path):
     if kind == pa.float16() and not as_ids:  # As a number it has the value that is stored, not that typed.
         values = as_array(values, kind).cast(pa.float64()).to_pylist()
     name = "x.part" if pa.types.is_struct(kind) else "x"
-    options = {"sparse": [name] * as_ids, "valid_fraction": 0}
+    options = {"sparse": [name] * as_ids, "valid_fraction": 0, "min_count": 1}
     texts = [written(value) for value in values]
     path = save(tmp_path, as_text([{name: text, "y": y} for text, y in zip(texts, labels, strict=True)]))
     data = prepared(tmp_path, path, **options)

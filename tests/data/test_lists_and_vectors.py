@@ -90,7 +90,7 @@ def test_a_vector_is_standardised_alike_from_every_source(tmp_path):
         texts.append(log(tmp_path, [spell(x) if x else "" for x in vectors]).read_text())
     for content in texts:
         assert everything(prepared(tmp_path, save(tmp_path, content), valid_fraction=0)) == everything(data)
-    with pytest.raises(InputError, match="row 1: .* a vector of 3 numbers"):
+    with pytest.raises(InputError, match=r"row 1: .* a vector of 3 numbers"):
         data.encoder.encode({"x": [[1, 2, 3], [1, 2]]})
 
 

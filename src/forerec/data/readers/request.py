@@ -16,16 +16,29 @@ from forerec.errors import InputError
 def read_request(rows: object, names: Collection[str]) -> Chunk:
     if isinstance(rows, Mapping):
         given = {str(name): values for name, values in rows.items()}
+    elif hasattr(rows, "reset_index") and hasattr(rows, "columns"):
+        given = _columns_of_pandas(rows, names)
     elif hasattr(rows, "__arrow_c_stream__"):
         given = columns_of(pa.table(rows))
     else:
-        raise InputError(f"the input must be an Arrow table or a dict of columns, not {type(rows).__name__}.")
+        raise InputError(
+            f"the input must be an Arrow table, a frame or a dict of columns, not {type(rows).__name__}."
+        )
     found = find_columns(names, list(given), "the input")
     columns = {name: _as_array(name, given[own]) for name, own in zip(names, found, strict=True)}
     if len(sizes := {len(array) for array in columns.values()}) > 1:
         lengths = ", ".join(f"{name!r} {len(array)}" for name, array in columns.items())
         raise InputError(f"the input's columns differ in length: {lengths}.")
     return Chunk("input row", np.arange(sizes.pop()), columns)
+
+
+def _columns_of_pandas(frame: Any, names: Collection[str]) -> dict[str, Any]:
+    """Arrow would refuse the whole frame for one column of mixed types, even an unused one."""
+    levels = {name: frame.index.get_level_values(name) for name in frame.index.names if name is not None}
+    given = {str(name): values for name, values in (*levels.items(), *frame.items())}
+    for parent in [own for own in given if any(name.startswith(f"{own}.") for name in names)]:
+        given = columns_of(pa.table({parent: _as_array(parent, given[parent])})) | given
+    return given
 
 
 def _as_bytes(value: object) -> bytes:
@@ -49,4 +62,6 @@ def _as_array(name: str, values: Any) -> pa.Array:
     try:
         return whole(pa.array(values))
     except (pa.ArrowException, OverflowError, UnicodeError):  # Mixed types, or integers past 64 bits.
+        if hasattr(values, "isna"):  # Pandas has several objects for a missing value.
+            values = values.to_numpy(object, na_value=None)
         return pa.array([_as_bytes(value) for value in values], pa.binary())
