@@ -134,7 +134,8 @@ class Readings:
         first, last = self._read[spellings[0]], self._read[spellings[-1]]
         self.only = {spelling: fits[spelling] & (fitted == 1) for spelling in spellings}
         self.doubtful = (fitted == 2) & (first.numbers != last.numbers)
-        self.doubtful_commas = self.doubtful & matches(text, ",")
+        self.commas = (fitted > 0) & matches(text, ",")
+        self.doubtful_commas = self.doubtful & self.commas
         self.grouped = matches(text, r"\d[.,]\d{3}[.,]\d")  # These show the thousands mark too.
         self.unread = np.count_nonzero((plain.kinds == TEXT) & (fitted == 0))
         self.present = np.count_nonzero(plain.kinds != MISSING)

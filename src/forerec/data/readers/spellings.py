@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from forerec.data.arrays import text_bytes
 from forerec.data.readers.cells import Cells, KeyRule, read_cells
 from forerec.data.readers.chunk import Chunk, Expected, Fault
 from forerec.data.readers.parsing import FRACTION, INTEGER, TEXT
@@ -28,6 +29,8 @@ from forerec.errors import InputError
 
 # Decimal points and no thousands marks. It tells how to read 1.234, and says nothing of 1,234.
 _PLAIN = "plain"
+# Decimal commas, and never a point. It is only stored, and read as COMMA.
+_ONLY_COMMAS = "decimal comma alone"
 # It takes this many cells to show a spelling, and over this share of a column to overrule an expected one.
 _ENOUGH, _SHARE = 3, 0.05
 
@@ -41,7 +44,9 @@ class _File:
     doubted: set[str] = field(default_factory=set)  # The columns in which doubtful cells have been read.
     marks: set[str] = field(default_factory=set)  # The spellings of numbers that some column shows.
     new_marks: set[str] = field(default_factory=set)  # Those shown by a column that had another before.
-    hints: set[str] = field(default_factory=set)  # Those that are new, but shown by only a cell or two.
+    hints: set[str] = field(default_factory=set)  # Those shown by only a cell or two of a short column.
+    has_new_hint: bool = False  # Whether one of them is in a column that had another mark before.
+    commas: int = 0  # How many numbers have a comma.
 
 
 class Spellings:
@@ -50,14 +55,21 @@ class Spellings:
     def __init__(
         self, known: Mapping[str, str], date_format: str | None, key_rule: KeyRule, training: bool = False
     ) -> None:
-        self.known, self._date_format, self.key_rule = dict(known), date_format, key_rule
+        self.known = {name: COMMA if each == _ONLY_COMMAS else each for name, each in known.items()}
+        self._had_no_points = {name for name, each in known.items() if each == _ONLY_COMMAS}
+        self._has_points: set[str] = set()
+        self._date_format, self.key_rule = date_format, key_rule
         self._training = training  # Only training takes options, which messages may then advise.
         self.respelt: set[str] = set()  # The columns whose numbers are not all written plainly.
         self._file = _File("")
 
     def of_roles(self, roles: Mapping[str, str]) -> dict[str, str]:
         """The spellings to store. An id is its text, so a column of ids needs only that of its lists."""
-        return {n: s for n, s in self.known.items() if s == BRACKETS or roles[n] not in ("sparse", "list")}
+        return {
+            name: _ONLY_COMMAS if spelling == COMMA and name not in self._has_points else spelling
+            for name, spelling in self.known.items()
+            if spelling == BRACKETS or roles[name] not in ("sparse", "list")
+        }
 
     def read_ids(
         self, array: pa.Array, name: str, cells: Cells, expected: Expected
@@ -108,6 +120,8 @@ class Spellings:
         if not (len(rows) or fractions) or (text := as_text(array)) is None:
             return None
         file = self._file
+        if self._training and name not in self._has_points and ord(".") in text_bytes(text):
+            self._has_points.add(name)
         if not len(rows) and name in file.doubted and file.settled[name] == POINT:
             return None
         doubtful = count_like_thousands(text) if fractions else 0
@@ -117,8 +131,8 @@ class Spellings:
             if doubtful:
                 file.doubted.add(name)
             return None
-        if not len(rows) and not doubtful and 2 * fractions >= len(array):
-            file.hints.add(_PLAIN)
+        if not len(rows) and not doubtful and fractions > _SHARE * len(array):
+            self._hint(name, _PLAIN)
         groups = [candidates_for(cell, self._date_format) for cell in _some_cells(text, rows)]
         groups += [(POINT, COMMA)] if doubtful else []
         options = [Readings(text, cells, group) for group in dict.fromkeys(groups) if group]
@@ -139,15 +153,22 @@ class Spellings:
         enough = count >= _ENOUGH and count > rest
         if enough and not (overrules and count <= _SHARE * readings.present):
             self._note(name, winner, _PLAIN if winner == POINT and not has_text else winner)
-        elif count and not rest and self._shows_enough(name, readings, winner):
-            self._file.settled.setdefault(name, winner)
-        if not enough and count and not rest and winner in (POINT, COMMA) and has_text:
-            # Few cells are no strays if they agree with training, or are most of a short file's column.
-            if winner == known:
-                self._file.marks.add(winner)
-            elif 2 * count >= readings.present:
-                self._file.marks.add(winner)
-                self._file.hints.add(winner)
+        else:
+            settles = count and not rest and self._shows_enough(name, readings, winner)
+            if settles:
+                self._file.settled.setdefault(name, winner)
+            for mark in (POINT, COMMA):
+                if votes.get(mark, 0) > _SHARE * readings.present:
+                    grouped = readings.commas if settles else readings.commas & readings.only[mark]
+                    self._hint(name, _PLAIN if mark == POINT and not grouped.any() else mark)
+                if votes.get(mark) and not rest and mark == known and has_text:  # These are no strays.
+                    self._file.marks.add(mark)
+        if POINT in votes:
+            self._file.commas += int(readings.commas.sum())
+
+    def _hint(self, name: str, shown: str) -> None:
+        self._file.hints.add(shown)
+        self._file.has_new_hint |= (self.known.get(name) == COMMA) != (shown == COMMA)
 
     def _shows_enough(self, name: str, readings: Readings, spelling: str) -> bool:
         """Whether one or two cells settle a short column, which as a whole can be read in only their way."""
@@ -192,22 +213,34 @@ class Spellings:
         file.doubted.add(name)
         return file.settled[name]
 
+    def _clues(self, name: str) -> set[str]:
+        """The marks that speak for a column: those of a file that has changed, or else that in training."""
+        file, known = self._file, self.known.get(name)
+        shown = file.marks | file.hints
+        if file.new_marks:
+            return file.new_marks | (file.hints & {POINT} if COMMA not in shown else set())
+        is_stray = shown == {COMMA} and file.commas < 2 and known == _PLAIN
+        if file.has_new_hint and (shown == {COMMA} or COMMA not in shown) and not is_stray:
+            return shown
+        if known == _PLAIN and POINT in shown and COMMA not in shown:
+            return {POINT}
+        return {known} if known in (POINT, COMMA, _PLAIN) else shown
+
     def _mark_from_elsewhere(self, chunk: Chunk, name: str, readings: Readings) -> str:
         """The decimal mark of a column that does not show its own: that of its file, or that in training."""
         file, known = self._file, self.known.get(name)
         commas = readings.doubtful_commas
-        clues = file.new_marks or ({known} if known in (POINT, COMMA, _PLAIN) else file.marks)
-        if not file.new_marks and file.marks | file.hints == {COMMA} and commas.any():
-            clues = {COMMA}  # Another column of a short file has a decimal comma, and none a point.
-        if clues == {COMMA} and (commas.any() or COMMA in file.marks):
-            self.known[name] = COMMA
-            return COMMA
-        if commas.any():
+        shown, clues = file.marks | file.hints, self._clues(name)
+        if clues == {COMMA}:
+            is_new = not commas.any() and name in self._had_no_points
+            if commas.any() or COMMA in shown or (file.commas and not is_new):
+                self.known[name] = COMMA
+                return COMMA
+            is_point = bool(shown) or (is_new and not file.commas)
+        elif commas.any():
             is_point = POINT in clues and COMMA not in clues
-        elif known == POINT:  # Training had thousands marks, which this file may write as points.
-            is_point = COMMA not in file.hints
-        else:
-            is_point = clues != {COMMA} or bool(file.marks | file.hints)
+        else:  # If training had thousands marks, this file may write them as points.
+            is_point = known != POINT or COMMA not in file.hints or bool(shown - {COMMA})
         if is_point:
             self.known.setdefault(name, POINT if commas.any() else _PLAIN)
             return POINT
