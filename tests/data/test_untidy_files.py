@@ -1,6 +1,8 @@
 """Files with stray quotes, totals and the like lose no row and gain none."""
 
 import io
+import json
+import unicodedata
 import zipfile
 from datetime import datetime
 
@@ -52,7 +54,12 @@ FORMS = {
     "zip": (zipped(**{"log.csv": TEXT, "__MACOSX/._log.csv": "x"}), {}),
     "total": (TEXT + "Total,,1234.5,99,,,,150\n\n", {"total rows": 1}),
     "separators": (TEXT + ",,,,,,,\n" * 2, {"only separators": 2}),
-    "title": ("Clicks\n" + TEXT, {"title lines above the header": 1}),
+    "title": ("Clicks\n" + TEXT, {"titles and units": 1}),
+    "units": (TEXT.replace("\n", "\n,,$,-,kg,,,-\n", 1), {"titles and units": 1}),
+    "fence": (f"```csv\n{TEXT}```\n", {"titles and units": 1, "comments": 1}),
+    "comment": ("# Clicks\n" + "".join(json.dumps(row, default=str) + "\n" for row in ROWS), {"comments": 1}),
+    "separate accents": (unicodedata.normalize("NFD", TEXT), {}),
+    "no-break spaces": (as_text(ROWS, city=lambda city: city.replace(" ", "\u00a0")), {}),
     "header in words": (TEXT.replace("user_id", "User Id", 1), {}),
     "spaces before quotes": (
         as_text(ROWS, "\t", city=lambda city: city + ",")
@@ -72,6 +79,11 @@ def test_a_form_is_scored_like_the_clean_file_and_accounted_for(form, clean, cle
     assert streamed(clean.encoder, path, labels=False) == streamed(clean.encoder, clean_path, labels=False)
     stream = BatchStream(clean.encoder, path, 64, labels=True)
     assert (sum(batch.total for batch in stream), stream.tally.left_out) == (300, FORMS[form][1])
+
+
+def test_serial_dates_under_the_name_of_a_date_train_like_dates(clean, tmp_path):
+    path = save(tmp_path, as_text(ROWS, seen=serial).replace("seen", "date", 1))
+    assert everything(prepared(tmp_path, path)) == everything(clean)
 
 
 def test_an_id_named_total_is_a_row(tmp_path):

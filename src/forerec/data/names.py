@@ -30,15 +30,14 @@ _NUMBER_WORDS = "numeric numerical dense continuous float"
 
 def split_type(name: str) -> tuple[str, str]:
     """A typed header such as user_id:token as its name and its type. The type of any other is empty."""
-    typed = re.fullmatch(r"(.+):\s*((?:token|float)(?:_seq)?)", name.strip(), re.IGNORECASE)
+    typed = ":" in name and re.fullmatch(r"(.+):\s*((?:token|float)(?:_seq)?)", name.strip(), re.IGNORECASE)
     return (typed[1], typed[2].lower()) if typed else (name, "")
 
 
 def fold(name: str) -> str:
     """What is left of a name when its spelling is set aside: User Id, userId and user_id are alike."""
-    return (
-        re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", split_type(name)[0]).casefold()) or name.strip()
-    )
+    plain = unicodedata.normalize("NFKC", split_type(name)[0]).casefold()
+    return "".join(plain.split()).replace("_", "").replace("-", "") or name.strip()
 
 
 def words(name: str) -> list[str]:

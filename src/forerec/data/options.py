@@ -10,7 +10,7 @@ from forerec.specs import MAX_ROWS
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    """How a log becomes features. Column names match in any case."""
+    """How a log becomes features. Column names match in any case, and with or without spaces."""
 
     label: str | None = None  # None takes the column named label, click, clicked, target or y.
     positive_from: float | None = None  # label = value >= positive_from.

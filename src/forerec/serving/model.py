@@ -21,7 +21,8 @@ class Model:
 
     def __init__(self, predictor: Predictor, name: str, max_rows: int) -> None:
         self._predictor, self._name, self._max_rows = predictor, name, max_rows
-        self.signature = Signature(predictor.encoder)
+        encoder = predictor.encoder
+        self.signature = Signature(encoder.inputs, encoder.widths, encoder.precise)
 
     @classmethod
     def load(cls, settings: Settings) -> Self:

@@ -1,15 +1,15 @@
 """Tensors in the protocol's binary form, and their way into Arrow columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from numba import njit
 
-from forerec.data import Encoder
 from forerec.data.arrays import to_arrow, view
 from forerec.data.readers.cells import read_cells
+from forerec.data.readers.chunk import Expected
 from forerec.data.readers.parsing import TEXT
 from forerec.errors import InputError
 from forerec.kernels.caching import can_cache
@@ -110,14 +110,19 @@ class Rows:
 class Signature:
     """A model's inputs as tensors. Times are BYTES, since FP32 would round them to two minutes."""
 
-    def __init__(self, encoder: Encoder) -> None:
-        inputs = self._roles = encoder.inputs
-        self.widths = encoder.widths  # Of each vector.
+    def __init__(
+        self,
+        inputs: Mapping[str, Expected],
+        widths: Mapping[str, int] | None = None,
+        precise: Collection[str] = (),
+    ) -> None:
+        """`widths` has the length of each vector, and `precise` the dense columns that need FP64."""
+        self._roles, self.widths = inputs, widths or {}
         self.datatypes = {
-            name: "FP64" if name in encoder.precise else "FP32" if role in ("dense", "vector") else "BYTES"
+            name: "FP64" if name in precise else "FP32" if role in ("dense", "vector") else "BYTES"
             for name, role in inputs.items()
         }
-        self._wide = [name for name in inputs if name in self.widths or name in encoder.precise]
+        self._wide = [name for name in inputs if name in self.widths or name in precise]
         self._dense = [name for name, role in inputs.items() if role == "dense" and name not in self._wide]
         self._text = [name for name, datatype in self.datatypes.items() if datatype == "BYTES"]
         self._sizes = [  # Of each input of numbers: the values in a row, and the bytes of one.

@@ -11,7 +11,7 @@ from forerec.data.encoding.encoder import Encoder
 from forerec.data.encoding.hashing import KeyCounter
 from forerec.data.encoding.scaling import Scaling, fit_edges, fit_vectors
 from forerec.data.encoding.spool import Spool
-from forerec.data.encoding.transforms import Transform, integer_keys, to_seconds
+from forerec.data.encoding.transforms import Transform, from_serial_days, integer_keys, to_seconds
 from forerec.data.options import DataOptions
 from forerec.data.readers.parsing import MISSING_KEY, TEXT, TIME
 from forerec.data.readers.reader import Parser
@@ -107,6 +107,8 @@ class Fitter:
 
     def _fit_numbers(self, column: Column, numbers: np.ndarray) -> None:
         numbers = to_seconds(numbers) if column.role == "time" else numbers
+        if column.role == "time" and not self._survey.columns[column.name].kinds[TIME]:
+            numbers = from_serial_days(numbers)
         scaling = self._scalings[column.name] = Scaling.fit(numbers, column.role == "time")
         shifted = scaling.from_origin(numbers)
         transforms = [Transform("hour"), Transform("weekday")] if column.role == "time" else []

@@ -1,5 +1,6 @@
 """An Arrow column of any type as kinds, keys and numbers, alike for equal values however they were stored."""
 
+import unicodedata
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -32,6 +33,8 @@ from forerec.data.readers.parsing import (
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _STRING, _BINARY = pa.string(), pa.binary()
 _PADDING = bytes(range(33)).decode()
+# The no-break space, separate accents, the parts of Korean syllables and the voicing marks of kana.
+_COMPOSABLE = "[\u00a0\u0300-\u036f\u1100-\u11ff\u3099\u309a]"
 
 # How an encoder's vocabularies were keyed. They hold no text, so one that was keyed by value stays that way.
 KeyRule = Literal["text", "value"]
@@ -74,10 +77,11 @@ class Cells(Values):
     kinds: np.ndarray  # uint8 [rows]
 
 
-def read_cells(array: pa.Array, rule: KeyRule = "text", as_ids: bool = True) -> Cells:
+def read_cells(array: pa.Array, rule: KeyRule = "text", as_ids: bool = True, compose: bool = True) -> Cells:
     """Raises an ArrowException for a type that has no form as text, such as a map.
 
     Without `as_ids`, fractions of under 64 bits are spared the slow search for the keys of their text.
+    With `compose`, text that looks the same is the same, however its accents and spaces are stored.
     """
     rows, kind, exact = len(array), array.type, rule == "text"
     cells = Cells(np.empty(rows, np.int64), np.empty(rows), None, np.empty(rows, np.uint8))
@@ -87,7 +91,12 @@ def read_cells(array: pa.Array, rule: KeyRule = "text", as_ids: bool = True) -> 
         array = spell_out(array) if exact and kind == _BINARY else array
         _, offsets, data = array.buffers()
         bounds = view(offsets, np.int32, array.offset, rows + 1)
-        if parse_text(view(data, np.uint8), bounds, exact, cells.kinds, cells.keys, cells.numbers):
+        unkeyed, accents = parse_text(
+            view(data, np.uint8), bounds, exact, cells.kinds, cells.keys, cells.numbers
+        )
+        if exact and accents and compose and (composed := _composed(array)) is not array:
+            return read_cells(composed, rule, compose=False)
+        if unkeyed:
             long = (cells.kinds == FRACTION) & (cells.keys == MISSING_KEY)
             text = pc.ascii_trim(array.filter(to_arrow(long)).cast(_STRING), _PADDING)
             cells.keys[long] = values_of(text.cast(pa.float64()), np.int64)
@@ -121,6 +130,24 @@ def read_cells(array: pa.Array, rule: KeyRule = "text", as_ids: bool = True) -> 
         null = flags_of(array.is_null())
         cells.kinds[null], cells.keys[null], cells.numbers[null] = MISSING, MISSING_KEY, np.nan
     return cells
+
+
+def _composed(array: pa.Array) -> pa.Array:
+    """The text with each accent joined to its letter, and plain spaces for no-break ones."""
+    found = pc.match_substring_regex(array.view(_STRING), _COMPOSABLE)
+    rows = pc.and_kleene(found, found.is_valid())
+    if not rows.true_count:
+        return array
+    chosen = array.view(_BINARY).filter(rows).dictionary_encode()
+    texts = [
+        cell.decode(errors="surrogateescape").replace("\u00a0", " ") for cell in chosen.dictionary.to_pylist()
+    ]
+    cells = [unicodedata.normalize("NFC", text).encode(errors="surrogateescape") for text in texts]
+    offsets = offsets_from(np.array([len(cell) for cell in cells])).astype(np.int32)
+    distinct = pa.Array.from_buffers(
+        _STRING, len(cells), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(cells))]
+    )
+    return pc.replace_with_mask(array.view(_STRING), rows, distinct.take(chosen.indices))
 
 
 def split_bars(array: pa.Array, rule: KeyRule) -> Cells:

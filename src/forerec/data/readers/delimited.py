@@ -77,7 +77,7 @@ class DelimitedFile:
             yield _Block(rest, separator, records, marks)
 
     def chunks(self, names: Sequence[str], tally: Tally) -> Iterator[Chunk]:
-        tally.pass_over("title lines above the header", self.layout.titles)
+        tally.pass_over("titles and units", self.layout.titles)
         held: _Block | None = None  # It ends in what is a total row, if no other row follows.
         for block in self._blocks():
             filled = np.flatnonzero(block.records[:, FILLED])
@@ -103,6 +103,10 @@ class DelimitedFile:
         data, filled = records[:, LINE] >= self.layout.first_line, records[:, FILLED] > 0
         fits = records[:, FIELDS] == width
         filled |= fits & self.layout.has_empty_rows
+        for row in np.flatnonzero(data & filled & ~fits)[-1:]:
+            if block.text[records[row, START] : records[row, END]].strip() == b"```":
+                tally.pass_over("comments", 1)  # The end of a table that was copied from Markdown.
+                data[row] = False
         if len(ragged := records[data & filled & ~fits]):
             line, fields = ragged[0, LINE], ragged[0, FIELDS]
             cause = f"expected {width} fields and found {fields}"

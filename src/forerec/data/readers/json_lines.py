@@ -61,7 +61,11 @@ class JsonLinesFile:
             if table is None or len(table) != len(rows):  # Only a block with a fault is read line by line.
                 lines = text.split(b"\n")
                 good = np.array([_is_object(lines[row]) for row in rows], bool)
-                if len(broken := rows[~good]):
+                comments = np.array(
+                    [lines[row].lstrip().startswith((b"#", b"//", b"```")) for row in rows], bool
+                )
+                tally.pass_over("comments", int(comments.sum()))
+                if len(broken := rows[~good & ~comments]):
                     first = f"{self.path}, line {line + broken[0]}: not a whole JSON object."
                     tally.reject(line + broken, "broken JSON", first)
                 rows = rows[good]

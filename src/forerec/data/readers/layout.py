@@ -16,6 +16,7 @@ from forerec.data.readers.text import count_lines
 SEPARATORS = (b"\t", b"::", b";", b",", b"|")  # A tie goes to the one less likely to occur inside a value.
 _HEAD_LINES = 200
 _VALUE = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?|\d+[-/]\d+[-/]\d.*|true|false", re.IGNORECASE)
+_UNIT = re.compile(r"(?!(n/?a|nan|null|none|true|false|\\n|\?|-?inf)$)[^\d#]{1,12}", re.IGNORECASE)
 _CRITEO = re.compile(r"([01]\t)?(-?\d*\t){13}([0-9a-fA-F]*\t){25}[0-9a-fA-F]*")
 
 
@@ -25,7 +26,7 @@ class Layout:
     names: list[str]
     has_names: bool  # False when the names are only positions.
     first_line: int  # Of the data, from 1.
-    titles: int = 0  # How many lines above the header hold text.
+    titles: int = 0  # How many lines above the data hold text, beside the header.
     has_empty_rows: bool = False  # Whether a line of only separators is a row of missing values.
 
 
@@ -55,7 +56,7 @@ def _read(head: bytes, separator: bytes, wanted: Collection[str]) -> _Reading:
     text, byte = one_byte(head, separator)
     records, _ = records_of(text, byte, 0, final=True)
     lines, rows = [], []
-    for record in records[(records[:, FILLED] > 0) & (records[:, FIELDS] > 0)]:
+    for record in records[(records[:, FILLED] > 0) & (records[:, FIELDS] > 0)].tolist():
         raw = text[record[START] : record[END]].decode()
         lines.append(range(record[LINE] + 1, record[LINE] + 1 + raw.count("\n")))
         try:
@@ -97,6 +98,17 @@ def _header_index(reading: _Reading, wanted: Collection[str]) -> int | None:
     return first if positions or _values(rows[first]) == 0 else None
 
 
+def _is_units(rows: list[list[str]], width: int) -> bool:
+    """Whether the first row is like `, kg, -`: a unit or a dash above some numbers, and nothing elsewhere."""
+    if len(rows) < 2 or any(len(row) != width for row in rows) or all(rows[0]):
+        return False
+    units = [(cell, below) for cell, *below in zip(*rows, strict=True) if cell]
+    return all(
+        _UNIT.fullmatch(cell) and any(below) and _values(below) == sum(map(bool, below))
+        for cell, below in units
+    )
+
+
 def find_layout(text: bytes, wanted: Collection[str]) -> Layout | None:
     """`wanted` holds folded names, of which a header should have some. None if the text is blank."""
     head = b"\n".join(text.split(b"\n", _HEAD_LINES)[:_HEAD_LINES]) + b"\n"
@@ -112,5 +124,6 @@ def find_layout(text: bytes, wanted: Collection[str]) -> Layout | None:
     if header is not None:
         names = reading.rows[header]
         separator = reading.separator if len(names) > 1 else b"\x1f"  # One column: a bar joins a list.
-        return Layout(separator, names, True, reading.lines[header].stop, header)
+        last = header + _is_units(reading.rows[header + 1 : header + 7], len(names))
+        return Layout(separator, names, True, reading.lines[last].stop, last)
     return Layout(reading.separator, [f"column{i + 1}" for i in range(reading.width)], False, 1)

@@ -18,11 +18,12 @@ MISSING, INTEGER, FRACTION, DIGITS, TIME, TEXT, LIST = range(7)
 KINDS = 7
 MISSING_KEY = -(2**63)
 
-_DIGIT, _NUMERIC, _OTHER, _BAR = 1, 2, 4, 8
+_DIGIT, _NUMERIC, _OTHER, _BAR, _ACCENT = 1, 2, 4, 8, 16
 _CLASSES = np.full(256, _OTHER, np.uint8)
 _CLASSES[list(b"0123456789")] = _DIGIT
 _CLASSES[list(b"+-.,eE")] = _NUMERIC
 _CLASSES[ord("|")] = _BAR
+_CLASSES[list(b"\xc2\xcc\xcd\xe1\xe3")] |= _ACCENT  # These start the characters that `_composed` looks for.
 _POWERS = np.array([float(10**power) for power in range(309)])
 _ABSENT = np.array(
     [
@@ -42,6 +43,8 @@ _PLACEHOLDERS = np.array(
         for word in words.split()
     ]
 )
+_STARTS_PLACEHOLDER = np.zeros(256, np.bool_)
+_STARTS_PLACEHOLDER[list(b"-.(#nNmMuU\xe2\xef")] = True
 _TRUE, _FALSE = int.from_bytes(b"true"), int.from_bytes(b"false")
 
 
@@ -72,7 +75,7 @@ def _digits(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     return value, at
 
 
-@njit(cache=can_cache(), nogil=True)
+@njit(cache=can_cache(), nogil=True, inline="always")
 def _packed(data: np.ndarray, at: int, end: int) -> int:
     """A word of up to eight bytes in lower case, as one integer. A longer one gives 0."""
     word = 0
@@ -218,9 +221,10 @@ def parse_text(
     kinds: np.ndarray,
     keys: np.ndarray,
     numbers: np.ndarray,
-) -> int:
-    """Returns how many fractions were too long to parse to the last bit. They are left with MISSING_KEY."""
-    unkeyed = 0
+) -> tuple[int, bool]:
+    """Returns how many fractions were too long to parse to the last bit, which are left with MISSING_KEY,
+    and whether the text may hold a separate accent or a no-break space."""
+    unkeyed = all_classes = 0
     for row in range(len(kinds)):
         start, end = np.int64(offsets[row]), np.int64(offsets[row + 1])
         while start < end and data[start] <= 32:
@@ -233,6 +237,7 @@ def parse_text(
             key = _absorb(key, byte)
             value = value * 10 + (byte - 48)
             classes |= _CLASSES[np.uint64(byte)]
+        all_classes |= classes
         kind, number, text_key = TEXT, math.nan, key
         if start == end:
             kind, key = MISSING, MISSING_KEY
@@ -240,11 +245,7 @@ def parse_text(
             kind, key, number = INTEGER, value, float(value)
         elif classes & _BAR:
             kind = LIST
-        elif (
-            end - start <= 8
-            and (not classes & _DIGIT or data[start] == 35)
-            and _is_placeholder(data, start, end)
-        ):
+        elif _STARTS_PLACEHOLDER[data[start]] and end - start <= 8 and _is_placeholder(data, start, end):
             kind = MISSING
         elif not classes & _DIGIT:
             kind, key, number = _word(data, start, end, key)
@@ -273,7 +274,7 @@ def parse_text(
                         standard = end - start >= 10 and data[start + 4] == data[start + 7] == 45
                         key = int(np.rint(number * 1e6)) if standard else text_key
         kinds[row], keys[row], numbers[row] = kind, key, number
-    return unkeyed
+    return unkeyed, all_classes & _ACCENT != 0
 
 
 @njit(cache=can_cache(), nogil=True)

@@ -80,6 +80,11 @@ def find_records(
     fields, unclosed = 1, False
     while at < len(data):
         byte = data[np.uint64(at)]
+        while byte != 10 and byte != 34:
+            fields += byte == separator
+            filled |= (byte > 32) & (byte != separator)
+            at += 1
+            byte = data[np.uint64(at)]
         if byte == 10:
             record = records[count]
             record[START], record[END], record[LINE] = start, at + 1, line
@@ -87,7 +92,7 @@ def find_records(
             record[FILLED], record[MARKED] = filled, marked
             count, start, line = count + 1, at + 1, line + inner_lines + 1
             fields, filled, marked, inner_lines, unclosed = 1, 0, 0, 0, False
-        elif byte == 34:
+        else:
             first = at
             while first > start and data[first - 1] == 32:
                 first -= 1
@@ -119,9 +124,6 @@ def find_records(
             else:
                 filled |= (close > at + 1) | (width == 1)  # Writers quote a lone empty cell.
                 at, inner_lines = close, inner_lines + lines
-        else:
-            fields += byte == separator
-            filled |= (byte > 32) & (byte != separator)
         at += 1
     return count
 

@@ -177,7 +177,7 @@ class Spellings:
             return False
         if spelling == COMMA and known in (POINT, _PLAIN) and not readings.doubtful_commas.any():
             return bool((cells & readings.grouped).any())  # A stray 3,5 must not make 1.125 a thousand.
-        return known not in readings.only or 2 * np.count_nonzero(cells) >= readings.present
+        return known not in readings.only or bool(2 * np.count_nonzero(cells) >= readings.present)
 
     def _note(self, name: str, spelling: str, shown: str) -> None:
         file, known = self._file, self.known.get(name)

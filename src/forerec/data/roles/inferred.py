@@ -46,6 +46,8 @@ def infer_role(name: str, survey: ColumnSurvey, numbers: np.ndarray, labels: np.
         low, high = np.quantile(to_seconds(values), [0.01, 0.99])
         if low > 3e8 and high < 4.2e9:
             return Column(name, "time", "named like a time, and counted from 1970")
+        if low > 30_000 and high < 60_000 and {"date", "datetime", "timestamp"} & set(words(name)):
+            return Column(name, "time", "named like a date, and in a spreadsheet's days", doubtful=True)
     if split_type(name)[1] == "float":
         return Column(name, "dense", "typed as float")
     if kinds[FRACTION]:

@@ -7,7 +7,7 @@ import numpy as np
 from forerec.data.readers.cells import Cells
 from forerec.data.readers.parsing import MISSING_KEY
 
-_CLASS_ROWS = 2048  # At most so many rows of each class are kept.
+_CLASS_ROWS = 1024  # At most so many rows of each class are kept.
 _MIN_CLASS_ROWS = 20
 _ERRORS = 0.01  # A column that is wrong for at most this share of each class gives the label away.
 
@@ -34,7 +34,7 @@ class LeakSample:
     def add(self, cells: Mapping[str, Cells], labels: np.ndarray, draws: np.ndarray) -> None:
         """`draws` has a random number in [0, 1) for each row."""
         positive = labels > 0
-        rows = np.flatnonzero(draws < self._limits.max())
+        rows = np.flatnonzero(draws < self._limits[positive.astype(int)])
         all_draws, all_labels = np.append(self._draws, draws[rows]), np.append(self._labels, positive[rows])
         for label in (0, 1):
             if len(own := all_draws[all_labels == label]) > _CLASS_ROWS:

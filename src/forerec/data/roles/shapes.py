@@ -17,7 +17,7 @@ from forerec.data.readers.binary import is_binary, opaque_cells
 from forerec.data.readers.cells import read_cells
 from forerec.data.readers.chunk import Chunk, Expected
 from forerec.data.readers.compounds import SEPARATORS, Compounds, held_characters, vector_items
-from forerec.data.readers.parsing import FRACTION, MISSING, TIME
+from forerec.data.readers.parsing import FRACTION, LIST, MISSING, TIME
 from forerec.data.readers.respelling import COMMA, POINT, as_text, candidates_for, is_amount
 from forerec.data.schema import Column
 from forerec.errors import InputError
@@ -77,9 +77,12 @@ def _distinct_text(arrays: Sequence[pa.Array]) -> list[str]:
     texts = [text for text in map(as_text, arrays) if text is not None]
     if not any(held_characters(text, SEPARATORS + "|/:+&#~") for text in texts):
         return []
-    if read_cells(texts[0][:50]).kinds.tolist().count(TIME) > 25:
+    first_kinds = read_cells(texts[0][:50]).kinds.tolist()
+    if first_kinds.count(TIME) > 25:
         return []
-    step = max(1, sum(map(len, texts)) // (4 * _SAMPLE_CELLS))
+    if first_kinds.count(LIST) > 10:  # Only a vector is left to look for.
+        texts = [texts[0][:50]]
+    step = max(1, sum(map(len, texts)) // (2 * _SAMPLE_CELLS))
     texts = [text.take(to_arrow(np.arange(0, len(text), step))) for text in texts]
     distinct = pc.unique(pa.concat_arrays(texts)).drop_null()
     step = max(1, len(distinct) // _SAMPLE_CELLS, min(distinct.nbytes // _SAMPLE_BYTES, len(distinct) // 50))
