@@ -54,6 +54,15 @@ def test_names_stay_whole(names, tmp_path):
     assert (feature.is_list, feature.rows) == (False, len(names) + 1)
 
 
+@pytest.mark.parametrize(("ids", "lengths"), [(range(100, 300), [1, 2, 3, 4]), (range(1, 3000), [3])])
+@pytest.mark.parametrize("separator", ", ")
+def test_lists_that_look_like_thousands_or_seldom_repeat_are_lists(ids, lengths, separator, tmp_path):
+    draw = random.Random(1)
+    lists = [[str(each) for each in draw.sample(ids, draw.choice(lengths))] for _ in range(600)]
+    bars = everything(prepared(tmp_path, log(tmp_path, map("|".join, lists))))
+    assert everything(prepared(tmp_path, log(tmp_path, map(separator.join, lists)))) == bars
+
+
 def test_a_separator_that_ids_held_in_training_splits_nothing(tmp_path):
     encoder = prepared(tmp_path, log(tmp_path, ["a, b|c", "c", "a, b"] * 30)).encoder
     assert encoder.encode({"x": ["a, b", "c^c"]}).sparse.lengths().tolist() == [1, 2]

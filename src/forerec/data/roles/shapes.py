@@ -170,7 +170,7 @@ def _list_separators(name: str, cells: list[str], first: Chunk) -> str:
             if _are_lists(lists, separator):
                 return separator + around
         elif _could_be_ids(lists):
-            if amounts < len(cells):
+            if amounts < len(cells) or len({len(items) for items in lists}) > 2:
                 return separator
             if not is_named_like_amount(name):
                 example = next(cell for cell in cells if separator in cell)
@@ -194,8 +194,8 @@ def _overlap(lists: list[list[str]]) -> float:
 def _are_lists(lists: list[list[str]], separator: str) -> bool:
     items = {item for each in lists for item in each}
     lengths_vary = len({len(each) for each in lists}) > 1
-    if lengths_vary and all(_NUMBERED_ID.fullmatch(item) for item in items):
-        return True
+    if all(_NUMBERED_ID.fullmatch(item) for item in items):  # Among many ids, few come up twice.
+        return lengths_vary or _overlap(lists) >= 0.05
     if separator == " ":  # Names have spaces too, but more different words than different cells.
         return _overlap(lists) >= 0.5 and len(items) < len(lists)
     is_wordlike = all(re.fullmatch(r"[\w.-]+", item) for item in items)
