@@ -118,11 +118,11 @@ def _present(numbers: np.ndarray) -> np.ndarray:
 
 def fit_edges(numbers: np.ndarray, buckets: int) -> np.ndarray:
     """float32 upper edges of all buckets but the last. Few distinct values get a bucket each."""
-    values = _present(numbers)
-    distinct = np.unique(values)
+    values = np.sort(_present(numbers))
+    distinct = np.append(values[:1], values[1:][values[1:] != values[:-1]])
     if len(distinct) <= buckets:
         return distinct[:-1]
-    edges = np.unique(np.quantile(values, np.arange(1, buckets) / buckets, method="lower"))
+    edges = np.unique(values[(np.arange(1, buckets) / buckets * (len(values) - 1)).astype(int)])
     return edges[edges < distinct[-1]]
 
 

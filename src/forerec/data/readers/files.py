@@ -166,13 +166,13 @@ def open_source(path: Path, wanted: Collection[str], encoding: str | None) -> So
     head = b""
     for _, block in text_blocks(path, encoding):
         head += block
-        if head.count(b"\n", 0, 1 << 20) >= 50 or len(head) >= 1 << 20:
+        if len(head) >= 1 << 20 or head.count(b"\n") >= 50:
             break
     if re.match(rb'\s*\[\s*\{\s*"', head):
         raise InputError(f"{path} is one JSON array. Save it as JSON Lines, one object a line.")
     if re.match(rb'(.*\n)?\{\s*"[^"\n]*"\s*:', head.lstrip()):  # Also under one stray line.
         return JsonLinesFile(path, encoding)
-    lines = [line.split(b"#")[0].strip() for line in head.split(b"\n", 20)[:20]]
+    lines = [line.split(b"#")[0].strip() for line in head[: 1 << 18].split(b"\n", 20)[:20]]
     lines = [line for line in lines if line]
     for name, (pattern, remedy) in _UNREAD_FORMATS.items():
         fits = [re.fullmatch(pattern, line) is not None for line in lines]

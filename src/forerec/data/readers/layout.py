@@ -1,6 +1,8 @@
 """Finding the separator, title lines and header of delimited text from its first lines."""
 
 import csv
+import io
+import itertools
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -55,12 +57,17 @@ class _Reading:
 def _read(head: bytes, separator: bytes, wanted: Collection[str]) -> _Reading:
     text, byte = one_byte(head, separator)
     records, _ = records_of(text, byte, 0, final=True)
-    lines, rows = [], []
+    lines, rows, delimiter = [], [], byte.decode()
     for record in records[(records[:, FILLED] > 0) & (records[:, FIELDS] > 0)].tolist():
         raw = text[record[START] : record[END]].decode()
         lines.append(range(record[LINE] + 1, record[LINE] + 1 + raw.count("\n")))
         try:
-            cells = next(csv.reader([raw], delimiter=byte.decode(), skipinitialspace=True))
+            is_plain = '"' not in raw
+            cells = (
+                raw.split(delimiter)
+                if is_plain
+                else next(csv.reader([raw], delimiter=delimiter, skipinitialspace=True))
+            )
         except csv.Error:  # A field too long for Python's parser, so this is data.
             cells = ["0"] * record[FIELDS]
         rows.append([cell.strip() for cell in cells])
@@ -111,7 +118,10 @@ def _is_units(rows: list[list[str]], width: int) -> bool:
 
 def find_layout(text: bytes, wanted: Collection[str]) -> Layout | None:
     """`wanted` holds folded names, of which a header should have some. None if the text is blank."""
-    head = b"\n".join(text.split(b"\n", _HEAD_LINES)[:_HEAD_LINES]) + b"\n"
+    head = (
+        b"\n".join(line.removesuffix(b"\n") for line in itertools.islice(io.BytesIO(text), _HEAD_LINES))
+        + b"\n"
+    )
     separators = [separator for separator in SEPARATORS if separator in head] or [b","]
     reading = max((_read(head, separator, wanted) for separator in separators), key=lambda r: r.score)
     if not reading.rows:

@@ -12,6 +12,17 @@ STRAY, PADDING = 1, 2
 
 
 @njit(cache=can_cache(), nogil=True)
+def count_line_feeds(data: np.ndarray) -> int:
+    count = 0
+    for start in range(0, len(data), 1 << 15):  # A narrow sum takes more bytes in each instruction.
+        part, own = data[start : start + (1 << 15)], np.uint16(0)
+        for at in range(len(part)):
+            own = np.uint16(own + (part[at] == 10))
+        count += int(own)
+    return count
+
+
+@njit(cache=can_cache(), nogil=True)
 def _closing_quote(data: np.ndarray, at: int) -> tuple[int, int]:
     """Where the field quoted at `at` closes, or len(data), and the line feeds inside it."""
     lines = 0

@@ -15,7 +15,9 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 
+from forerec.data.arrays import view
 from forerec.data.limits import MAX_LINE_BYTES
+from forerec.data.readers.records import count_line_feeds
 from forerec.errors import InputError
 
 BLOCK_BYTES = 4 << 20
@@ -92,7 +94,7 @@ def _transcoded(path: Path, encoding: str | None) -> Iterator[bytes]:
 
 
 def count_lines(text: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == 10))
+    return count_line_feeds(view(text, np.uint8))
 
 
 def _clean(block: bytes) -> bytes:

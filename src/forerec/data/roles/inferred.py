@@ -92,7 +92,7 @@ def _refuse_among_measurements(
 
 
 def _integer_role(name: str, survey: ColumnSurvey, values: np.ndarray, labels: np.ndarray) -> Column:
-    distinct, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    distinct, counts = np.unique(values, return_counts=True)
     span = distinct[-1] - distinct[0] + 1
     all_differ = len(distinct) == len(values) >= 20
     if all_differ and (survey.steps >= 0.9 * survey.present or span <= 1.5 * survey.present):
@@ -114,7 +114,8 @@ def _integer_role(name: str, survey: ColumnSurvey, values: np.ndarray, labels: n
         ):
             return Column(name, "dense", "small counts", doubtful=True)
         return Column(name, "sparse", f"{len(distinct)} integer codes", doubtful=True)
-    if _own_effects(inverse, counts, labels) > 5:
+    positives = np.diff(np.searchsorted(np.sort(values[labels > 0]), distinct, "right"), prepend=0)
+    if _own_effects(positives, counts, labels) > 5:
         return _either(name, "sparse", "integers whose neighbours differ in their labels, like ids")
     if (
         np.mean(distinct % 5 == 0) > 0.5
@@ -133,10 +134,10 @@ def _integer_role(name: str, survey: ColumnSurvey, values: np.ndarray, labels: n
     return _either(name, "dense", "integers spread like counts or measurements")
 
 
-def _own_effects(inverse: np.ndarray, counts: np.ndarray, labels: np.ndarray) -> float:
+def _own_effects(positives: np.ndarray, counts: np.ndarray, labels: np.ndarray) -> float:
     """A z-score of how far label rates differ between neighbouring values. A smooth trend adds little."""
     rate = labels.mean()
-    rates = np.bincount(inverse, labels) / counts
+    rates = positives / counts
     pairs = len(counts) // 2
     if pairs < 15 or min(rate, 1 - rate) * len(labels) < 200:
         return 0.0
