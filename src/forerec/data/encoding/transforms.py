@@ -1,0 +1,79 @@
+"""From a column's values to the rows of a feature's table."""
+
+import numpy as np
+
+from forerec.data.encoding.hashing import count_keys, empty_index, hash_keys, look_up
+from forerec.data.encoding.scaling import find_buckets
+from forerec.data.readers.cells import KeyRule, Values
+from forerec.data.readers.parsing import MISSING_KEY
+from forerec.data.schema import FeatureKind
+
+NO_DATA = np.empty(0, np.int64)
+
+
+def to_seconds(numbers: np.ndarray, rule: KeyRule = "text") -> np.ndarray:
+    """Times since 1970 in seconds, milliseconds, microseconds or nanoseconds, told apart by size.
+
+    Seconds reach to the year 9999, but only to 5138 for the encoders that were keyed by value.
+    """
+    size, limit = np.abs(numbers), 2.6e11 if rule == "text" else 1e11
+    units = np.where(
+        size < limit, 1, np.where(size < limit * 1e3, 1e3, np.where(size < limit * 1e6, 1e6, 1e9))
+    )
+    return numbers / units
+
+
+def from_serial_days(seconds: np.ndarray) -> np.ndarray:
+    """Numbers that as seconds would lie in the first weeks of 1970 are a spreadsheet's days since 1900."""
+    serial = (seconds >= 10_000) & (seconds < 2_958_466)
+    return np.where(serial, np.round((seconds - 25_569) * 86_400), seconds) if serial.any() else seconds
+
+
+def integer_keys(numbers: np.ndarray) -> np.ndarray:
+    """The keys of a dense column that is also read as ids. They are alike however its numbers are spelt."""
+    whole = np.abs(numbers) < 2.0**63
+    return np.where(whole, numbers, MISSING_KEY).astype(np.int64)
+
+
+def single_keys(values: Values) -> np.ndarray:
+    """One key a row, of a column whose lists, if it has them, hold at most one id."""
+    if values.offsets is None:
+        return values.keys
+    keys = np.full(len(values.numbers), MISSING_KEY)
+    keys[np.diff(values.offsets) > 0] = values.keys
+    return keys
+
+
+class Transform:
+    """`data` is a vocabulary's keys, most frequent first, or the edges of buckets.
+
+    Row 0 is for rare and unseen values in a vocabulary, and for missing ones in a bucket, hour or weekday.
+    """
+
+    def __init__(self, kind: FeatureKind, data: np.ndarray = NO_DATA, hash_rows: int = 0) -> None:
+        self.kind, self.data = kind, data
+        sizes = {"vocabulary": len(data) + 1, "bucket": len(data) + 2, "hour": 25, "weekday": 8}
+        self.rows = hash_rows if kind == "hashed" else sizes[kind]
+        if data.ndim != 1 or data.dtype != (np.float32 if kind == "bucket" else np.int64) or self.rows < 1:
+            raise ValueError(f"not the data of a {kind} feature")
+        if kind == "vocabulary":
+            self._slots = empty_index(len(data))
+            self.data = np.empty_like(data)
+            count_keys(data, self._slots, self.data, np.empty_like(data), 0)
+
+    @property
+    def takes_keys(self) -> bool:
+        """Otherwise it takes numbers: for a time, seconds."""
+        return self.kind in ("vocabulary", "hashed")
+
+    def apply(self, values: np.ndarray, out: np.ndarray) -> np.ndarray:
+        if self.kind == "vocabulary":
+            look_up(values, self._slots, self.data, out)
+        elif self.kind == "hashed":
+            hash_keys(values, self.rows, out)
+        elif self.kind == "bucket":
+            find_buckets(values, self.data, out)
+        else:  # 1970 began on a Thursday.
+            cycle = values // 3600 % 24 if self.kind == "hour" else (values // 86_400 + 3) % 7
+            out[:] = np.where(np.isnan(cycle), 0, cycle + 1)
+        return out

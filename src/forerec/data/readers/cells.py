@@ -1,0 +1,172 @@
+"""An Arrow column of any type as kinds, keys and numbers, alike for equal values however they were stored."""
+
+import unicodedata
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forerec.data.arrays import (
+    decoded,
+    flags_of,
+    is_list,
+    list_lengths,
+    offsets_from,
+    to_arrow,
+    values_of,
+    view,
+)
+from forerec.data.readers.binary import is_binary, spell_out
+from forerec.data.readers.parsing import (
+    FRACTION,
+    INTEGER,
+    LIST,
+    MISSING,
+    MISSING_KEY,
+    TIME,
+    parse_floats,
+    parse_text,
+)
+
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_STRING, _BINARY = pa.string(), pa.binary()
+_PADDING = bytes(range(33)).decode()
+# The no-break space, separate accents, the parts of Korean syllables and the voicing marks of kana.
+_COMPOSABLE = "[\u00a0\u0300-\u036f\u1100-\u11ff\u3099\u309a]"
+
+# How an encoder's vocabularies were keyed. They hold no text, so one that was keyed by value stays that way.
+KeyRule = Literal["text", "value"]
+
+
+class Bags(NamedTuple):
+    """Bag i is `values[offsets[i]:offsets[i + 1]]`."""
+
+    offsets: np.ndarray
+    values: np.ndarray
+
+    def used(self) -> np.ndarray:
+        return self.values[self.offsets[0] : self.offsets[-1]]
+
+    def take(self, rows: np.ndarray) -> "Bags":
+        starts = self.offsets[rows]
+        lengths = self.offsets[rows + 1] - starts
+        offsets = offsets_from(lengths)
+        return Bags(offsets, self.values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])])
+
+
+@dataclass(slots=True)
+class Values:
+    """What encoding needs of a column."""
+
+    keys: np.ndarray  # int64: one a row, or all the bags' when there are offsets.
+    numbers: np.ndarray  # float64 [rows], or [rows, width] for a vector; NaN where a cell is no number.
+    offsets: np.ndarray | None
+
+    def bags(self) -> Bags:
+        """As lists, where a missing value is an empty one."""
+        if self.offsets is not None:
+            return Bags(self.offsets, self.keys)
+        present = self.keys != MISSING_KEY
+        return Bags(offsets_from(present), self.keys[present])
+
+
+@dataclass(slots=True)
+class Cells(Values):
+    kinds: np.ndarray  # uint8 [rows]
+
+
+def read_cells(array: pa.Array, rule: KeyRule = "text", as_ids: bool = True, compose: bool = True) -> Cells:
+    """Raises an ArrowException for a type that has no form as text, such as a map.
+
+    Without `as_ids`, fractions of under 64 bits are spared the slow search for the keys of their text.
+    With `compose`, text that looks the same is the same, however its accents and spaces are stored.
+    """
+    rows, kind, exact = len(array), array.type, rule == "text"
+    cells = Cells(np.empty(rows, np.int64), np.empty(rows), None, np.empty(rows, np.uint8))
+    if rows == 0:
+        return cells
+    if kind in (_STRING, _BINARY):
+        array = spell_out(array) if exact and kind == _BINARY else array
+        _, offsets, data = array.buffers()
+        bounds = view(offsets, np.int32, array.offset, rows + 1)
+        unkeyed, accents = parse_text(
+            view(data, np.uint8), bounds, exact, cells.kinds, cells.keys, cells.numbers
+        )
+        if exact and accents and compose and (composed := _composed(array)) is not array:
+            return read_cells(composed, rule, compose=False)
+        if unkeyed:
+            long = (cells.kinds == FRACTION) & (cells.keys == MISSING_KEY)
+            text = pc.ascii_trim(array.filter(to_arrow(long)).cast(_STRING), _PADDING)
+            cells.keys[long] = values_of(text.cast(pa.float64()), np.int64)
+    elif pa.types.is_floating(kind):
+        parse_floats(_values_as(array, np.float64), exact, cells.kinds, cells.keys, cells.numbers)
+        if exact and as_ids and kind.bit_width < 64 and (fractions := cells.kinds == FRACTION).any():
+            narrow = cells.numbers[fractions].astype(f"float{kind.bit_width}")
+            distinct, places = np.unique(narrow, return_inverse=True)
+            cells.keys[fractions] = distinct.astype(str).astype(np.float64).view(np.int64)[places]
+    elif (pa.types.is_integer(kind) and kind != pa.uint64()) or pa.types.is_boolean(kind):
+        cells.kinds[:] = INTEGER
+        cells.keys[:] = cells.numbers[:] = _values_as(array, np.int64)
+    elif pa.types.is_timestamp(kind):
+        seconds = view((values_of(array, np.int64) / _PER_SECOND[kind.unit]).data, np.float64)
+        parse_floats(seconds, exact, cells.kinds, cells.keys, cells.numbers)
+        cells.kinds[:] = TIME
+        if exact:
+            cells.keys[:] = np.rint(seconds * 1e6).clip(-9e18, 9e18)
+    elif pa.types.is_duration(kind):
+        return read_cells(array.cast(pa.int64()), rule)
+    elif pa.types.is_time(kind) and exact:  # The same text, whatever its unit.
+        text = array.cast(pa.time64("us"), safe=False).cast(_STRING)
+        return read_cells(pc.replace_substring(text, ".000000", ""), rule)
+    elif is_list(kind):
+        return _read_lists(array, rule)
+    elif (plain := decoded(array)) is not array:
+        return read_cells(plain, rule, as_ids)
+    else:
+        return read_cells(array.cast(_BINARY if is_binary(kind) else _STRING), rule)
+    if array.null_count:
+        null = flags_of(array.is_null())
+        cells.kinds[null], cells.keys[null], cells.numbers[null] = MISSING, MISSING_KEY, np.nan
+    return cells
+
+
+def _composed(array: pa.Array) -> pa.Array:
+    """The text with each accent joined to its letter, and plain spaces for no-break ones."""
+    found = pc.match_substring_regex(array.view(_STRING), _COMPOSABLE)
+    rows = pc.and_kleene(found, found.is_valid())
+    if not rows.true_count:
+        return array
+    chosen = array.view(_BINARY).filter(rows).dictionary_encode()
+    texts = [
+        cell.decode(errors="surrogateescape").replace("\u00a0", " ") for cell in chosen.dictionary.to_pylist()
+    ]
+    cells = [unicodedata.normalize("NFC", text).encode(errors="surrogateescape") for text in texts]
+    offsets = offsets_from(np.array([len(cell) for cell in cells])).astype(np.int32)
+    distinct = pa.Array.from_buffers(
+        _STRING, len(cells), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(cells))]
+    )
+    return pc.replace_with_mask(array.view(_STRING), rows, distinct.take(chosen.indices))
+
+
+def split_bars(array: pa.Array, rule: KeyRule) -> Cells:
+    array = decoded(array)
+    if is_binary(array.type):
+        array = spell_out(array) if rule == "text" else array
+    return _read_lists(pc.split_pattern(array.cast(_BINARY).view(_STRING), "|"), rule)
+
+
+def _values_as(array: pa.Array, dtype: type) -> np.ndarray:
+    wanted = pa.from_numpy_dtype(dtype)
+    return values_of(array if array.type == wanted else array.cast(wanted), dtype)
+
+
+def _read_lists(array: pa.Array, rule: KeyRule) -> Cells:
+    items = read_cells(array.flatten(), rule)
+    if items.offsets is not None:
+        raise pa.ArrowNotImplementedError("a list of lists")
+    present = items.bags()
+    offsets = present.offsets[offsets_from(list_lengths(array))]
+    kinds = np.where(np.diff(offsets) > 0, LIST, MISSING).astype(np.uint8)
+    return Cells(present.values, np.full(len(array), np.nan), offsets, kinds)

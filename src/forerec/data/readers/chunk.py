@@ -1,0 +1,56 @@
+"""What every kind of file gives the reader."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from forerec.data.arrays import to_arrow
+from forerec.data.readers.tally import Tally
+
+# What a column must hold. A time may also be given as a number.
+Expected = Literal["any", "dense", "time", "sparse", "list", "vector"]
+
+
+class Fault(NamedTuple):
+    """Rows of a chunk that are bad for the same reason."""
+
+    rows: np.ndarray  # bool [rows]
+    reason: str  # A few words, under which they are counted.
+    message: str  # About the first of them.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of one file."""
+
+    origin: str  # Such as "log.csv, line".
+    places: np.ndarray  # Each row's line or row number in the file.
+    columns: dict[str, pa.Array]
+
+    def where(self, row: int) -> str:
+        return f"{self.origin} {self.places[row]}"
+
+    def quote(self, name: str, row: int) -> str:
+        """The start of a message about one cell."""
+        value = self.columns[name][row]
+        shown = "nothing" if not value.is_valid else repr(str(value)[:60])
+        return f"{self.where(row)}: column {name!r} holds {shown}"
+
+    def filter(self, keep: np.ndarray) -> "Chunk":
+        mask = to_arrow(keep)
+        return Chunk(self.origin, self.places[keep], {n: a.filter(mask) for n, a in self.columns.items()})
+
+
+class Source(Protocol):
+    """One opened file."""
+
+    path: Path
+    names: list[str]
+    has_names: bool
+
+    def chunks(self, names: Sequence[str], tally: Tally) -> Iterator[Chunk]:
+        """Chunks with at least these columns. Every row that is in none of them is in the tally."""

@@ -1,0 +1,206 @@
+"""From the paths that a user gives to opened files, known by their content and not their suffix."""
+
+import filecmp
+import fnmatch
+import glob
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from forerec.data.readers.chunk import Source
+from forerec.data.readers.delimited import DelimitedFile
+from forerec.data.readers.json_lines import JsonLinesFile
+from forerec.data.readers.layout import find_layout
+from forerec.data.readers.parquet import ParquetFile
+from forerec.data.readers.text import text_blocks
+from forerec.errors import InputError
+
+Paths = str | Path | Sequence[str | Path]
+
+# Formats whose lines are a label and then features, each with its own index or name.
+_UNREAD_FORMATS = {
+    "LIBSVM (SVMlight)": (
+        rb"[-+\d.,]+([ \t]+(qid|\d+):[-+\d.eE]+)+",
+        "Load it with sklearn.datasets.load_svmlight_file, and save it as CSV or Parquet",
+    ),
+    "LIBFFM": (rb"[-+\d.]+([ \t]+\d+:\d+:[-+\d.eE]+)+", "Convert each field to a column of CSV or Parquet"),
+    "Vowpal Wabbit": (
+        rb"[-+\d.]+ ([\d.]+ )?('\S+ ?)?\|\w* [^|\n]+(\|\w+ [^|\n]+)*",
+        "Convert each namespace to a column of CSV or Parquet",
+    ),
+}
+
+
+class File(NamedTuple):
+    path: Path
+    partition: dict[str, str]  # Columns given by folders named key=value.
+
+
+def identity(path: Path) -> tuple[int, int]:
+    """A value that two paths share exactly when they lead to one file, by whatever names and links."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _is_passed_over(parts: Sequence[str]) -> bool:
+    return any(part.startswith((".", "_")) and "=" not in part for part in parts)
+
+
+def _in_order(paths: Collection[Path]) -> list[Path]:
+    """part-2 comes before part-10."""
+    return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda run: run[0].zfill(24), str(path)), path))
+
+
+def folder_columns(folders: Sequence[str]) -> dict[str, str]:
+    """The columns that folders named key=value give."""
+    pairs = [unquote(folder).split("=", 1) for folder in folders if "=" in folder]
+    return {key: value.replace("__HIVE_DEFAULT_PARTITION__", "") for key, value in pairs}
+
+
+def _parts(folder: Path, above: dict[str, str]) -> list[File]:
+    files = []
+    for path in _in_order([path for path in folder.rglob("*") if path.is_file()]):
+        parts = path.relative_to(folder).parts
+        if not _is_passed_over(parts):
+            files.append(File(path, above | folder_columns(parts[:-1])))
+    if not files:
+        raise InputError(f"the folder {folder} holds no data file.")
+    return files
+
+
+def list_files(paths: Paths) -> list[File]:
+    """Matches of a pattern have the columns of the folder above them all, also if a shell expanded it."""
+    matches, roots = [], []
+    for given in [paths] if isinstance(paths, str | Path) else paths:
+        if os.path.exists(given):
+            found, root = [Path(given)], Path(given)
+        else:
+            found = _in_order([*map(Path, glob.glob(str(given)))])
+            root = Path(*itertools.takewhile(lambda part: not re.search(r"[*?[]", part), Path(given).parts))
+        if not found:
+            raise InputError(f"{given} does not exist. Check the path.")
+        matches += found
+        roots.append(os.path.abspath(root))
+    depth = len(Path(os.path.commonpath(roots)).parts) if roots else 0
+    given_columns = [
+        folder_columns(Path(os.path.abspath(path)).parts[depth : None if path.is_dir() else -1])
+        for path in matches
+    ]
+    shared = set.intersection(*map(set, given_columns)) if matches else set()
+    files = []
+    for path, columns in zip(matches, given_columns, strict=True):
+        if not path.is_dir() and not path.is_file():
+            raise InputError(f"{path} is not a regular file. Save the data to a file first.")
+        above = {key: value for key, value in columns.items() if key in shared}
+        files += _parts(path, above) if path.is_dir() else [File(path, above)]
+    for file in files:
+        if not os.access(file.path, os.R_OK):
+            raise InputError(f"{file.path} cannot be read. Check its permissions.")
+    return files
+
+
+def would_be_listed(path: Path, given: Path) -> bool:
+    """Whether the folder or pattern `given` would take in `path`, which need not exist yet."""
+    for place in {Path(os.path.realpath(path)), Path(os.path.realpath(path.parent), path.name)}:
+        for above in (place, *place.parents):
+            if _is_named_by(above, given) and not _is_passed_over(place.relative_to(above).parts):
+                return True
+    return False
+
+
+def _is_named_by(path: Path, given: Path) -> bool:
+    if given.exists():
+        return path.exists() and path.samefile(given)
+    hidden = path.name.startswith(".") and not given.name.startswith(".")
+    return (
+        not hidden and fnmatch.fnmatchcase(path.name, given.name) and _is_named_by(path.parent, given.parent)
+    )
+
+
+def separate_files(paths: Paths, valid: Paths) -> tuple[list[File], list[File]]:
+    """The training files and the validation files, each once. One that is both is for validation alone."""
+    training, validation = _by_identity(list_files(paths)), _by_identity(list_files(valid))
+    by_size: dict[int, list[tuple[int, int]]] = {}
+    for key, file in validation.items():
+        by_size.setdefault(file.path.stat().st_size, []).append(key)
+    kept = []
+    for own, file in training.items():
+        alike = [own] if own in validation else by_size.get(file.path.stat().st_size, [])
+        twins = [key for key in alike if key == own or _is_copy(validation[key], file)]
+        for key in twins:  # Named on its own, the file has lost the columns that its folders give it.
+            validation[key] = File(validation[key].path, file.partition | validation[key].partition)
+        if not twins:
+            kept.append(file)
+    if training and not kept:
+        raise InputError(
+            "every training file is also given as --valid, or is a copy of one, so no row is left to train "
+            "on. Give other files, or leave --valid out to hold out a tenth of the rows."
+        )
+    return kept, list(validation.values())
+
+
+def _by_identity(files: Sequence[File]) -> dict[tuple[int, int], File]:
+    """A file that is read twice would have its held-out rows among the training rows."""
+    found: dict[tuple[int, int], File] = {}
+    for file in files:
+        first = found.setdefault(key := identity(file.path), file)
+        found[key] = File(first.path, file.partition | first.partition)
+    return found
+
+
+def _is_copy(copy: File, file: File) -> bool:
+    agree = all(file.partition.get(name, value) == value for name, value in copy.partition.items())
+    return agree and filecmp.cmp(copy.path, file.path, shallow=False)
+
+
+def open_source(path: Path, wanted: Collection[str], encoding: str | None) -> Source:
+    """`wanted` holds folded column names, which help to find a header."""
+    with path.open("rb") as file:
+        if re.match(rb"PAR1[^ -~]", file.read(5)):
+            return ParquetFile(path)
+    head = b""
+    for _, block in text_blocks(path, encoding):
+        head += block
+        if len(head) >= 1 << 20 or head.count(b"\n") >= 50:
+            break
+    if re.match(rb'\s*\[\s*\{\s*"', head):
+        raise InputError(f"{path} is one JSON array. Save it as JSON Lines, one object a line.")
+    if re.match(rb'(.*\n)?\{\s*"[^"\n]*"\s*:', head.lstrip()):  # Also under one stray line.
+        return JsonLinesFile(path, encoding)
+    lines = [line.split(b"#")[0].strip() for line in head[: 1 << 18].split(b"\n", 20)[:20]]
+    lines = [line for line in lines if line]
+    for name, (pattern, remedy) in _UNREAD_FORMATS.items():
+        fits = [re.fullmatch(pattern, line) is not None for line in lines]
+        if 2 * sum(fits) > len(fits) and not re.match(rb"[^\W\d]|\"", lines[0]):
+            raise InputError(
+                f"{path} is in the {name} format, which is not read. {remedy}, with a header line, a column "
+                "for the label, and a row's ids joined by | in a list column."
+            )
+    layout = find_layout(head, wanted)
+    if layout is None:
+        raise InputError(f"{path} is empty. Leave it out, or write it again.")
+    return DelimitedFile(path, layout, encoding)
+
+
+def signature(path: Path) -> str:
+    """A quick digest by which to know a file again under any name: of its size, its start and its end."""
+    with path.open("rb") as file:
+        start, size = file.read(1 << 20), file.seek(0, os.SEEK_END)
+        file.seek(max(len(start), size - (1 << 20)))
+        return hashlib.sha256(b"%d:" % size + start + file.read()).hexdigest()[:16]
+
+
+def fingerprint(paths: Paths, valid: Paths = ()) -> str:
+    """A digest of the files' bytes and order. Moving or renaming them does not change it."""
+    digest = hashlib.sha256()
+    for group in (paths, valid):
+        for file in list_files(group):
+            with file.path.open("rb") as stream:
+                digest.update(hashlib.file_digest(stream, "sha256").digest() + repr(file.partition).encode())
+        digest.update(b"\0")
+    return digest.hexdigest()

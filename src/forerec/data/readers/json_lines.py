@@ -1,0 +1,89 @@
+"""One JSON object a line. A key that a row lacks is a missing value."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from forerec.data.arrays import columns_of, view
+from forerec.data.limits import MAX_COLUMNS, MAX_JSON_DEPTH
+from forerec.data.names import clean_names
+from forerec.data.readers.chunk import Chunk
+from forerec.data.readers.records import quote_json_scalars
+from forerec.data.readers.tally import Tally
+from forerec.data.readers.text import text_blocks
+from forerec.errors import InputError
+
+
+def _parse(text: bytes, where: str) -> pa.Table:
+    data = view(text, np.uint8)
+    quoted = np.empty(3 * len(text), np.uint8)
+    size, depth, keys = quote_json_scalars(data, quoted)
+    if depth > MAX_JSON_DEPTH or keys > MAX_COLUMNS:
+        raise InputError(
+            f"{where}: past the limit of {MAX_JSON_DEPTH} levels or of {MAX_COLUMNS:,} keys. "
+            "Use one key a column, and a list for many ids."
+        )
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=size + 1)
+    return pyarrow.json.read_json(pa.BufferReader(pa.py_buffer(quoted[:size])), options)
+
+
+def _is_object(line: bytes) -> bool:
+    try:
+        return isinstance(json.loads(line, parse_int=str), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+class JsonLinesFile:
+    has_names = True
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path, self._encoding = path, encoding
+        first = next(self._chunks(Tally(skip=True)), None)
+        if first is None:
+            raise InputError(f"{path}, line 1: not a whole JSON object. Write one object a line.")
+        self.names = list(first.columns)
+
+    def _chunks(self, tally: Tally) -> Iterator[Chunk]:
+        for line, text in text_blocks(self.path, self._encoding):
+            data = view(text, np.uint8)
+            starts = np.concatenate([[0], np.flatnonzero(data == 10)[:-1] + 1])
+            rows = np.flatnonzero(np.maximum.reduceat(data, starts) > 32)
+            where = f"{self.path}, rows from line {line}"
+            try:
+                table = _parse(text, where)
+            except pa.ArrowException:
+                table = None
+            if table is None or len(table) != len(rows):  # Only a block with a fault is read line by line.
+                lines = text.split(b"\n")
+                good = np.array([_is_object(lines[row]) for row in rows], bool)
+                comments = np.array(
+                    [lines[row].lstrip().startswith((b"#", b"//", b"```")) for row in rows], bool
+                )
+                tally.pass_over("comments", int(comments.sum()))
+                if len(broken := rows[~good & ~comments]):
+                    first = f"{self.path}, line {line + broken[0]}: not a whole JSON object."
+                    tally.reject(line + broken, "broken JSON", first)
+                rows = rows[good]
+                table = self._parse_whole([lines[row] for row in rows], where) if len(rows) else None
+            if table is not None and len(rows):
+                columns = columns_of(table)
+                named = zip(clean_names(list(columns), self.path), columns.values(), strict=True)
+                yield Chunk(f"{self.path}, line", line + rows, dict(named))
+
+    def _parse_whole(self, lines: list[bytes], where: str) -> pa.Table:
+        try:
+            return _parse(b"\n".join(lines), where)
+        except pa.ArrowException as error:
+            raise InputError(
+                f"{where}: {error}. Give each key once, and always as a list or never."
+            ) from error
+
+    def chunks(self, names: Sequence[str], tally: Tally) -> Iterator[Chunk]:
+        for chunk in self._chunks(tally):
+            absent = pa.nulls(len(chunk.places))
+            yield Chunk(chunk.origin, chunk.places, dict.fromkeys(names, absent) | chunk.columns)

@@ -1,0 +1,69 @@
+"""Parquet files, read a batch of rows at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from forerec.data.arrays import columns_of
+from forerec.data.names import clean_names
+from forerec.data.readers.chunk import Chunk
+from forerec.data.readers.tally import Tally
+from forerec.errors import InputError
+
+_CELLS = 1 << 19  # In one chunk.
+
+
+def _leaves(field: pa.Field) -> list[str]:
+    if not pa.types.is_struct(field.type):
+        return [field.name]
+    return [name for child in field.flatten() for name in _leaves(child)]
+
+
+def _values_per_row(metadata: pyarrow.parquet.FileMetaData) -> float:
+    """In the first row group, counting each item of a list."""
+    if not metadata.num_row_groups:
+        return 1
+    group = metadata.row_group(0)
+    values = sum(group.column(index).num_values for index in range(group.num_columns))
+    return max(1, values / max(1, group.num_rows))
+
+
+class ParquetFile:
+    has_names = True
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._open() as file:
+            leaves = [(leaf, field.name) for field in file.schema_arrow for leaf in _leaves(field)]
+        self.names = clean_names([leaf for leaf, _ in leaves], path)
+        self._stored = dict(zip(self.names, leaves, strict=True))
+
+    @contextmanager
+    def _open(self) -> Iterator[pyarrow.parquet.ParquetFile]:
+        try:
+            with pyarrow.parquet.ParquetFile(
+                self.path,
+                buffer_size=1 << 16,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",  # Nanoseconds end in the year 2262.
+            ) as file:
+                yield file
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(
+                f"{self.path} is truncated or damaged Parquet ({error}). Copy it again."
+            ) from error
+
+    def chunks(self, names: Sequence[str], tally: Tally) -> Iterator[Chunk]:
+        fields = list(dict.fromkeys(self._stored[name][1] for name in names))
+        first = 1
+        with self._open() as file:
+            size = min(max(1, int(_CELLS / _values_per_row(file.metadata))), 1 << 16)
+            for batch in file.iter_batches(size, columns=fields, use_threads=False):
+                columns = columns_of(pa.Table.from_batches([batch]))
+                places = np.arange(first, first := first + len(batch))
+                yield Chunk(f"{self.path}, row", places, {n: columns[self._stored[n][0]] for n in names})

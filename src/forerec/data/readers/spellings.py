@@ -1,0 +1,271 @@
+"""Which spelling each column of a file has, where its cells could be read in two ways.
+
+A cell with one reading, such as 3,5 or 25/01/2024, always gets it. A doubtful cell, such as 1.125 or
+01/02/2024, is read like the rest of its column. One stray cell never settles how that is: beside doubtful
+cells, it is a bad row. In a file of a few rows, one cell is enough to show how its column is spelt.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from forerec.data.arrays import text_bytes
+from forerec.data.readers.cells import Cells, KeyRule, read_cells
+from forerec.data.readers.chunk import Chunk, Expected, Fault
+from forerec.data.readers.parsing import FRACTION, INTEGER, TEXT
+from forerec.data.readers.respelling import (
+    BRACKETS,
+    COMMA,
+    POINT,
+    Readings,
+    as_text,
+    candidates_for,
+    count_like_thousands,
+    respell,
+)
+from forerec.errors import InputError
+
+# Decimal points and no thousands marks. It tells how to read 1.234, and says nothing of 1,234.
+_PLAIN = "plain"
+# Decimal commas, and never a point. It is only stored, and read as COMMA.
+_ONLY_COMMAS = "decimal comma alone"
+# It takes this many cells to show a spelling, and over this share of a column to overrule an expected one.
+_ENOUGH, _SHARE = 3, 0.05
+
+
+@dataclass
+class _File:
+    """What the chunks of one file have shown so far."""
+
+    origin: str
+    settled: dict[str, str] = field(default_factory=dict)  # The spelling that each column keeps to.
+    doubted: set[str] = field(default_factory=set)  # The columns in which doubtful cells have been read.
+    marks: set[str] = field(default_factory=set)  # The spellings of numbers that some column shows.
+    new_marks: set[str] = field(default_factory=set)  # Those shown by a column that had another before.
+    hints: set[str] = field(default_factory=set)  # Those shown by only a cell or two of a short column.
+    has_new_hint: bool = False  # Whether one of them is in a column that had another mark before.
+    commas: int = 0  # How many numbers have a comma.
+
+
+class Spellings:
+    """Reads the chunks of one stream. `known` has each column's spelling in training or in earlier files."""
+
+    def __init__(
+        self, known: Mapping[str, str], date_format: str | None, key_rule: KeyRule, training: bool = False
+    ) -> None:
+        self.known = {name: COMMA if each == _ONLY_COMMAS else each for name, each in known.items()}
+        self._had_no_points = {name for name, each in known.items() if each == _ONLY_COMMAS}
+        self._has_points: set[str] = set()
+        self._date_format, self.key_rule = date_format, key_rule
+        self._training = training  # Only training takes options, which messages may then advise.
+        self.respelt: set[str] = set()  # The columns whose numbers are not all written plainly.
+        self._file = _File("")
+
+    def of_roles(self, roles: Mapping[str, str]) -> dict[str, str]:
+        """The spellings to store. An id is its text, so a column of ids needs only that of its lists."""
+        return {
+            name: _ONLY_COMMAS if spelling == COMMA and name not in self._has_points else spelling
+            for name, spelling in self.known.items()
+            if spelling == BRACKETS or roles[name] not in ("sparse", "list")
+        }
+
+    def read_ids(
+        self, array: pa.Array, name: str, cells: Cells, expected: Expected
+    ) -> tuple[pa.Array, Cells]:
+        """The column and its cells, with lists such as [1, 2] written as 1|2."""
+        known = self.known.get(name)
+        if known != BRACKETS and expected == "any":
+            known = None
+        if expected in ("dense", "time") or (known is None and expected == "sparse"):
+            return array, cells
+        if not len(rows := np.flatnonzero(cells.kinds == TEXT)) or (text := as_text(array)) is None:
+            return array, cells
+        if known is None and not any(cell.startswith("[") for cell in _some_cells(text, rows)):
+            return array, cells
+        respelt, fits = respell(text, known or BRACKETS)
+        if known is None and 2 * np.count_nonzero(fits) < len(rows):
+            return array, cells
+        self.known[name] = known or BRACKETS
+        return respelt, read_cells(respelt, self.key_rule)
+
+    def read_numbers(
+        self, chunk: Chunk, columns: dict[str, Cells], expected: Mapping[str, Expected]
+    ) -> list[Fault]:
+        """Give the cells in `columns` the numbers that they spell. Returns those that contradict others."""
+        if chunk.origin != self._file.origin:
+            self._file = _File(chunk.origin)
+        found = {}
+        for name, cells in columns.items():
+            if expected[name] not in ("sparse", "list", "vector") and cells.offsets is None:
+                found[name] = self._look(chunk.columns[name], name, cells, expected[name])
+        faults = []
+        for name, readings in found.items():
+            if readings is not None:
+                spelling = self._choose(chunk, name, readings)
+                plain, columns[name] = columns[name], readings.cells(spelling)
+                if not np.array_equal(plain.numbers, columns[name].numbers, equal_nan=True):
+                    self.respelt.add(name)
+                faults += self._contradictions(chunk, name, readings, spelling)
+            elif self._file.marks == {COMMA} and columns[name].kinds.max() == INTEGER:
+                self.known.setdefault(name, COMMA)
+        return faults
+
+    def _look(self, array: pa.Array, name: str, cells: Cells, expected: Expected) -> Readings | None:
+        """Note what the column shows. Returns its readings, unless its cells are right as they are."""
+        if cells.kinds.max() <= INTEGER:
+            return None
+        rows, fractions = np.flatnonzero(cells.kinds == TEXT), np.count_nonzero(cells.kinds == FRACTION)
+        if not (len(rows) or fractions) or (text := as_text(array)) is None:
+            return None
+        file = self._file
+        if self._training and name not in self._has_points and ord(".") in text_bytes(text):
+            self._has_points.add(name)
+        if not len(rows) and name in file.doubted and file.settled[name] == POINT:
+            return None
+        doubtful = count_like_thousands(text) if fractions else 0
+        had_commas = COMMA in (self.known.get(name), file.settled.get(name))
+        if not len(rows) and fractions - doubtful >= _ENOUGH and not (doubtful and had_commas):
+            self._note(name, POINT, _PLAIN)  # The usual fractions are spared the slow readings.
+            if doubtful:
+                file.doubted.add(name)
+            return None
+        if not len(rows) and not doubtful and fractions > _SHARE * len(array):
+            self._hint(name, _PLAIN)
+        groups = [candidates_for(cell, self._date_format) for cell in _some_cells(text, rows)]
+        groups += [(POINT, COMMA)] if doubtful else []
+        options = [Readings(text, cells, group) for group in dict.fromkeys(groups) if group]
+        if not options:
+            return None
+        best = min(options, key=lambda readings: readings.unread)
+        if expected == "any" and best.unread > max(len(rows) / 2, _SHARE * len(array)):
+            return None  # It is a column of text, of which some looks like numbers.
+        self._weigh(name, best, has_text=len(rows) > 0)
+        return best
+
+    def _weigh(self, name: str, readings: Readings, has_text: bool) -> None:
+        """Settle the column's spelling, if enough of the cells that fit only one agree on it."""
+        votes = {spelling: np.count_nonzero(cells) for spelling, cells in readings.only.items()}
+        winner, known = max(votes, key=lambda spelling: votes[spelling]), self.known.get(name)
+        count, rest = votes[winner], sum(votes.values()) - votes[winner]
+        overrules = winner != known and (winner == COMMA or known in votes)
+        enough = count >= _ENOUGH and count > rest
+        if enough and not (overrules and count <= _SHARE * readings.present):
+            self._note(name, winner, _PLAIN if winner == POINT and not has_text else winner)
+        else:
+            settles = count and not rest and self._shows_enough(name, readings, winner)
+            if settles:
+                self._file.settled.setdefault(name, winner)
+            for mark in (POINT, COMMA):
+                if votes.get(mark, 0) > _SHARE * readings.present:
+                    grouped = readings.commas if settles else readings.commas & readings.only[mark]
+                    self._hint(name, _PLAIN if mark == POINT and not grouped.any() else mark)
+                if votes.get(mark) and not rest and mark == known and has_text:  # These are no strays.
+                    self._file.marks.add(mark)
+        if POINT in votes:
+            self._file.commas += int(readings.commas.sum())
+
+    def _hint(self, name: str, shown: str) -> None:
+        self._file.hints.add(shown)
+        self._file.has_new_hint |= (self.known.get(name) == COMMA) != (shown == COMMA)
+
+    def _shows_enough(self, name: str, readings: Readings, spelling: str) -> bool:
+        """Whether one or two cells settle a short column, which as a whole can be read in only their way."""
+        cells, known = readings.only[spelling], self.known.get(name)
+        if not readings.doubtful.any() or np.count_nonzero(cells) <= _SHARE * readings.present:
+            return False
+        if spelling == COMMA and known in (POINT, _PLAIN) and not readings.doubtful_commas.any():
+            return bool((cells & readings.grouped).any())  # A stray 3,5 must not make 1.125 a thousand.
+        return known not in readings.only or bool(2 * np.count_nonzero(cells) >= readings.present)
+
+    def _note(self, name: str, spelling: str, shown: str) -> None:
+        file, known = self._file, self.known.get(name)
+        if file.settled.setdefault(name, spelling) != spelling:
+            return
+        if spelling in (POINT, COMMA):
+            file.marks.add(shown)
+            if (known == COMMA) != (shown == COMMA):
+                file.new_marks.add(shown)
+        if (known, shown) != (POINT, _PLAIN):
+            self.known[name] = shown
+
+    def _choose(self, chunk: Chunk, name: str, readings: Readings) -> str:
+        """The spelling by which to read the column's doubtful cells."""
+        spellings, file = list(readings.only), self._file
+        if self._date_format in spellings:
+            file.doubted.add(name)
+            file.settled[name] = self._date_format
+        if not readings.doubtful.any():
+            return file.settled[name] if file.settled.get(name) in spellings else spellings[0]
+        if file.settled.get(name) not in spellings:
+            row = int(readings.doubtful.argmax())
+            if POINT in spellings:
+                file.settled[name] = self._mark_from_elsewhere(chunk, name, readings)
+            elif self.known.get(name) in spellings:
+                file.settled[name] = self.known[name]
+            else:
+                raise InputError(
+                    f"{chunk.quote(name, row)}, and its dates may be {spellings[0]} or {spellings[1]}. "
+                    + ("Set date_format to one of these, or write" if self._training else "Write")
+                    + " them as year-month-day."
+                )
+        file.doubted.add(name)
+        return file.settled[name]
+
+    def _clues(self, name: str) -> set[str]:
+        """The marks that speak for a column: those of a file that has changed, or else that in training."""
+        file, known = self._file, self.known.get(name)
+        shown = file.marks | file.hints
+        if file.new_marks:
+            return file.new_marks | (file.hints & {POINT} if COMMA not in shown else set())
+        is_stray = shown == {COMMA} and file.commas < 2 and known == _PLAIN
+        if file.has_new_hint and (shown == {COMMA} or COMMA not in shown) and not is_stray:
+            return shown
+        if known == _PLAIN and POINT in shown and COMMA not in shown:
+            return {POINT}
+        return {known} if known in (POINT, COMMA, _PLAIN) else shown
+
+    def _mark_from_elsewhere(self, chunk: Chunk, name: str, readings: Readings) -> str:
+        """The decimal mark of a column that does not show its own: that of its file, or that in training."""
+        file, known = self._file, self.known.get(name)
+        commas = readings.doubtful_commas
+        shown, clues = file.marks | file.hints, self._clues(name)
+        if clues == {COMMA}:
+            is_new = not commas.any() and name in self._had_no_points
+            if commas.any() or COMMA in shown or (file.commas and not is_new):
+                self.known[name] = COMMA
+                return COMMA
+            is_point = bool(shown) or (is_new and not file.commas)
+        elif commas.any():
+            is_point = POINT in clues and COMMA not in clues
+        else:  # If training had thousands marks, this file may write them as points.
+            is_point = known != POINT or COMMA not in file.hints or bool(shown - {COMMA})
+        if is_point:
+            self.known.setdefault(name, POINT if commas.any() else _PLAIN)
+            return POINT
+        mark, rows = ("comma", commas) if commas.any() else ("point", readings.doubtful)
+        raise InputError(
+            f"{chunk.quote(name, int(rows.argmax()))}, where the {mark} may mark decimals or thousands. "
+            "Write the column with no thousands marks, and its fractions like 1.2340."
+        )
+
+    def _contradictions(self, chunk: Chunk, name: str, readings: Readings, spelling: str) -> list[Fault]:
+        if name not in self._file.doubted or self._file.settled[name] != spelling:
+            return []
+        wording = f"have a {spelling}" if spelling in (POINT, COMMA) else f"are written as {spelling}"
+        return [
+            Fault(
+                rows,
+                f"another spelling in {name!r}",
+                f"{chunk.quote(name, int(rows.argmax()))}, but the column's other values {wording}.",
+            )
+            for other, rows in readings.only.items()
+            if other != spelling and rows.any()
+        ]
+
+
+def _some_cells(text: pa.Array, rows: np.ndarray) -> list[str]:
+    """The first, middle and last of these rows."""
+    chosen = dict.fromkeys((rows[0], rows[len(rows) // 2], rows[-1])) if len(rows) else ()
+    return [text[row].as_py().strip()[:4096] for row in chosen]

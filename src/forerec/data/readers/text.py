@@ -1,0 +1,124 @@
+"""A file's bytes as blocks of whole UTF-8 lines, whatever its compression, encoding and line ends."""
+
+import codecs
+import io
+import itertools
+import json
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from forerec.data.arrays import view
+from forerec.data.limits import MAX_LINE_BYTES
+from forerec.data.readers.records import count_line_feeds
+from forerec.errors import InputError
+
+BLOCK_BYTES = 4 << 20
+
+_COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd": "zstd", rb"BZh\d": "bz2", rb'\x04"M\x18': "lz4"}
+
+
+def _only_member(path: Path) -> IO[bytes]:
+    """The one file of a zip archive, apart from the hidden ones that archivers add."""
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX/)", name)]
+        if {"[Content_Types].xml", "mimetype"} & set(names):
+            raise InputError(f"{path} is a workbook. Save it as CSV.")
+        if len(names) != 1:
+            raise InputError(f"{path} is a zip archive of {len(names)} files. Unpack it, and name the logs.")
+        try:
+            return archive.open(names[0])
+        except RuntimeError as error:  # It has a password, or a rare kind of compression.
+            raise InputError(
+                f"{path} is a zip archive that cannot be opened ({error}). Unpack it."
+            ) from error
+
+
+def _open(path: Path) -> io.BufferedIOBase | IO[bytes]:
+    with path.open("rb") as file:
+        head = file.read(8)
+    if head.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(f"{path} is a workbook. Save it as CSV.")
+    if head.startswith(b"PK\x03\x04"):
+        return _only_member(path)
+    if head.startswith(b"\xfd7zXZ"):
+        return lzma.open(path)
+    return pa.input_stream(
+        path, next((n for magic, n in _COMPRESSIONS.items() if re.match(magic, head)), None)
+    )
+
+
+def _decompressed(path: Path) -> Iterator[bytes]:
+    try:
+        with _open(path) as stream:
+            while data := stream.read(BLOCK_BYTES):
+                yield data
+    except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is truncated, damaged or unreadable ({error}). Copy it again.") from error
+
+
+def check_encoding(name: object) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)  # type: ignore[arg-type]
+    except (LookupError, TypeError, ValueError):
+        raise InputError(
+            f"the encoding {name!r} is not known. Give one of Python's names, such as cp1252 or shift_jis."
+        ) from None
+
+
+def _transcoded(path: Path, encoding: str | None) -> Iterator[bytes]:
+    """The text in UTF-8. With no `encoding`, the file must be in one of Unicode's own."""
+    pieces = _decompressed(path)
+    first = next(pieces, b"")
+    name, line = encoding or json.detect_encoding(first), 1
+    try:
+        for index, text in enumerate(codecs.iterdecode(itertools.chain([first], pieces), name)):
+            if index == 0 and text.count("\0", 0, 4096) > 4:
+                raise InputError(f"{path} is not text or Parquet. Save it as CSV, JSON Lines or Parquet.")
+            piece = (text if index else text.removeprefix("\ufeff")).encode()
+            yield piece
+            line += count_lines(piece)
+    except UnicodeError as error:
+        line += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
+        raise InputError(
+            f"{path}, line {line}: not whole {name} text. Name the file's encoding with --encoding, such as "
+            "cp1252 (Western European) or cp1251 (Cyrillic), or save it as UTF-8."
+        ) from error
+
+
+def count_lines(text: bytes) -> int:
+    return count_line_feeds(view(text, np.uint8))
+
+
+def _clean(block: bytes) -> bytes:
+    if b"\r" in block:
+        block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return block
+
+
+def text_blocks(path: Path, encoding: str | None) -> Iterator[tuple[int, bytes]]:
+    """Yields (the number of its first line, block). Every line of a block ends in a line feed."""
+    line, rest = 1, b""
+    for piece in _transcoded(path, encoding):
+        # A carriage return at the very end may be the first half of a pair.
+        cut = piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -2) + 1
+        if len(rest) + (piece.find(b"\n") if b"\n" in piece else 0 if cut else len(piece)) > MAX_LINE_BYTES:
+            raise InputError(
+                f"{path}, line {line}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
+                "A log holds one row a line."
+            )
+        if not cut:
+            rest += piece
+            continue
+        block, rest = _clean(rest + memoryview(piece)[:cut]), piece[cut:]
+        yield line, block
+        line += count_lines(block)
+    if rest:
+        yield line, _clean(rest + b"\n")
