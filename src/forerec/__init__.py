@@ -12,6 +12,7 @@ from forerec.models.interaction import dot_interaction
 from forerec.optim.gradients import clip_grad_norm_
 from forerec.pipeline import Schedule, Stage, prefetch
 from forerec.planner import Access, Constraint, Plan, Topology
+from forerec.rows import read_rows, write_rows
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from forerec.specs import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from forerec.tables import (
@@ -68,9 +69,11 @@ __all__ = [
     "plan",
     "prefetch",
     "quantize",
+    "read_rows",
     "save",
     "shard",
     "unwrap",
+    "write_rows",
 ]
 
 

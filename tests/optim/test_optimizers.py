@@ -193,14 +193,12 @@ def test_a_scaled_loss_trains_alike_and_a_step_that_is_not_finite_is_skipped(poi
     assert scales == [1024, 512, 512, 1024]
 
 
-def test_stock_scaling_and_clipping_fail_loudly_on_deferred_gradients():
+def test_stock_scaling_fails_loudly_on_deferred_gradients():
     model, scaler = one_table(), torch.amp.GradScaler("cpu")
     optimizer = fr.optim.SGD(model)
     scaler.scale(loss_of(model, features(x=[[1]]))).backward()
     with pytest.raises(fr.UsageError, match="LossScaler"):
         scaler.step(optimizer)
-    with pytest.raises(NotImplementedError):
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
 
 def test_bfloat16_tables_keep_updates_far_below_their_precision_on_average():

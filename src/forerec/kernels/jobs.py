@@ -51,7 +51,7 @@ UPDATE = job_record(
 
 # What a table's optimizer tells the update kernel. `seed` keys the stochastic rounding, and `version`
 # counts the changes of settings.
-SETTINGS = job_record("version seed", "lr eps beta1 beta2")
+SETTINGS = job_record("version seed", "lr decay eps beta1 beta2")
 
 # First values of `count` rows: ids row_start + rows[i] * row_step, or i itself if there are no rows.
 INITIALISE = job_record("count width rows row_start row_step column seed target", "low high")

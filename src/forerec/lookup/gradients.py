@@ -25,7 +25,7 @@ class Contribution:
     request: Request
     receive: Callable[[], Received]
     tables: tuple[bool, ...]  # Those that are not frozen, and not cleared since.
-    scale: float
+    scale: Any  # A float or, while the tables' differ, an array with one for each.
 
 
 @dataclass(slots=True)
@@ -63,11 +63,30 @@ class Gradients:
                 each.tables, self._joined = kept, None
         self.contributions = [each for each in self.contributions if any(each.tables)]
 
-    def scale(self, factor: float) -> None:
+    def add_rows(self, table: int, rows: torch.Tensor, values: torch.Tensor) -> None:
+        """A gradient that came from no lookup, for these rows of a whole table: each is a bag of one id."""
+        owner, kernels = self._owner, self._owner.kernels
+        cuts = len(rows) * (np.arange(len(owner.shard) + 1) > owner.shard.searchsorted(table))
+        bags = Bags(
+            rows, torch.arange(len(rows) + 1, device=rows.device), None, kernels.put(cuts), cuts, cuts
+        )
+        places = (np.full(len(owner.shard), each) for each in (values.data_ptr(), 4 * values.shape[1]))
+        vectors, only = vectors_at(kernels, next(places), next(places), [values]), range(len(owner.width))
+        self.add(
+            Contribution(Request(bags, False), lambda: (vectors, None), tuple(map(table.__eq__, only)), 1.0)
+        )
+
+    def scale(self, factor: float, table: int | None = None) -> None:
+        """Of one table, or of all."""
         for each in self.contributions:
-            each.scale *= factor
-        if self._joined is not None:
+            scales = np.full(len(each.tables), each.scale)
+            scales[slice(None) if table is None else table] *= factor
+            alike = np.unique(scales[np.array(each.tables)])
+            each.scale = float(alike[0]) if len(alike) == 1 else scales
+        if self._joined is not None and table is None:
             self._joined.factor *= factor
+        else:
+            self._joined = None
 
     def total(self) -> Total | None:
         """None if no rank has a gradient. All ranks get the same tables."""
@@ -78,7 +97,7 @@ class Gradients:
         if not heard:
             return None
         first, gradients, present = heard[0]
-        if len(heard) == 1 and present is None:
+        if len(heard) == 1 and present is None and type(first.scale) is float:
             total = Total(first.request, gradients, first.scale, first.tables)
         else:
             total = self._joined = self._joined or self._join(heard)
@@ -97,7 +116,8 @@ class Gradients:
             counted = np.array(each.tables)[table] & (True if present is None else present)
             segments += [(owner.shard[s], s, each, vectors) for s in np.flatnonzero(counted)]
         segments.sort(key=lambda segment: segment[0])
-        uniform = len({each.scale for each, _, _ in heard}) == 1
+        scales = [each.scale for each, _, _ in heard]
+        uniform = all(type(scale) is float and scale == scales[0] for scale in scales)
         nothing = owner.kernels.zeros((1,), torch.int64)
         ids, ends, weights, sizes, places, count = [nothing[:0]], [nothing], [nothing[:0].float()], [], [], 0
         for _, s, each, vectors in segments:
@@ -111,7 +131,9 @@ class Gradients:
                     if bags.weights is None
                     else bags.weights[low:high]
                 )
-                weights.append(own if uniform else own * each.scale)
+                weights.append(
+                    own if uniform else own * float(np.full(len(each.tables), each.scale)[table[s]])
+                )
             sizes.append((last - first, high - low))
             places.append(vectors.places[s] + vectors[:2])
             if (count := count + high - low) > MAX_IDS:
@@ -129,4 +151,4 @@ class Gradients:
         addresses, strides = np.array(places, np.int64).reshape(-1, 2).T
         gradients = vectors_at(owner.kernels, addresses, strides, tensors)
         tables = tuple(map(any, zip(*(each.tables for each, _, _ in heard), strict=True)))
-        return Total(Request(bags, False), gradients, heard[0][0].scale if uniform else 1.0, tables)
+        return Total(Request(bags, False), gradients, scales[0] if uniform else 1.0, tables)

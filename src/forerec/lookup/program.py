@@ -142,9 +142,11 @@ class Program:
         """What plain PyTorch would give each table of an unsharded collection, in place of an update."""
         if (received := contribution.receive()) is None:
             return [None] * len(contribution.tables)
-        return self.updates.dense_gradients(
-            Total(contribution.request, received[0], 1.0, contribution.tables)
-        )
+        found = self.updates.sums(Total(contribution.request, received[0], 1.0, contribution.tables))
+        return [
+            sums.new_zeros(spec.rows, spec.width).index_copy_(0, rows, sums) if trained else None
+            for spec, trained, (rows, sums) in zip(self.layout.specs, contribution.tables, found, strict=True)
+        ]
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ import torch
 from forerec.kernels import kernels_for, streams_for
 from forerec.kernels.jobs import SETTINGS, Step, words_of
 
-Options = tuple[int, float, float, float, float]  # A table's seed, learning rate, epsilon and two betas.
+Options = tuple[int, float, float, float, float, float]  # A table's seed, rate, decay, epsilon and two betas.
 
 
 class Settings:

@@ -1,5 +1,6 @@
 """What becomes of the waiting gradients: an update, a norm, or the dense gradients of plain PyTorch."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -108,20 +109,17 @@ class Updates:
         chosen: Any = True if all(counted) else np.repeat(counted, np.diff(bounds))
         return float(self._owner.streams.download(squares).sum(dtype=np.float64, where=chosen))
 
-    def dense_gradients(self, total: Total) -> list[torch.Tensor | None]:
-        """A gradient of the table's own shape for each trained table of an unsharded collection."""
+    def sums(self, total: Total, table: int | None = None) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each whole table's rows with their gradients: set for this table, or for all that train."""
         owner, bags = self._owner, total.request.bags
+        if table is not None:
+            total = dataclasses.replace(total, tables=tuple(map(table.__eq__, range(len(total.tables)))))
         bounds = bounds_of(groups := owner.grouped(bags, True), owner.streams)
-        sums = list(
-            map(owner.kernels.empty, zip(np.diff(bounds).tolist(), owner.width.tolist(), strict=True))
-        )
+        counts = np.diff(bounds).tolist()
+        sums = list(map(owner.kernels.empty, zip(counts, owner.width.tolist(), strict=True)))
         addresses = np.zeros((len(sums), 4), np.int64)
         addresses[:, 1] = 4 * owner.width
         addresses[:, 0] = list(map(address, sums)) - bounds[:-1] * addresses[:, 1]
-        self._updater(addresses, "sums", None, total)(bags, groups, total.gradients, 1.0, None, None, None)
-        return [
-            each.new_zeros(spec.rows, spec.width).index_copy_(0, groups.rows[bounds[t] : bounds[t + 1]], each)
-            if total.tables[t]
-            else None
-            for t, (spec, each) in enumerate(zip(self._layout.specs, sums, strict=True))
-        ]
+        add_up = self._updater(addresses, "sums", None, total)
+        add_up(bags, groups, total.gradients, total.factor, None, None, None)
+        return list(zip(groups.rows[: bounds[-1]].split(counts), sums, strict=True))

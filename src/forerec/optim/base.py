@@ -15,8 +15,11 @@ from forerec.lookup import Program
 from forerec.lookup.settings import Options
 from forerec.specs import Rule
 from forerec.tables import Collection, Table, named_collections, named_tables
+from forerec.tables.gradient import Gradient, settle
 
 _GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+# Torch's options. Other keys are the notes of schedulers and users, which torch ignores too.
+_NOT_OFFERED = {"momentum", "dampening", "nesterov", "lr_decay", "amsgrad", "maximize"}
 
 
 class _Group(dict[str, Any]):
@@ -25,6 +28,8 @@ class _Group(dict[str, Any]):
     changed: Callable[[], None] | None = None
 
     def __setitem__(self, key: str, value: Any) -> None:
+        if key in _NOT_OFFERED and value:
+            raise InputError(f"table {self['name']!r} cannot have {key}: table optimizers do not support it")
         super().__setitem__(key, value)
         if self.changed is not None:
             self.changed()
@@ -63,8 +68,14 @@ class TableOptimizer(torch.optim.Optimizer):
         super().__init__([{"params": [t.weight], "name": key} for key, t in self._tables.items()], defaults)
         for table, group in zip(self._tables.values(), self.param_groups, strict=True):
             self._options(table, group)
+        gradients: dict[int, Gradient] = {}
+        for table in self._tables.values():
+            table.gradient = gradients.setdefault(id(table.weight), Gradient(table))
+            table.gradient.tables += [table] * (table.gradient.tables[0] is not table)
         for collection in self._collections:
             collection.attach(self, self.rule)
+            sharing = [each._collection for table in collection.tables for each in table.gradient.tables]
+            collection.tied = [each for each in dict.fromkeys(sharing) if each is not collection]
 
     @property
     def _title(self) -> str:
@@ -87,7 +98,7 @@ class TableOptimizer(torch.optim.Optimizer):
     def _options(self, table: Table, group: dict[str, Any]) -> Options:
         lr, eps = self._number(group, "lr", group["lr"]), self._number(group, "eps", group.get("eps", 0))
         beta1, beta2 = (self._number(group, "a beta of", beta, 1) for beta in group.get("betas", (0, 0)))
-        return table.seed, lr, eps, beta1, beta2
+        return table.seed, lr, self._number(group, "weight_decay", group["weight_decay"]), eps, beta1, beta2
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if torch.compiler.is_compiling():
@@ -106,6 +117,7 @@ class TableOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        settle(self._tables.values())
         for collection in self._collections:
             if collection.deferred_to() is not self:
                 raise UsageError(f"a newer optimizer has taken over the tables of this {self._title}")
@@ -121,7 +133,13 @@ class TableOptimizer(torch.optim.Optimizer):
         for table in collection.routed:
             group = groups[table]
             options.append(
-                (table.first.seed, float(group["lr"]), group.get("eps", 0), *group.get("betas", (0, 0)))
+                (
+                    table.first.seed,
+                    float(group["lr"]),
+                    group["weight_decay"],
+                    group.get("eps", 0),
+                    *group.get("betas", (0, 0)),
+                )
             )
         if options != program.settings.options:
             self._write(collection, options, groups)

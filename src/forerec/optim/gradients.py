@@ -1,30 +1,27 @@
 """Clipping and loss scaling that see the tables' deferred gradients too."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from forerec.errors import InputError
+from forerec.handles import Handle
 from forerec.lookup import Program
 from forerec.tables import communicator_of, named_collections
+from forerec.tables.gradient import settle
 
 
-def _deferred(model: nn.Module) -> Iterator[Program]:
-    for collection in named_collections(model).values():
-        if collection.optimizer is not None:
-            yield collection.drop_cleared_gradients()
+def _deferred(model: nn.Module) -> list[Program]:
+    collections = [each for each in named_collections(model).values() if each.optimizer is not None]
+    settle(table for collection in collections for table in collection.tables)
+    return [collection.drop_cleared_gradients() for collection in collections]
 
 
 def _plain(model: nn.Module) -> list[torch.Tensor]:
-    """The gradients that are tensors. A deferred table's stand-in holds no values, so it does no harm."""
-    return [
-        p.grad
-        for p in model.parameters()
-        if p.grad is not None and not (p.grad.is_sparse and not p.grad._nnz())
-    ]
+    """The gradients that do not wait in a program."""
+    return [p.grad for p in model.parameters() if p.grad is not None and not isinstance(p.grad, Handle)]
 
 
 def _norm(model: nn.Module) -> torch.Tensor:

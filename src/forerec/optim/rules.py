@@ -1,4 +1,7 @@
-"""The four table optimizers. Each sums the gradients of a repeated id first, and leaves other rows alone."""
+"""The four table optimizers. Each sums the gradients of a repeated id first, and leaves other rows alone.
+
+With `weight_decay`, a row that has a gradient is first multiplied by `1 - lr * weight_decay`.
+"""
 
 from typing import Any
 
@@ -12,8 +15,10 @@ class SGD(TableOptimizer):
 
     rule = "sgd"
 
-    def __init__(self, model: nn.Module, lr: float = 1e-3, **unsupported: Any) -> None:
-        super().__init__(model, {"lr": lr}, unsupported)
+    def __init__(
+        self, model: nn.Module, lr: float = 1e-3, weight_decay: float = 0.0, **unsupported: Any
+    ) -> None:
+        super().__init__(model, {"lr": lr, "weight_decay": weight_decay}, unsupported)
 
 
 class Adagrad(TableOptimizer):
@@ -21,8 +26,15 @@ class Adagrad(TableOptimizer):
 
     rule = "adagrad"
 
-    def __init__(self, model: nn.Module, lr: float = 1e-2, eps: float = 1e-10, **unsupported: Any) -> None:
-        super().__init__(model, {"lr": lr, "eps": eps}, unsupported)
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float = 1e-2,
+        eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        **unsupported: Any,
+    ) -> None:
+        super().__init__(model, {"lr": lr, "eps": eps, "weight_decay": weight_decay}, unsupported)
 
 
 class RowWiseAdagrad(TableOptimizer):
@@ -30,8 +42,15 @@ class RowWiseAdagrad(TableOptimizer):
 
     rule = "rowwise_adagrad"
 
-    def __init__(self, model: nn.Module, lr: float = 1e-2, eps: float = 1e-8, **unsupported: Any) -> None:
-        super().__init__(model, {"lr": lr, "eps": eps}, unsupported)
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float = 1e-2,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        **unsupported: Any,
+    ) -> None:
+        super().__init__(model, {"lr": lr, "eps": eps, "weight_decay": weight_decay}, unsupported)
 
 
 class Adam(TableOptimizer):
@@ -45,6 +64,9 @@ class Adam(TableOptimizer):
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
+        weight_decay: float = 0.0,
         **unsupported: Any,
     ) -> None:
-        super().__init__(model, {"lr": lr, "betas": betas, "eps": eps}, unsupported)
+        super().__init__(
+            model, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}, unsupported
+        )

@@ -9,7 +9,7 @@ import torch
 
 from forerec.errors import UsageError
 from forerec.lookup import Lookup
-from forerec.tables.table import mark_gradients
+from forerec.tables.gradient import mark_gradients
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
@@ -62,8 +62,10 @@ class Tracked(torch.autograd.Function):
             raise UsageError("the tables were moved or sharded between forward and backward")
         contribution, selected = program.backward(lookup, given, trained)
         if deferred and any(trained):
-            program.gradients.add(contribution)
+            for each in collection.tied:  # Before the weight that they share shows a gradient again.
+                each.drop_cleared_gradients()
             mark_gradients(list(itertools.compress(collection.routed, trained)))
+            program.gradients.add(contribution)
         elif any(trained):
             tables = program.dense_gradients(contribution)
         if selected is not None and ctx.weights is not None:

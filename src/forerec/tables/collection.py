@@ -15,19 +15,20 @@ from forerec.sparse import KeyedJaggedTensor
 from forerec.specs import DataType, EmbeddingConfig, PoolingType, Rule, TableSpec, whole_placement
 from forerec.storage import ResidentStore
 from forerec.tables.autograd import Tracked
-from forerec.tables.table import Table, have_gradients, weights_of
+from forerec.tables.gradient import have_gradients
+from forerec.tables.table import Table, weights_of
 
 
 class Collection(nn.Module):
     # What is annotated here belongs to one program and optimizer, so a copy starts without it.
     _program: Program | None = None
-    deferred_to: Any = type(
-        None
-    )  # Gives the optimizer, weakly: without it, tables are plain parameters again.
+    # Gives the optimizer, weakly: without it, tables are plain parameters again.
+    deferred_to: Any = type(None)
     routed_weights: Any = None  # Gives the weights of `routed`.
     _loaded: bool = False  # Whether all tables are known to have their weights.
     rule: Rule | None = None
     routed: Sequence[Table] = ()  # The tables, in the order of the program's layout.
+    tied: Sequence["Collection"] = ()  # Those that share a weight with this one.
     calls: list[torch.Tensor] | None = None  # While a sharded model runs, an output of each call.
 
     def __init__(
@@ -183,6 +184,8 @@ class Collection(nn.Module):
     def _outputs(self, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
         if torch.compiler.is_compiling():  # As a decorator, this would import the compiler in every process.
             return torch.compiler.disable(Collection._outputs)(self, features)
+        if torch._C._get_tracing_state():
+            raise UsageError("a collection cannot be traced, for TorchScript or ONNX: use forerec.export")
         if not isinstance(features, KeyedJaggedTensor):
             raise InputError(f"a collection takes a forerec.KeyedJaggedTensor, not {type(features)}")
         if not self._loaded:

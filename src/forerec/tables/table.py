@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from forerec.errors import InputError, UsageError
+from forerec.handles import Handle
 from forerec.specs import EmbeddingConfig, Placement, Rule, TableSpec, state_widths, whole_placement
 from forerec.storage import DTYPES, FirstValues, Part, RowBlock, Store, allocate, stored_as
+from forerec.tables.gradient import Elsewhere, Gradient, have_gradients, mark_gradients
 
 
 def new_seed() -> int:
@@ -18,7 +20,7 @@ def new_seed() -> int:
 
 
 class Table(nn.Module):
-    """`weight` is the table itself or, once the table is sharded, an empty handle that can freeze it."""
+    """`weight` is the table itself or, once the table is sharded, a handle that can freeze it."""
 
     _collection: Any  # The one that this table is in.
 
@@ -39,8 +41,7 @@ class Table(nn.Module):
         self.sharded = False
         self.weight = nn.Parameter(self.new_weights(device), spec.data_type.trains)
         self.loaded = True  # False while a quantised table from the meta device waits for its rows.
-        self._mark: torch.Tensor | None = None
-        self._mark_version = -1
+        self.gradient = Gradient(self)
 
     @property
     def seed(self) -> int:
@@ -86,20 +87,27 @@ class Table(nn.Module):
     def hand_over(self, spec: TableSpec, placement: Placement, device: torch.device) -> None:
         """Give up the weights: from now on they are in the stores of the collection's program."""
         self.spec, self.placement, self.sharded = spec, placement, True
-        self.weight = nn.Parameter(torch.empty(0, spec.width, device=device), self.weight.requires_grad)
+        shape = min(spec.rows, 2**60 // spec.width), spec.width  # Torch counts a tensor's bytes in 64 bits.
+        handle = Handle.of(Elsewhere(spec.name), shape, torch.float32, device)
+        self._parameters["weight"] = nn.Parameter(handle, self.weight.requires_grad)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if self.sharded and name == "weight":
+            Elsewhere(self.spec.name).tensor()
+        super().register_parameter(name, param)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """The stand-in is kept from `fn`: it has no storage to share or convert."""
-        if waiting := self._mark is not None and self.weight.grad is self._mark:
-            waiting, self.weight.grad = have_gradients([self])[0], None
+        """Handles are kept from `fn`: they have no memory to share or convert."""
+        if self.sharded or not have_gradients([self])[0]:
+            return self if self.sharded else super()._apply(fn, recurse)
+        self.weight.grad = self.gradient.values
         try:
             return super()._apply(fn, recurse)
         finally:
-            if waiting:
-                mark_gradients([self])
+            mark_gradients([self])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_mark": None, "_steps": self.steps}
+        return {**super().__getstate__(), "gradient": Gradient(self), "_steps": self.steps}
 
     def _local_parts(self) -> list[tuple[Store, int]]:
         (program := self._collection.program()).check_graphs()
@@ -201,29 +209,3 @@ class DenseState(dict[str, Any]):
 def weights_of(tables: Sequence[Table]) -> Callable[[], Iterator[Any]]:
     """A function that gives the tables' present weights, past nn.Module's slow `__getattr__`."""
     return functools.partial(map, operator.itemgetter("weight"), [table._parameters for table in tables])
-
-
-def mark_gradients(tables: Sequence[Table]) -> None:
-    """Set each `weight.grad` to an empty stand-in, so that any module's `zero_grad()` can be noticed."""
-    for table in tables:
-        weight: Any = table._parameters["weight"]
-        mark = table._mark
-        if mark is not None and mark._version == table._mark_version:
-            try:
-                weight.grad = mark
-                continue
-            except RuntimeError:  # The weight has another shape, type or device by now.
-                pass
-        # Torch 2.11 warns in `sparse_coo_tensor`, whatever it is told about checks.
-        mark = torch.empty(0, 0, dtype=weight.dtype, layout=torch.sparse_coo, device=weight.device)
-        table._mark = mark.sparse_resize_and_clear_(weight.shape, 1, 1)
-        table._mark_version, weight.grad = mark._version, mark
-
-
-def have_gradients(tables: Sequence[Any]) -> list[bool]:
-    """Whether each table's stand-in is as `mark_gradients` left it."""
-    marked = []
-    for table in tables:
-        mark, gradient = table._mark, table._parameters["weight"].grad
-        marked.append(mark is not None and gradient is mark and mark._version == table._mark_version)
-    return marked

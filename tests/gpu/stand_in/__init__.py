@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 
+from forerec.handles import Handle
 from forerec.kernels import _backends
 from forerec.storage import backing, cached
 from tests.gpu.stand_in.clocks import Recorder, Stream
@@ -62,6 +63,11 @@ def stand_in(triton=False):
         groups = real(*arguments, **named).items()
         return {(tensors[0][0][0].device, dtype): tensors for (_, dtype), tensors in groups}
 
+    def handle(source, shape, dtype, device, make=Handle.of):
+        made = make(source, shape, dtype, torch.device("cpu") if device.type == "cuda" else device)
+        source.stands_for_cuda = device.type == "cuda" or getattr(source, "stands_for_cuda", False)
+        return made
+
     cuda = {
         "Stream": lambda *_, **__: Stream(recorder),
         "stream": use,
@@ -84,6 +90,7 @@ def stand_in(triton=False):
             torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", staticmethod(by_device)
         ),
         mock.patch.object(threading.Thread, "start", start),
+        mock.patch.object(Handle, "of", handle),
         mock.patch.dict(_backends, {DEVICE: Backend(recorder)}),
         interpreted(recorder) if triton else contextlib.nullcontext(),
         mock.patch.object(torch.Tensor, "record_stream", lambda t, s: recorder.block_of(t).safe_on.add(s)),

@@ -154,4 +154,4 @@ def _storage(tensor):
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         if tensor.layout != torch.strided:
             tensor = tensor._values() if tensor.is_sparse else tensor.values()
-        return tensor.untyped_storage()
+        return torch.Tensor.untyped_storage(tensor)  # A handle's own method would ask for its values.

@@ -9,10 +9,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from forerec.handles import Handle
+
 DEVICE = torch.device("cuda", 0)
 _WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "unique_consecutive", "_unique2"}
 _HOST_INDICES = {"index", "index_put_", "_index_put_impl_"}  # Allowed by torch, through a blocking copy.
-_NO_KERNEL = {"_unsafe_view", "sparse_resize_and_clear_", "_nnz"}
+_NO_KERNEL = {"_unsafe_view"}
 _local = threading.local()
 
 
@@ -93,6 +95,7 @@ class Devices(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
         block = args and isinstance(args[0], torch.Tensor) and self.recorder.block_of(args[0])
+        block = block or (args and isinstance(args[0], Handle) and args[0].source.stands_for_cuda)
         if block and name in ("device", "is_cuda", "is_cpu"):
             return {"device": DEVICE, "is_cuda": True, "is_cpu": False}[name]
         if block and name in ("numpy", "__array__", "pin_memory"):

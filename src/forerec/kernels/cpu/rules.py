@@ -44,8 +44,8 @@ def _make_apply(action: Action, form: int, shape: Shape) -> Any:
     adagrad, adam, sums = action == "adagrad", action == "adam", action == "sums"
 
     def apply(
-        step: Any, column: int, count: int, row: int, state0: int, state1: int, rate: Any, eps: Any,
-        rest1: Any, rest2: Any, key: int, first_column: int,
+        step: Any, column: int, count: int, row: int, state0: int, state1: int, rate: Any, kept: Any,
+        eps: Any, rest1: Any, rest2: Any, key: int, first_column: int,
     ) -> None:  # fmt: skip
         if adagrad:
             squares = multiply_add(step, step, load_some(FP32, state0, column, count, lanes, sure))
@@ -60,7 +60,8 @@ def _make_apply(action: Action, form: int, shape: Shape) -> Any:
             store_some(state1, column, count, square, sure)
             step = mean / (sqrt(square) + splat(eps, lanes))
         if not sums:
-            step = multiply_add(step, splat(-rate, lanes), load_some(form, row, column, count, lanes, sure))
+            old = load_some(form, row, column, count, lanes, sure) * splat(kept, lanes)
+            step = multiply_add(step, splat(-rate, lanes), old)
         if form == FP32:
             store_some(row, column, count, step, sure)
         else:
@@ -79,8 +80,8 @@ def routine(action: Action, form: int, shape: Shape) -> Routine:
 
     def rows(
         jobs: Any, number: int, first: int, last: int, rows: I64, slots: I64, starts: I64, sources: I64,
-        scales: F32, squares: F32, factor: float, lr: float, eps: float, beta1: float, beta2: float,
-        noise: int,
+        scales: F32, squares: F32, factor: float, lr: float, kept: float, eps: float, beta1: float,
+        beta2: float, noise: int,
     ) -> None:  # fmt: skip
         job = jobs[number]
         width, full_width = job.width if wide or sure < lanes else lanes, np.float32(job.full_width)
@@ -127,7 +128,8 @@ def routine(action: Action, form: int, shape: Shape) -> Routine:
             for column in range(0, width if wide else 1, lanes):
                 apply(
                     load(FP32, gradient, column, lanes) if wide else step, column, width - column, row,
-                    state0 + at, state1 + at, rate, numbers[0], numbers[1], numbers[2], key, first_column,
+                    state0 + at, state1 + at, rate, np.float32(kept), numbers[0], numbers[1], numbers[2], key,
+                    first_column,
                 )  # fmt: skip
 
     return Routine(rows, UPDATE, f"_{action}_{form}_{lanes}_{sure}_{wide}")

@@ -102,16 +102,17 @@ def _update(
         last, rows, starts, sources, scales = found
         first, slots = 0, rows
     lr = eps = beta1 = beta2 = 0.0
-    noise = 0
+    noise, kept = 0, 1.0
     if settings:
         own, step = settings + _SETTINGS * job.table, steps[job.table] + lag + 1
-        lr, eps, beta1, beta2 = doubles(own)[2], doubles(own)[3], doubles(own)[4], doubles(own)[5]
+        lr, eps, beta1, beta2 = doubles(own)[2], doubles(own)[4], doubles(own)[5], doubles(own)[6]
+        kept = 1 - lr * doubles(own)[3]
         noise = mix(~int64s(own)[1], step) >> 1 & 0x7FFFFFFFFFFFFFFF
         if corrects:
             lr = lr * math.sqrt(1 - beta2 ** float(step)) / (1 - beta1 ** float(step))
     if first < last:
         found_rows = jobs, number, first, last, rows, slots, starts, sources, scales, squares
-        invoke(job.code, found_rows + (factor, lr, eps, beta1, beta2, noise))  # noqa: RUF005
+        invoke(job.code, found_rows + (factor, lr, kept, eps, beta1, beta2, noise))  # noqa: RUF005
 
 
 class Updater:

@@ -101,6 +101,7 @@ def _update(
     if action != "squares" and action != "sums":
         number = tl.load(integers(steps) + table) + lag + 1
         rate = _rate(settings, number, action)
+        kept = (1 - real(settings + _SETTINGS.lr) * real(settings + _SETTINGS.decay)).to(tl.float32)
     first += task * height
     while first < last:
         at = span(first, height)
@@ -121,6 +122,7 @@ def _update(
         else:
             whole = tl.load(squares + at, live & (all_squares != 0), 0.0)
             whole = tl.where(all_squares != 0, whole, total(step * step, 1))
+            values *= kept
             values -= _moved(job, settings, rate, slots, whole, live, columns, inside, step, action, aligned)
             if form == FP32:
                 store_rows(stored, live, columns, inside, values, aligned)
