@@ -186,7 +186,7 @@ class Graphed:
         return mapped(graph.outputs, torch.Tensor.clone)
 
 
-def _describe(pads: bool, leaf: Any) -> Hashable:
+def _describe(pads: bool, leaf: Any) -> Any:
     """What inputs must share to share a graph."""
     if isinstance(leaf, _PLAIN):
         return type(leaf), repr(leaf)

@@ -42,7 +42,7 @@ class Handle(torch.Tensor):
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kind = args[0] if args else None, operation.overloadpacket
         if kind in _ON_EACH:
-            for at, tensor in enumerate(first):
+            for at, tensor in enumerate(args[0]):
                 _ON_EACH[kind](tensor, *(each[at] if isinstance(each, list) else each for each in args[1:]))
             return None
         if isinstance(first, Handle):
@@ -94,7 +94,7 @@ class Handle(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.source.tensor().clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"<{self.source}, {' × '.join(map(str, self.shape))}>"
 
 

@@ -59,7 +59,7 @@ def _shared(
 ) -> tuple[Table, Channel | None, list[torch.Tensor], torch.Tensor]:
     """The table, the ranks' channel, each rank's checked ids, and this rank's values."""
     model = model.replicas[0] if isinstance(model, DeviceReplicas) else model
-    channel = (comm := communicator_of(model)) and comm.channel("step")
+    channel = None if (comm := communicator_of(model)) is None else comm.channel("step")
     tables = named_tables(model)
     named = [tables[name]] if name in tables else [t for t in tables.values() if t.spec.name == name]
 
