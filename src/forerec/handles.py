@@ -94,7 +94,7 @@ class Handle(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.source.tensor().clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<{self.source}, {' × '.join(map(str, self.shape))}>"
 
 
