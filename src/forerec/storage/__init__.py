@@ -43,7 +43,7 @@ def build_stores(parts: list[Part], device: torch.device, folder: Path | None) -
     for _, group in itertools.groupby(parts, lambda part: store_key(part.shard, part.data_type)):
         alike = list(group)
         if alike[0].shard.tier == "device":
-            stores.append(ResidentStore(alike, device, [allocate(part, device) for part in alike].copy))
+            stores.append(ResidentStore(alike, device, [allocate(part, device) for part in alike]))
         else:
             from forerec.storage.cached import CachedStore  # It loads Numba.
 

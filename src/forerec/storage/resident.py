@@ -35,13 +35,17 @@ def _fill(part: Part, weights: torch.Tensor) -> None:
 
 
 class ResidentStore(Store):
-    """`weights` gives each part's matrix anew, since users may replace an unsharded table's parameter."""
+    """`weights` is each part's matrix or, where users may replace them, a function that gives them anew."""
 
     def __init__(
-        self, parts: list[Part], device: torch.device, weights: Callable[[], Iterable[torch.Tensor]]
+        self,
+        parts: list[Part],
+        device: torch.device,
+        weights: list[torch.Tensor] | Callable[[], Iterable[torch.Tensor]],
     ) -> None:
         super().__init__(parts, device)
-        self._weights = weights
+        self._own = isinstance(weights, list)
+        self._weights = weights.copy if isinstance(weights, list) else weights
         self._state: list[dict[str, torch.Tensor]] = [{} for _ in parts]
         self._checked: list[Any] = []
         self._addresses = np.zeros((len(parts), 4), np.int64)
@@ -50,6 +54,8 @@ class ResidentStore(Store):
         return list(self._weights())[part].detach(), self._state[part]
 
     def addresses(self) -> Ints:
+        if self._own and self._checked:
+            return self._addresses
         matrices = list(self._weights())
         found = [*map(_ADDRESS, matrices), *map(_BYTES, matrices), *map(_STRIDES, matrices)]
         if found != self._checked:

@@ -158,7 +158,7 @@ def _stores(
         if by_row:
             stores.append(SparseStore(alike, device, [sources[part.shard.table] for part in alike]))
         else:
-            stores.append(ResidentStore(alike, device, [matrices[part.shard] for part in alike].copy))
+            stores.append(ResidentStore(alike, device, [matrices[part.shard] for part in alike]))
     return stores
 
 

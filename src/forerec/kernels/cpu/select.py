@@ -135,9 +135,9 @@ class Selector:
         room = words.item(2 * lookups + 2)
         if not 0 <= room <= MAX_IDS or (first_offset is not None and first_offset.item()):
             return _FAULTY
-        copied, bags = 0 if borrows and self._in_order else room, room if sequence else lookups * stride
-        ids, offsets = empty((copied + bags + 1,), torch.int64).split_with_sizes((copied, bags + 1))
-        ids, threads = ids if copied else values, threads_here.count() if room >= 16 * PARALLEL_WORK else 1
+        ids = values if borrows and self._in_order else empty((room,), torch.int64)
+        offsets = empty(((room if sequence else lookups * stride) + 1,), torch.int64)
+        threads = threads_here.count() if room >= 16 * PARALLEL_WORK else 1
         kept = origin = None
         old = new = origins = 0
         if weights is not None:
