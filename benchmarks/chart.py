@@ -11,8 +11,6 @@ BARS = {
     "Tables, lookup and update, 2 threads": ("tables", "geometric mean, 2 threads"),
     "Light DLRM step, 1 id a bag": ("dlrm", "light-1"),
     "Light DLRM step, 20 ids a bag": ("dlrm", "light-20"),
-    "Heavy DLRM step, 1 id a bag": ("dlrm", "heavy-1"),
-    "Heavy DLRM step, 20 ids a bag": ("dlrm", "heavy-20"),
     "Light DLRM on 2 ranks, 1 id a bag": ("ranks", "light-1, planned"),
     "Light DLRM on 2 ranks, 20 ids a bag": ("ranks", "light-20, planned"),
     "int8 inference, batch 1": ("inference", "batch1-1"),
