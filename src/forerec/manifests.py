@@ -1,0 +1,124 @@
+"""Versioned JSON manifests: each is read, brought up to date by migrations, and checked by pydantic."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from forerec.errors import MALFORMED, ForerecError, StorageError
+
+Record = dict[str, Any]
+_NAMED = 3  # Faults that one error lists.
+
+
+class Manifest(BaseModel):
+    """The base of a manifest and its parts. No value is converted, so fields have JSON's own types.
+
+    A validator is built at its first use, which keeps that work out of `import forerec`.
+    """
+
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, defer_build=True)
+
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def checksum(content: Record) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def unseal(document: Record) -> Record:
+    """The content of a document that `Format.seal` made, if it matches its checksum."""
+    if checksum(document["content"]) != document["sha256"]:
+        raise ValueError("its checksum does not match")
+    return document["content"]
+
+
+@dataclass(frozen=True)
+class Format(Generic[M]):
+    """A kind of manifest: a JSON object with a `version`, from 1 up.
+
+    Args:
+        model: Describes the content in the newest version.
+        remedy: A sentence that tells the user what to do about a damaged file.
+        name: What the document's `format` entry must be, if it has one.
+        migrations: The first turns the content of version 1 into that of version 2, in place, and so on.
+        content: Takes the content out of the stored document, less its `format` and `version`, before any
+            migration. It raises `ValueError` with the reason if a checksum fails.
+        error: The class of every error raised here.
+    """
+
+    model: type[M]
+    remedy: str
+    name: str | None = None
+    migrations: Sequence[Callable[[Record], None]] = ()
+    content: Callable[[Record], Record] = dict
+    error: type[ForerecError] = StorageError
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def seal(self, content: M) -> Record:
+        """A document that holds the content under its checksum, for a format with `content=unseal`."""
+        record = content.model_dump(mode="json")
+        return {"format": self.name, "version": self.version, "sha256": checksum(record), "content": record}
+
+    def read(self, file: Path) -> M:
+        try:
+            return self.parse(file.read_bytes(), file)
+        except ForerecError:
+            raise
+        except OSError as error:
+            raise self._error(file, f"cannot be read ({error.strerror})") from error
+
+    def parse(self, text: str | bytes, source: object) -> M:
+        """The content of a document. Errors name it as `source`."""
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise self._error(source, f"is damaged: it is not JSON ({error})") from None
+        if not isinstance(document, dict):
+            raise self._error(source, "is damaged: it is not a JSON object")
+        if self.name is not None and document.pop("format", None) != self.name:
+            raise self._error(source, f"is not in the format {self.name!r}")
+        version = document.pop("version", None)
+        if type(version) is not int or version < 1:
+            raise self._error(source, f"is damaged: its format version is {version!r:.40}")
+        if version > self.version:
+            raise self.error(
+                f"{source} has format version {version}, and this forerec reads versions up to "
+                f"{self.version}: upgrade forerec"
+            )
+        try:
+            content = self.content(document)
+            for migrate in self.migrations[version - 1 :]:
+                migrate(content)
+            return self.model.model_validate(content)
+        except ValidationError as error:
+            raise self._error(source, f"is damaged: {_faults(error)}") from None
+        except KeyError as error:
+            raise self._error(source, f"is damaged: it lacks the entry {error}") from None
+        except MALFORMED as error:
+            raise self._error(source, f"is damaged: {error}") from None
+
+    def _error(self, source: object, what: str) -> ForerecError:
+        return self.error(f"{source} {what}. {self.remedy}")
+
+
+def _faults(error: ValidationError) -> str:
+    faults = []
+    for fault in error.errors()[:_NAMED]:
+        field, reason = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "missing":
+            faults.append(f"`{field}` is missing")
+        elif fault["type"] == "value_error":  # From a model's own validator, which speaks for itself.
+            faults.append(f"in `{field}`, {reason}" if field else reason)
+        else:
+            faults.append(f"`{field or 'content'}` is {fault['input']!r:.60} ({reason})")
+    more = error.error_count() - _NAMED
+    return "; ".join(faults) + (f"; and {more} more" if more > 0 else "")
