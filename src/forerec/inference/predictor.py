@@ -30,12 +30,14 @@ class Predictor:
     """A replica of the dense layers on each device, over one copy of the tables.
 
     Any number of threads may call it. Calls go to the replicas in turn, and run on the caller's thread.
-    `checksum` identifies the export.
+    `checksum` identifies the export. `outputs` names its scores: ("score",), or ("score_A", "score_B") for a
+    model of the labels A and B.
     """
 
     def __init__(self, model: DeviceReplicas, plan: Plan, encoder: Encoder | None, checksum: str) -> None:
         self.devices, self.plan, self.checksum = model.devices, plan, checksum
         self._encoder = encoder
+        self.outputs: tuple[str, ...] = ("score",)
         self._replicas = list(zip(model.replicas, model.devices, strict=True))
         self._turns = itertools.count()
         self._watch = None if encoder is None else Watch(encoder.drift)
