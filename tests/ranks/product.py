@@ -82,7 +82,7 @@ def fit(scenario, model, optimizers, batches):
         weight_gradients.append(reference.gradients_by_feature(features))
         if number % scenario.accumulation == 0:
             if scenario.max_norm is not None:
-                norms.append(fr.clip_grad_norm_(model, scenario.max_norm))
+                norms.append(fr.clip_grad_norm_(model, scenario.max_norm, scenario.norm_type))
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()

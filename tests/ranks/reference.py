@@ -82,7 +82,7 @@ def train(scenario, start):
         if number % scenario.accumulation:
             continue
         if scenario.max_norm is not None:
-            norms.append(nn.utils.clip_grad_norm_(model.parameters(), scenario.max_norm))
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), scenario.max_norm, scenario.norm_type))
         for name, table in tables.items():
             rows, weight = torch.tensor(sorted(model.seen[name]), dtype=torch.int64), table.weight
             model.seen[name].clear()

@@ -38,6 +38,7 @@ class Scenario:
     steps: int = 3
     accumulation: int = 1
     max_norm: float | None = None
+    norm_type: float = 2.0
     meta: bool = False
     padding: bool = True
     wire_dtype: torch.dtype = torch.float32

@@ -6,7 +6,7 @@ from torch import nn
 
 import forerec as fr
 from tests.ranks.product import shard_as
-from tests.support.tables import features, one_table
+from tests.support.tables import features, one_table, placed, train, weights_of
 
 
 class Branching(nn.Module):
@@ -60,3 +60,26 @@ def test_ranks_may_branch_and_ddp_holds_only_the_models_parameters(ranks):
         torch.testing.assert_close(gradients, [p.grad for p in plain.heads.parameters()])
         assert gradients[-1] is None
         assert replicated == 15  # For a parameter that is never used, DDP's backward waits for the host.
+
+
+def under_stock_ddp(group):
+    def wrapped(model, **options):
+        return nn.parallel.DistributedDataParallel(model, process_group=group, **options)
+
+    for options in ({}, {"find_unused_parameters": True}):
+        model = wrapped(one_table(), **options)
+        optimizer = fr.optim.SGD(model)
+        with pytest.raises(fr.UsageError, match=r"forerec\.shard"):
+            train(model, optimizer, [features(x=[[1]])])
+    for sharded in (placed(one_table(), tier="host"), shard_as(group, one_table(), {})):
+        with pytest.raises(fr.UsageError, match=r"forerec\.shard"):
+            wrapped(sharded)
+    model = wrapped(one_table())
+    train(model, torch.optim.SGD(model.parameters(), 0.1), [features(x=[[group.rank()]])])
+    return weights_of(model.module)
+
+
+def test_stock_ddp_averages_dense_table_gradients_and_otherwise_names_shard(ranks):
+    expected = weights_of(one_table())
+    expected[:2] -= 0.1 * (expected[:2] - 1)
+    torch.testing.assert_close(ranks.run(2, under_stock_ddp), [expected] * 2)

@@ -1,6 +1,7 @@
 """Faults that users of sharded tables have met. Those of transport and checkpoints are in their own tests."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -53,6 +54,15 @@ UNEVEN = {
 @pytest.mark.parametrize("case", UNEVEN)
 def test_a_rank_with_nothing_to_do_changes_nothing(ranks, case, pooling):
     check(ranks, Scenario(seed=7, pooling=pooling, max_norm=0.5, **UNEVEN[case]))
+
+
+@pytest.mark.parametrize("norm_type", [1.0, 3.5, math.inf])
+@pytest.mark.parametrize(
+    ("sharding", "tier"), [("grid", "disk"), ("replicated", "host"), ("table", "device"), ("mixed", "mixed")]
+)
+def test_clipping_by_any_norm_equals_stock_clipping(ranks, sharding, tier, norm_type):
+    plan = {"sharding": sharding, "tier": tier, "world_size": 4, "accumulation": 1 + (tier != "disk")}
+    check(ranks, Scenario(seed=11, steps=2, max_norm=0.05, norm_type=norm_type, **plan))
 
 
 @pytest.mark.parametrize(

@@ -227,10 +227,82 @@ def test_weight_decay_is_adamws_on_the_rows_that_have_a_gradient(in_group):
         optimizers[0].param_groups[0]["momentum"] = 0.9
 
 
+@pytest.mark.parametrize("norm_type", [1, "inf"])
+def test_clipping_by_another_norm_passes_over_frozen_tables(norm_type):
+    plain = Plain((ours := Ours()).tables)
+    for model in (ours, plain):
+        model.tables[0].requires_grad_(False)
+    run(ours, fr.optim.SGD(ours, 1), lambda m: fr.clip_grad_norm_(m, 0.1, norm_type))
+    stock = torch.optim.SGD(plain.parameters(), 1)
+    run(plain, stock, lambda m: nn.utils.clip_grad_norm_(m.parameters(), 0.1, norm_type))
+    assert_alike(ours, plain)
+    with pytest.raises(fr.InputError, match="norm_type"):
+        fr.clip_grad_norm_(ours, 1, -1)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_quantised_weight_is_never_taken_for_its_bytes(precision, tmp_path):
+    fr.export(tmp_path / "export", model := one_table(), precision=precision)
+    quantised, loaded = fr.quantize(model, precision), fr.Predictor.load(tmp_path / "export", model=model)
+    for each in (quantised, copy.deepcopy(quantised), loaded._replicas[0][0]):
+        weight = each.embedding_bags["t"].weight
+        assert (weight.shape, weight.dtype) == ((10, 4), torch.float32)
+        for use in (lambda w: w[3], lambda w: torch.ones(4) @ w.T, torch.Tensor.zero_, lambda w: w.numpy()):
+            with pytest.raises(fr.UsageError, match="read_rows"):
+                use(weight)
+        torch.testing.assert_close(fr.read_rows(each, "t", range(10)), weights_of(model), atol=0.03, rtol=0)
+
+
+def pickled(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+@pytest.mark.parametrize("held", ["model first", "optimizer first", "within the model"])
+def test_a_copy_of_a_model_with_its_optimizer_goes_on_training(duplicate, held):
+    plain = Plain((ours := Ours(apart=True)).tables)
+    for model in (ours, plain):
+        model.tables[1].weight = model.tables[0].weight
+    optimizer, stock = (
+        fr.optim.Adagrad(ours, 0.1, 1e-3),
+        torch.optim.Adagrad(plain.parameters(), 0.1, eps=1e-3),
+    )
+    run(ours, optimizer)
+    run(plain, stock)
+    if held == "within the model":
+        ours.optimizer = optimizer
+        copied = (twin := duplicate(ours)).optimizer
+    else:
+        order = 1 if held == "model first" else -1
+        twin, copied = duplicate([ours, optimizer][::order])[::order]
+    assert twin.tables[0].steps == 3
+    run(plain, stock)
+    for pair in ((twin, copied), (ours, optimizer)):
+        run(*pair)
+        assert_alike(pair[0], plain)
+
+
+class FromIds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = one_table().requires_grad_(False)
+
+    def forward(self, ids):
+        return self.tables(fr.KeyedJaggedTensor(["x"], ids, lengths=ids)).values()
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_tracing_is_refused():
-    model = one_table().requires_grad_(False)
-    with pytest.raises(fr.UsageError, match=r"forerec\.export"):
-        torch.jit.trace(
-            lambda ids: model(fr.KeyedJaggedTensor(["x"], ids, lengths=ids)).values(), torch.tensor([1])
-        )
+@pytest.mark.parametrize(
+    "trace",
+    [
+        torch.jit.trace,
+        torch.export.export,  # The first step of torch.onnx.export.
+        lambda *arguments: torch.onnx.export(*arguments, io.BytesIO(), dynamo=False),
+    ],
+)
+def test_tracing_is_refused_and_leaves_the_model_whole(trace):
+    for model in (FromIds(), fr.quantize(FromIds(), "int8")):
+        with pytest.raises(fr.UsageError, match=r"forerec\.export"):
+            trace(model, (ids := torch.tensor([1]),))
+        torch.testing.assert_close(model(ids), weights_of(model)[1:2])

@@ -51,7 +51,7 @@ def test_the_error_is_within_half_a_step_and_a_constant_row_is_exact(precision, 
     expected = nn.functional.embedding_bag(batch.values(), found, batch.offsets()[:-1], mode="sum")
     torch.testing.assert_close(quantised(batch).values(), expected)
     torch.testing.assert_close(weights_of(quantised).float(), found)
-    assert quantised.embedding_bags.t.weight.nbytes == 30 * fr.DataType[precision.upper()].row_bytes(width)
+    assert quantised.embedding_bags.t.stored.nbytes == 30 * fr.DataType[precision.upper()].row_bytes(width)
     assert model.embedding_bags.t.weight.requires_grad
 
 
@@ -72,7 +72,7 @@ def test_rows_that_a_stored_table_lacks_have_their_first_values(sharding):
         table.weight.data[ids] = torch.randn(3, table.spec.width)
     whole, empty = fr.quantize(model, MIXED), fr.quantize(Model("meta"), MIXED)
     empty.head = whole.head
-    stored = {key: StoredRows(table.weight[ids], ids) for key, table in fr.tables.named_tables(whole).items()}
+    stored = {key: StoredRows(table.stored[ids], ids) for key, table in fr.tables.named_tables(whole).items()}
     sparse = spread(empty, plan_for(empty, 2, sharding=sharding), ["cpu", "cpu"], stored.__getitem__)
     batch = random_features(0, LIMITS, samples=30)
     torch.testing.assert_close(sparse(batch), whole(batch))

@@ -68,6 +68,10 @@ class TableOptimizer(torch.optim.Optimizer):
         super().__init__([{"params": [t.weight], "name": key} for key, t in self._tables.items()], defaults)
         for table, group in zip(self._tables.values(), self.param_groups, strict=True):
             self._options(table, group)
+        self._attach()
+
+    def _attach(self) -> None:
+        """Take over the tables' gradients, with every row's state at zero."""
         gradients: dict[int, Gradient] = {}
         for table in self._tables.values():
             table.gradient = gradients.setdefault(id(table.weight), Gradient(table))
@@ -76,6 +80,21 @@ class TableOptimizer(torch.optim.Optimizer):
             collection.attach(self, self.rule)
             sharing = [each._collection for table in collection.tables for each in table.gradient.tables]
             collection.tied = [each for each in dict.fromkeys(sharing) if each is not collection]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `deepcopy` and `torch.save`. One that a newer optimizer has replaced has no rows' state."""
+        current = all(collection.optimizer is self for collection in self._collections)
+        own = {"_tables": self._tables, "_collections": self._collections}
+        return {**super().__getstate__(), **own, "saved": self.state_dict() if current else None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved, groups = state["saved"], list(map(_Group, state["param_groups"]))
+        super().__setstate__(
+            {name: state[name] for name in state.keys() - {"saved"}} | {"param_groups": groups}
+        )
+        if saved is not None:
+            self._attach()
+            self.load_state_dict(saved)
 
     @property
     def _title(self) -> str:

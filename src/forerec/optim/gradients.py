@@ -1,6 +1,7 @@
 """Clipping and loss scaling that see the tables' deferred gradients too."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,19 +25,40 @@ def _plain(model: nn.Module) -> list[torch.Tensor]:
     return [p.grad for p in model.parameters() if p.grad is not None and not isinstance(p.grad, Handle)]
 
 
-def _norm(model: nn.Module) -> torch.Tensor:
+def _joint_norm(tensors: Iterable[torch.Tensor], order: float) -> float:
+    """The norm of all their values together."""
+    norms = [float(torch.linalg.vector_norm(t, order, dtype=torch.float64)) for t in tensors if t.numel()]
+    return float(torch.linalg.vector_norm(_numbers([0, *norms]), order))
+
+
+def _numbers(values: list[float]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
+def _table_gradients(program: Program, order: float) -> list[torch.Tensor]:
+    """Tensors that have the norm of this rank's waiting gradients. Rank 0 counts for all replicas."""
+    if (total := program.gradients.total()) is None:
+        return []
+    if order == 2:  # A kernel gives this without writing the rows' gradients out.
+        return [_numbers([math.sqrt(program.updates.squared_norm(total))])]
+    layout = program.layout
+    return [
+        sums
+        for table, (_, sums) in zip(layout.own_tables, program.updates.sums(total), strict=True)
+        if total.tables[table] and (layout.rank == 0 or layout.placements[table].sharding != "replicated")
+    ]
+
+
+def _norm(model: nn.Module, order: float = 2.0) -> torch.Tensor:
     comm = communicator_of(model)
-    totals = [(program, program.gradients.total()) for program in _deferred(model)]
-    squares = sum(program.updates.squared_norm(total) for program, total in totals if total)
+    parts = [part for program in _deferred(model) for part in _table_gradients(program, order)]
     if comm is None or comm.rank == 0:  # Dense gradients are the same on every rank.
-        values = [
-            gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in _plain(model)
-        ]
-        squares += sum(float(torch.linalg.vector_norm(each, dtype=torch.float64)) ** 2 for each in values)
-    total = torch.tensor([squares], dtype=torch.float64, device="cpu")
+        parts += [each.coalesce().values() if each.is_sparse else each for each in _plain(model)]
+    norm = _joint_norm(parts, order)
     if comm is not None:
-        total = comm.channel("step").all_reduce("norm", total).result()
-    return total[0].sqrt().float()
+        by_rank = _numbers([norm if rank == comm.rank else 0 for rank in range(comm.world_size)])
+        norm = _joint_norm([comm.channel("step").all_reduce("norm", by_rank).result()], order)
+    return _numbers([norm])[0].float()
 
 
 @torch.no_grad()
@@ -47,15 +69,26 @@ def _multiply(model: nn.Module, factor: float) -> None:
         gradient.mul_(factor)
 
 
-def clip_grad_norm_(model: nn.Module, max_norm: float) -> torch.Tensor:
-    """Scale dense and table gradients so that their joint 2-norm, over all ranks, is at most `max_norm`.
+def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float | str = 2.0) -> torch.Tensor:
+    """Scale dense and table gradients so that their joint norm, over all ranks, is at most `max_norm`.
 
-    Returns the norm before clipping, the same on every rank. If it is not finite, the gradients stay as
-    they are: skip the step, and call `zero_grad()`.
+    Args:
+        model: The model itself, not its parameters. All ranks call this together.
+        max_norm: 0 or more. With `math.inf`, the gradients are only measured.
+        norm_type: The p of the p-norm, above 0. `math.inf` or "inf" gives the largest magnitude.
+
+    Returns:
+        The norm before clipping, the same on every rank. If it is not finite, the gradients stay as they
+        are: skip the step, and call `zero_grad()`.
+
+    Raises:
+        InputError: If `max_norm` or `norm_type` is out of range.
     """
+    if not float(norm_type) > 0:
+        raise InputError(f"norm_type must be above 0, not {norm_type}")
     if not max_norm >= 0:
         raise InputError(f"max_norm must be 0 or more, not {max_norm}")
-    norm = _norm(model)
+    norm = _norm(model, float(norm_type))
     if math.isfinite(norm) and (factor := max_norm / (float(norm) + 1e-6)) < 1:
         _multiply(model, factor)
     return norm

@@ -85,7 +85,7 @@ class Prepared:
         )
 
     def _tables_stamp(self) -> Any:
-        return self.program.rewrites, stamp(*(table.weight for table in self._collection.tables))
+        return self.program.rewrites, stamp(*(table.stored for table in self._collection.tables))
 
     def look_up(self, phase: str) -> None:
         """Run "answer" or "combine" of the booked lookup."""

@@ -7,16 +7,20 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from forerec.errors import InputError, UsageError
 from forerec.kernels import checked_device, kernels_for
 from forerec.lookup import Layout, Program, key_places, output_names
 from forerec.sparse import KeyedJaggedTensor
+from forerec.sparse.foreign import adopted
 from forerec.specs import DataType, EmbeddingConfig, PoolingType, Rule, TableSpec, whole_placement
 from forerec.storage import ResidentStore
 from forerec.tables.autograd import Tracked
 from forerec.tables.gradient import have_gradients
 from forerec.tables.table import Table, weights_of
+
+_NOT_TRACEABLE = "a collection cannot be traced, for TorchScript, torch.export or ONNX: use forerec.export"
 
 
 class Collection(nn.Module):
@@ -75,7 +79,7 @@ class Collection(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.tables[0].weight.device
+        return self.tables[0].stored.device
 
     @property
     def sharded(self) -> bool:
@@ -183,11 +187,15 @@ class Collection(nn.Module):
 
     def _outputs(self, features: KeyedJaggedTensor) -> Sequence[torch.Tensor]:
         if torch.compiler.is_compiling():  # As a decorator, this would import the compiler in every process.
+            if torch.compiler.is_exporting():
+                raise UsageError(_NOT_TRACEABLE)
             return torch.compiler.disable(Collection._outputs)(self, features)
         if torch._C._get_tracing_state():
-            raise UsageError("a collection cannot be traced, for TorchScript or ONNX: use forerec.export")
+            raise UsageError(_NOT_TRACEABLE)
+        if DistributedDataParallel._active_ddp_module is not None and self.calls is None:
+            self._check_replication(DistributedDataParallel._active_ddp_module)
         if not isinstance(features, KeyedJaggedTensor):
-            raise InputError(f"a collection takes a forerec.KeyedJaggedTensor, not {type(features)}")
+            features = adopted(features)
         if not self._loaded:
             if features.values().is_meta and self.device.type == "meta":
                 return self._meta_outputs(features)
@@ -209,6 +217,16 @@ class Collection(nn.Module):
         if self.calls is not None and outputs[0].requires_grad:
             self.calls.append(outputs[0])
         return outputs
+
+    def _check_replication(self, wrapper: DistributedDataParallel) -> None:
+        """A stock wrapper averages `weight.grad`, which holds nothing under a table optimizer."""
+        trained = {id(table.stored) for table in self.tables if table.stored.requires_grad}
+        if self.optimizer is not None and not trained.isdisjoint(map(id, wrapper._module_parameters)):
+            raise UsageError(
+                f"DistributedDataParallel cannot average the gradients of the tables "
+                f"{[table.spec.name for table in self.tables]}: in its place, use "
+                "forerec.shard(model, forerec.plan(model)), which also averages the dense layers'"
+            )
 
     def _meta_outputs(self, features: KeyedJaggedTensor) -> list[torch.Tensor]:
         layout = self._whole_layout()

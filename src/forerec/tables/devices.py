@@ -79,7 +79,7 @@ def spread(
             f"not for {list(map(str, devices))}"
         )
     empty = [name for name, tensor in dense_tensors(model).items() if tensor.is_meta]
-    empty += [key for key, table in tables.items() if read is None and table.weight.is_meta]
+    empty += [key for key, table in tables.items() if read is None and table.stored.is_meta]
     if empty and not on_meta:
         raise UsageError(f"the weights of {empty} were never loaded: they are still on the meta device")
 
@@ -87,7 +87,7 @@ def spread(
         if on_meta:
             columns, dtype = stored_as(spec.data_type, spec.width)
             return StoredRows(torch.empty(spec.rows, columns, dtype=dtype, device="meta"))
-        return read(spec.key) if read else StoredRows(tables[spec.key].weight.detach())
+        return read(spec.key) if read else StoredRows(tables[spec.key].stored.detach())
 
     sources = {spec.key: rows_of(spec) for spec in specs}
     placed = [(spec, shard) for spec in specs for shard in plan.placements[spec.key].shards]

@@ -10,21 +10,22 @@ from forerec.handles import Handle
 
 
 class Elsewhere:
-    """The rows of a sharded table, which no one tensor holds."""
+    """The rows of a table that is "sharded" or "quantised", which no one tensor of floats holds."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, form: str) -> None:
+        self._name, self._form = name, form
 
     def tensor(self, *_: Any) -> NoReturn:
         raise UsageError(
-            f"table {self._name!r} is sharded, so its weight is no tensor: use forerec.read_rows and "
-            "forerec.write_rows, and forerec.dense_parameters for the other parameters"
+            f"table {self._name!r} is {self._form}, so its weight is no tensor: use forerec.read_rows and "
+            "forerec.write_rows, and forerec.dense_parameters for the other parameters. On several ranks, "
+            "forerec.shard takes the place of DistributedDataParallel"
         )
 
     scale = clear = tensor
 
     def __str__(self) -> str:
-        return f"the rows of the sharded table {self._name!r}"
+        return f"the rows of the {self._form} table {self._name!r}"
 
 
 class Gradient:

@@ -41,13 +41,13 @@ def named_tables(model: nn.Module) -> dict[str, Table]:
 
 def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
     """The parameters that belong to no table: those for a stock optimizer."""
-    tables = {id(table.weight) for table in named_tables(model).values()}
+    tables = {id(table.stored) for table in named_tables(model).values()}
     return (parameter for parameter in model.parameters() if id(parameter) not in tables)
 
 
 def dense_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """The parameters and buffers that belong to no table, each once."""
-    tables = {id(table.weight) for table in named_tables(model).values()}
+    tables = {id(table.stored) for table in named_tables(model).values()}
     named = [*model.named_parameters(), *model.named_buffers()]
     return {name: tensor for name, tensor in named if id(tensor) not in tables}
 

@@ -23,7 +23,7 @@ class ShardedModel(nn.Module):
         super().__init__()
         self.module, self.comm = module, comm
         self._collections = [each for each in module.modules() if isinstance(each, Collection)]
-        handles = {id(table.weight) for collection in self._collections for table in collection.tables}
+        handles = {id(table.stored) for collection in self._collections for table in collection.tables}
         dense = {name: p for name, p in module.named_parameters() if id(p) not in handles}
         self._frozen = {name: p for name, p in dense.items() if not p.requires_grad}
         self._averaging = _Averaging()

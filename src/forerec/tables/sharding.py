@@ -65,13 +65,13 @@ def shard(
             if tensor.device != device:
                 tensor.data = tensor.data.to(device)
         for key, table in tables.items():
-            if table.weight.is_meta and not table.weight.is_inference() and table.weight._version:
+            if table.stored.is_meta and not table.stored.is_inference() and table.stored._version:
                 raise UsageError(
                     f"table {key!r} was written while on meta, to no effect: use its config's init_fn"
                 )
         dense = [(name, tensor.shape, tensor.dtype) for name, tensor in dense_tensors(model).items()]
         shards = [(placement.exchange, placement.shards) for _, placement in sorted(plan.placements.items())]
-        existing = [not table.weight.is_meta for table in tables.values()]
+        existing = [not table.stored.is_meta for table in tables.values()]
         facts = repr((table_specs(model), dense, shards, existing, wire_dtype))
         return {
             "digest": hashlib.sha256(facts.encode()).hexdigest(),
@@ -86,7 +86,7 @@ def shard(
     for table, seed in zip(tables.values(), views[0]["seeds"], strict=True):
         table.first.seed = seed
     named = [each for at, m in model.named_modules() for each in m.named_parameters(at, recurse=False)]
-    ties = {key: [name for name, p in named if p is table.weight] for key, table in tables.items()}
+    ties = {key: [name for name, p in named if p is table.stored] for key, table in tables.items()}
     folder = None if storage_dir is None else Path(storage_dir)
     for path, collection in collections.items():
         _place(collection, path, plan, comm, device, folder, wire_dtype)
@@ -144,14 +144,14 @@ def _place(
     whole = comm is None and all(
         p.shards == whole_placement(s).shards for p, s in zip(placements, specs, strict=True)
     )
-    existing = [table.weight.detach() for table in tables]
+    existing = [table.stored.detach() for table in tables]
     for table, spec, placement in zip(tables, specs, placements, strict=True):
-        table.loaded = spec.data_type.trains or not table.weight.is_meta
+        table.loaded = spec.data_type.trains or not table.stored.is_meta
         if not whole:
             table.hand_over(spec, placement, device)
-        elif table.weight.is_meta:  # It stays a plain parameter.
-            weight = nn.Parameter(table.new_weights(device), table.weight.requires_grad)
-            torch.utils.swap_tensors(table.weight, weight)  # In place, for the layers that are tied to it.
+        elif table.stored.is_meta:  # It stays a plain parameter.
+            weight = nn.Parameter(table.new_weights(device), table.stored.requires_grad)
+            torch.utils.swap_tensors(table.stored, weight)  # In place, for the layers that are tied to it.
         else:
             table.to(device)
         table.spec, table.placement = spec, placement

@@ -20,7 +20,7 @@ def new_seed() -> int:
 
 
 class Table(nn.Module):
-    """`weight` is the table itself or, once the table is sharded, a handle that can freeze it."""
+    """One table's weight and records. Calling its collection looks rows up."""
 
     _collection: Any  # The one that this table is in.
 
@@ -39,9 +39,32 @@ class Table(nn.Module):
         self.first = FirstValues(config, new_seed() if seed is None else seed)
         self._steps = 0  # While the collection has no program.
         self.sharded = False
-        self.weight = nn.Parameter(self.new_weights(device), spec.data_type.trains)
+        self._parameters["weight"] = nn.Parameter(self.new_weights(device), spec.data_type.trains)
         self.loaded = True  # False while a quantised table from the meta device waits for its rows.
         self.gradient = Gradient(self)
+
+    @property
+    def stored(self) -> Any:
+        """The parameter: the rows as they are stored or, once the table is sharded, a handle."""
+        return self._parameters["weight"]
+
+    @property
+    def weight(self) -> Any:
+        """The rows. If they are sharded or packed into bytes, a handle that only has their shape."""
+        stored: Any = self._parameters["weight"]
+        if stored.dtype is torch.uint8:
+            return self._handle(stored.device, False)
+        return stored
+
+    @weight.setter
+    def weight(self, parameter: nn.Parameter) -> None:
+        self.register_parameter("weight", parameter)
+
+    def _handle(self, device: torch.device, requires_grad: bool) -> nn.Parameter:
+        spec = self.spec
+        shape = min(spec.rows, 2**60 // spec.width), spec.width  # Torch counts a tensor's bytes in 64 bits.
+        source = Elsewhere(spec.name, "sharded" if self.sharded else "quantised")
+        return nn.Parameter(Handle.of(source, shape, torch.float32, device), requires_grad)
 
     @property
     def seed(self) -> int:
@@ -87,13 +110,11 @@ class Table(nn.Module):
     def hand_over(self, spec: TableSpec, placement: Placement, device: torch.device) -> None:
         """Give up the weights: from now on they are in the stores of the collection's program."""
         self.spec, self.placement, self.sharded = spec, placement, True
-        shape = min(spec.rows, 2**60 // spec.width), spec.width  # Torch counts a tensor's bytes in 64 bits.
-        handle = Handle.of(Elsewhere(spec.name), shape, torch.float32, device)
-        self._parameters["weight"] = nn.Parameter(handle, self.weight.requires_grad)
+        self._parameters["weight"] = self._handle(device, self.stored.requires_grad)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if self.sharded and name == "weight":
-            Elsewhere(self.spec.name).tensor()
+            self.weight.source.tensor()
         super().register_parameter(name, param)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
@@ -157,7 +178,7 @@ class Table(nn.Module):
 
     def reset(self, seed: int) -> None:
         """Return every row to its first value for this seed, and the optimizer state to zero."""
-        if self.weight.is_meta:
+        if self.stored.is_meta:
             self.first.seed = seed
             return
         with self._collection.program().changing():
