@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from forerec.data import Encoder
+from forerec.data.readers import text
 from forerec.errors import InputError
 from tests.data.logs import as_text, contents, everything, prepared, save, streamed
 
@@ -61,6 +62,20 @@ def test_lists_that_look_like_thousands_or_seldom_repeat_are_lists(ids, lengths,
     lists = [[str(each) for each in draw.sample(ids, draw.choice(lengths))] for _ in range(600)]
     bars = everything(prepared(tmp_path, log(tmp_path, map("|".join, lists))))
     assert everything(prepared(tmp_path, log(tmp_path, map(separator.join, lists)))) == bars
+
+
+def test_lists_and_vectors_that_begin_far_down_are_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 4000)
+    above = [["red"], [], ["blue"]] * 1200
+    bars = everything(prepared(tmp_path, log(tmp_path, map("|".join, above + WORDS))))
+    assert everything(prepared(tmp_path, log(tmp_path, map(";".join, above + WORDS)))) == bars
+    lists = [["red", "blue"], *above, *WORDS]
+    bars = everything(prepared(tmp_path, log(tmp_path, map("|".join, lists))))
+    with pytest.raises(InputError, match=r"and few above\. Pass --list x"):
+        prepared(tmp_path, path := log(tmp_path, map(";".join, lists)))
+    assert everything(prepared(tmp_path, path, list=["x"])) == bars
+    with pytest.raises(InputError, match="holds vectors from about here on"):
+        prepared(tmp_path, log(tmp_path, [""] * 4000 + VECTORS.tolist()))
 
 
 def test_a_separator_that_ids_held_in_training_splits_nothing(tmp_path):

@@ -81,8 +81,8 @@ def test_a_form_is_scored_like_the_clean_file_and_accounted_for(form, clean, cle
     assert (sum(batch.total for batch in stream), stream.tally.left_out) == (300, FORMS[form][1])
 
 
-def test_serial_dates_under_the_name_of_a_date_train_like_dates(clean, tmp_path):
-    path = save(tmp_path, as_text(ROWS, seen=serial).replace("seen", "date", 1))
+def test_serial_dates_train_like_dates(clean, tmp_path):
+    path = save(tmp_path, as_text(ROWS, seen=serial))
     assert everything(prepared(tmp_path, path)) == everything(clean)
 
 
@@ -152,3 +152,23 @@ def test_a_short_file_that_has_one_reading_is_read(short, plain, clean, tmp_path
         return streamed(clean.encoder, save(tmp_path, as_text(rows, ";")))
 
     assert read(short) == read(plain)
+
+
+@pytest.mark.parametrize("block", [211, 1 << 22])
+def test_json_arrays_and_trailing_commas_give_the_rows_of_json_lines(block, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", block)
+    rows = [{"note": ["a,}", '"],\\', "{[", "b"][i % 4], "tags": [i % 3, 7], "y": i % 2} for i in range(40)]
+    lines = [json.dumps(row) for row in rows]
+    expected = everything(prepared(tmp_path, save(tmp_path, "\n".join(lines))))
+    commas = "\n".join(line[:-1].replace("7]", "7, ]") + ",}," for line in lines)
+    forms = [json.dumps(rows), json.dumps(rows, indent=2).replace("\n", "\r\n"), commas, f"[{commas}]"]
+    forms += ["\n".join(json.dumps(row, indent=1) for row in rows), json.dumps(rows).encode("utf-16")]
+    for form in [*forms, commas + '\n{"broken']:
+        data = prepared(tmp_path, save(tmp_path, form), skip_bad_rows=True)
+        assert (everything(data), data.skipped) == (expected, "broken" in str(form))
+
+
+@pytest.mark.parametrize(("name", "role"), [("day", "time"), ("x", "time"), ("salary", "dense")])
+def test_recent_serial_dates_are_times_unless_named_like_something_else(name, role, tmp_path):
+    rows = [{name: serial(row["seen"]).split(".")[0], "y": row["click"]} for row in ROWS]
+    assert prepared(tmp_path, save(tmp_path, as_text(rows))).encoder.inputs == {name: role}

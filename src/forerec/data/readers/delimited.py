@@ -17,7 +17,7 @@ from forerec.data.readers.chunk import Chunk
 from forerec.data.readers.layout import Layout, one_byte, records_of
 from forerec.data.readers.records import END, FIELDS, FILLED, LINE, MARKED, OPEN_QUOTE, PADDING, START, STRAY
 from forerec.data.readers.tally import Tally
-from forerec.data.readers.text import count_lines, text_blocks
+from forerec.data.readers.text import count_lines, text_blocks, text_pieces
 
 _TOTAL = re.compile(rb'[ "]*(grand total|totals?|sum|summe|gesamt):?[ "]*(?![\w .-])', re.IGNORECASE)
 
@@ -61,7 +61,7 @@ class DelimitedFile:
     def _blocks(self) -> Iterator[_Block]:
         """A quoted field may run from one block of the file's text into the next."""
         rest, rest_line, separator, width = b"", 0, b"", len(self.names)
-        for line, block in text_blocks(self.path, self._encoding):
+        for line, block in text_blocks(self.path, text_pieces(self.path, self._encoding)):
             block, separator = one_byte(block, self.layout.separator)
             text, line = rest + block, rest_line if rest else line
             records, marks = records_of(text, separator, width, final=len(rest) > MAX_LINE_BYTES)

@@ -14,10 +14,10 @@ from urllib.parse import unquote
 
 from forerec.data.readers.chunk import Source
 from forerec.data.readers.delimited import DelimitedFile
-from forerec.data.readers.json_lines import JsonLinesFile
+from forerec.data.readers.json_rows import JsonFile
 from forerec.data.readers.layout import find_layout
 from forerec.data.readers.parquet import ParquetFile
-from forerec.data.readers.text import text_blocks
+from forerec.data.readers.text import text_blocks, text_pieces
 from forerec.errors import InputError
 
 Paths = str | Path | Sequence[str | Path]
@@ -163,15 +163,18 @@ def open_source(path: Path, wanted: Collection[str], encoding: str | None) -> So
     with path.open("rb") as file:
         if re.match(rb"PAR1[^ -~]", file.read(5)):
             return ParquetFile(path)
-    head = b""
-    for _, block in text_blocks(path, encoding):
+    pieces = text_pieces(path, encoding)
+    first, head = next(pieces, b""), b""
+    if first.count(b"\0", 0, 4096) > 4:
+        raise InputError(f"{path} is not text or Parquet. Save it as CSV, JSON or Parquet.")
+    if re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*\{\s*|\{ *\r?\n\s*)"', first):
+        return JsonFile(path, encoding, by_line=False)
+    for _, block in text_blocks(path, itertools.chain([first], pieces)):
         head += block
         if len(head) >= 1 << 20 or head.count(b"\n") >= 50:
             break
-    if re.match(rb'\s*\[\s*\{\s*"', head):
-        raise InputError(f"{path} is one JSON array. Save it as JSON Lines, one object a line.")
     if re.match(rb'(.*\n)?\{\s*"[^"\n]*"\s*:', head.lstrip()):  # Also under one stray line.
-        return JsonLinesFile(path, encoding)
+        return JsonFile(path, encoding, by_line=True)
     lines = [line.split(b"#")[0].strip() for line in head[: 1 << 18].split(b"\n", 20)[:20]]
     lines = [line for line in lines if line]
     for name, (pattern, remedy) in _UNREAD_FORMATS.items():

@@ -141,12 +141,13 @@ def find_records(
 
 @njit(cache=can_cache(), nogil=True)
 def quote_json_scalars(data: np.ndarray, out: np.ndarray) -> tuple[int, int, int]:
-    """Copy JSON with numbers, true and false as strings. `out` is three times as long.
+    """Copy JSON with numbers, true and false as strings, and no trailing comma. `out` is 3 times as long.
 
     Arrow then neither rounds a long id nor refuses a field that is a number in one row and text in the next.
     Returns the bytes written, the deepest nesting, and a lower bound on the number of distinct keys.
     """
     size = depth = deepest = name = 0
+    comma = -1  # The place in `out` of a comma that only spaces have followed.
     seen = np.zeros(1 << 16, np.bool_)
     in_string = escaped = in_scalar = False
     for at in range(len(data)):
@@ -165,5 +166,34 @@ def quote_json_scalars(data: np.ndarray, out: np.ndarray) -> tuple[int, int, int
             starts = not in_scalar and (48 <= byte <= 57 or byte in (45, 73, 78, 102, 116))
             if starts or (in_scalar and delimiter):
                 out[size], size, in_scalar = 34, size + 1, starts
+            if comma >= 0 and (byte in (93, 125) or (byte == 10 and out[comma - 1] == 125)):
+                out[comma] = 32
+            comma = size if byte == 44 and size else comma if byte in (9, 32) else -1
         out[size], size = byte, size + 1
     return size, deepest, int(seen.sum())
+
+
+@njit(cache=can_cache(), nogil=True)
+def objects_as_lines(data: np.ndarray, state: np.ndarray, out: np.ndarray) -> int:
+    """Copy JSON objects, which may stand in an array, so that each takes one line. Returns the bytes written.
+
+    `out` is twice as long as `data`. `state` starts as five zeros, and is so again after a whole document.
+    """
+    arrays, depth, in_string, escaped, in_item = state
+    size = 0
+    for byte in data:
+        if in_string:
+            in_string, escaped = int(escaped or byte != 34), int(byte == 92 and not escaped)
+        elif depth == 0 and byte in (44, 91, 93):
+            arrays += (byte == 91) - (byte == 93)
+            out[size], size, in_item = 10, size + in_item, 0
+            continue
+        elif byte <= 32 and not in_item:
+            continue
+        else:
+            depth, in_string = depth + (byte in (91, 123)) - (byte in (93, 125)), int(byte == 34)
+        out[size], size, in_item = 32 if byte in (10, 13) else byte, size + 1, 1
+        if depth == 0 and byte == 125 and not in_string:
+            out[size], size, in_item = 10, size + 1, 0
+    state[:] = arrays, depth, in_string, escaped, in_item
+    return size

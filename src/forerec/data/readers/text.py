@@ -8,7 +8,7 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -73,17 +73,14 @@ def check_encoding(name: object) -> None:
         ) from None
 
 
-def _transcoded(path: Path, encoding: str | None) -> Iterator[bytes]:
-    """The text in UTF-8. With no `encoding`, the file must be in one of Unicode's own."""
+def text_pieces(path: Path, encoding: str | None) -> Iterator[bytes]:
+    """The text in UTF-8, cut anywhere. With no `encoding`, the file must be in one of Unicode's own."""
     pieces = _decompressed(path)
     first = next(pieces, b"")
     name, line = encoding or json.detect_encoding(first), 1
     try:
-        for index, text in enumerate(codecs.iterdecode(itertools.chain([first], pieces), name)):
-            if index == 0 and text.count("\0", 0, 4096) > 4:
-                raise InputError(f"{path} is not text or Parquet. Save it as CSV, JSON Lines or Parquet.")
-            piece = (text if index else text.removeprefix("\ufeff")).encode()
-            yield piece
+        for text in codecs.iterdecode(itertools.chain([first], pieces), name):
+            yield (piece := text.encode())
             line += count_lines(piece)
     except UnicodeError as error:
         line += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
@@ -103,10 +100,11 @@ def _clean(block: bytes) -> bytes:
     return block
 
 
-def text_blocks(path: Path, encoding: str | None) -> Iterator[tuple[int, bytes]]:
+def text_blocks(path: Path, pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
     """Yields (the number of its first line, block). Every line of a block ends in a line feed."""
     line, rest = 1, b""
-    for piece in _transcoded(path, encoding):
+    for piece in pieces:
+        piece = piece if rest or line > 1 else piece.removeprefix(codecs.BOM_UTF8)
         # A carriage return at the very end may be the first half of a pair.
         cut = piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -2) + 1
         if len(rest) + (piece.find(b"\n") if b"\n" in piece else 0 if cut else len(piece)) > MAX_LINE_BYTES:

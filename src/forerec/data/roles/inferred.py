@@ -46,8 +46,8 @@ def infer_role(name: str, survey: ColumnSurvey, numbers: np.ndarray, labels: np.
         low, high = np.quantile(to_seconds(values), [0.01, 0.99])
         if low > 3e8 and high < 4.2e9:
             return Column(name, "time", "named like a time, and counted from 1970")
-        if low > 30_000 and high < 60_000 and {"date", "datetime", "timestamp"} & set(words(name)):
-            return Column(name, "time", "named like a date, and in a spreadsheet's days", doubtful=True)
+    if _are_serial_dates(name, survey, values, labels):
+        return Column(name, "time", "numbers like a spreadsheet's dates", doubtful=True)
     if split_type(name)[1] == "float":
         return Column(name, "dense", "typed as float")
     if kinds[FRACTION]:
@@ -63,6 +63,20 @@ def infer_role(name: str, survey: ColumnSurvey, numbers: np.ndarray, labels: np.
     if not len(values):
         return Column(name, "sparse", "integers, nearly always missing", doubtful=True)
     return _integer_role(name, survey, values, labels)
+
+
+def _are_serial_dates(name: str, survey: ColumnSurvey, values: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the numbers are days since 1900. The less the name says, the narrower their range must be."""
+    if len(values) == 0:
+        return False
+    (low, high), said = np.quantile(values, [0.01, 0.99]), set(words(name))
+    if said & {"date", "datetime", "timestamp"}:
+        return bool(low > 30_000 and high < 60_000)
+    if not (low > 40_000 and high < 50_000) or is_named_like_id(name) or is_named_like_amount(name):
+        return False  # That range is from 2009 to 2036.
+    if is_named_like_time(name) or said & {"day", "dt"} or survey.kinds[FRACTION] > 1:
+        return True
+    return _integer_role(name, survey, values, labels).role == "dense"
 
 
 def _either(name: str, likelier: Literal["dense", "sparse"], reason: str) -> Column:

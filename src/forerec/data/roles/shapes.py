@@ -1,4 +1,4 @@
-"""Telling from a log's first rows which columns hold vectors, lists or binary ids.
+"""Telling, from the first rows that show it, which columns hold vectors, lists or binary ids.
 
 These must be known before a column is parsed, since parsing keeps only its keys and numbers.
 """
@@ -37,8 +37,13 @@ class Shapes:
     def __init__(self, expected: dict[str, Expected], declared: dict[str, Column]) -> None:
         self.compounds = Compounds()
         self._expected, self._declared = expected, declared
+        # The columns that may yet show lists, each with the separators that a few of its cells have held.
+        self._undecided: dict[str, str] = {}
+        self._empty: set[str] = set()  # The columns that have held no value yet.
+        self._head_chunks = 0  # How many of the chunks to come were in the head.
 
     def look_at_head(self, head: Sequence[Chunk]) -> None:
+        self._head_chunks = len(head)
         for name, expected in self._expected.items() if head else ():
             role = self._declared[name].role if name in self._declared else None
             if role not in (None, "vector"):
@@ -59,9 +64,17 @@ class Shapes:
                 )
             elif separators := _list_separators(name, cells, head[0]):
                 self.compounds.separators[name] = separators
+            else:
+                texts = [text for text in map(as_text, arrays) if text is not None]
+                self._note_undecided(name, cells, "".join(held_characters(t, SEPARATORS) for t in texts))
+                if name in self._undecided and not any(map(_holds_values, arrays)):
+                    self._empty.add(name)
 
     def look_at(self, chunk: Chunk) -> Chunk:
-        """Find the separator of each column that is declared a list, in the first chunk that shows one."""
+        """Find the separator of each column of lists in the first chunk that shows one."""
+        self._head_chunks -= 1
+        for name in list(self._undecided) if self._head_chunks < 0 else ():
+            self._look_again(name, chunk)
         for name, column in self._declared.items():
             if column.role == "list" and name not in self.compounds.separators:
                 cells = _distinct_text([chunk.columns[name]])
@@ -70,6 +83,42 @@ class Shapes:
                 elif found := _commonest_separator(cells):
                     self.compounds.separators[name] = found + _enclosure(cells)
         return chunk
+
+    def _look_again(self, name: str, chunk: Chunk) -> None:
+        """Rows above were parsed as single ids, which is also right for lists if they held no separator."""
+        array = decoded(chunk.columns[name])
+        if name in self._empty and _holds_values(array):
+            self._empty.remove(name)
+            if _vector_width(name, [array], _distinct_text([array]), asked=False):
+                raise InputError(
+                    f"{chunk.where(0)}: column {name!r} holds vectors from about here on, and none in the "
+                    f"first rows. Move a row that has one to the top, or pass --ignore {name}."
+                )
+        if (text := as_text(array)) is None or not (held := held_characters(text, SEPARATORS)):
+            return
+        cells, before = _distinct_text([text]), self._undecided.pop(name)
+        if separators := _list_separators(name, cells, chunk):
+            if separators[0] in before:
+                raise InputError(
+                    f"{chunk.where(0)}: column {name!r} holds lists joined by {separators[0]!r} from about "
+                    f"here on, and few above. Pass --list {name}, or --sparse {name} if each cell is one id."
+                )
+            self.compounds.separators[name] = separators
+        else:
+            self._note_undecided(name, cells, before + held)
+
+    def _note_undecided(self, name: str, cells: list[str], held: str) -> None:
+        """A column in which many cells hold a separator, and which is no list, is not looked at again."""
+        holding = sum(any(each in cell for each in held) for cell in cells)
+        if not held or (cells and holding < max(3, len(cells) / 20)):
+            self._undecided[name] = "".join(dict.fromkeys(held))
+
+
+def _holds_values(array: pa.Array) -> bool:
+    if is_list(array.type):
+        return len(array.flatten()) > 0
+    text = as_text(array)
+    return array.null_count < len(array) and (text is None or bool((read_cells(text).kinds != MISSING).any()))
 
 
 def _distinct_text(arrays: Sequence[pa.Array]) -> list[str]:
