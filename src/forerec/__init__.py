@@ -28,7 +28,7 @@ from forerec.tables import (
 from forerec.version import VERSION as __version__  # noqa: F401
 
 if TYPE_CHECKING:
-    from forerec import models
+    from forerec import models, modules
     from forerec.inference import Predictor, export
 
 __all__ = [
@@ -65,6 +65,7 @@ __all__ = [
     "load_full_state_dict",
     "mean_loss",
     "models",
+    "modules",
     "optim",
     "plan",
     "prefetch",
@@ -79,8 +80,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """These load on first use: inference needs pyarrow, which training a model of one's own does not."""
-    if name == "models":
-        return importlib.import_module("forerec.models")
+    if name in ("models", "modules"):
+        return importlib.import_module(f"forerec.{name}")
     if name in ("Predictor", "export"):
         return getattr(importlib.import_module("forerec.inference"), name)
     raise AttributeError(f"module 'forerec' has no attribute {name!r}")

@@ -14,7 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from forerec.errors import InputError, UsageError
 from forerec.optim.base import TableOptimizer
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor
-from forerec.sparse.nests import leaves, mapped, outline, rebuilt, tensors_in
+from forerec.sparse.foreign import adopted, is_features
+from forerec.sparse.nests import features_in, mapped, outline, rebuilt, tensors_in
 from forerec.tables import communicator_of, named_collections
 
 _PLAIN_CALLS = 2  # For each shape of inputs, before its capture. They build what a graph cannot.
@@ -115,7 +116,7 @@ class Graphed:
         return [*state, torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")]
 
     def _has_sound_ids(self, arguments: Any, programs: list[Any]) -> bool:
-        found = [leaf for leaf in leaves(arguments) if isinstance(leaf, KeyedJaggedTensor)]
+        found = features_in(arguments)
         for program in programs:
             for features in found:
                 if set(program.layout.features).issubset(features.keys()):
@@ -202,6 +203,7 @@ def _describe(pads: bool, leaf: Any) -> Any:
 
 def _by_lengths(leaf: Any) -> Any:
     """Offsets that were worked out once would not follow a graph's inputs."""
+    leaf = adopted(leaf) if is_features(leaf) else leaf
     if not isinstance(leaf, JaggedTensor | KeyedJaggedTensor) or leaf.offsets_or_none() is None:
         return leaf
     parts: Any = leaf._parts() | {"lengths": leaf.lengths(), "offsets": None}

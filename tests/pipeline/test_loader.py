@@ -131,3 +131,12 @@ def test_ids_that_the_loop_changes_in_inference_mode_are_checked_again(tier):
             batch.values().add_(2**40)
             with pytest.raises(fr.InputError, match="has id"):
                 model[1](batch)
+
+
+def test_a_batch_of_a_type_that_torchs_pytree_knows_is_copied_too():
+    def loader(reused):
+        for number in range(4):
+            yield collections.deque([[reused.fill_(number)]], maxlen=2)
+
+    batches = fr.prefetch(placed(one_table(), tier="host"), loader(torch.zeros(())))
+    assert [(int(batch[0][0]), batch.maxlen) for batch in batches] == [(number, 2) for number in range(4)]

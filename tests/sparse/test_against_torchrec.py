@@ -127,7 +127,19 @@ def test_keyed_tensors_agree(seed):
 def test_empty_tensors_agree(weighted):
     def use(library):
         empty = [kind.empty(weighted) for kind in (library.JaggedTensor, library.KeyedJaggedTensor)]
-        return [(each.values(), each.weights_or_none(), each.lengths()) for each in empty]
+        return [each.offsets_or_none() for each in empty], empty, empty[0].to_dense(), empty[1].to_dict()
+
+    agree(use)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_empty_like_and_copying_into_it_agree(seed):
+    parts = bags(random.Random(seed), 6)
+
+    def use(library):
+        both = library.JaggedTensor(**parts), library.KeyedJaggedTensor(["a", "b"], **parts)
+        copies = [each.empty_like(each, torch.device("cpu")).copy_(each) for each in both]
+        return copies, [each.empty_like(each) for each in both]
 
     agree(use)
 

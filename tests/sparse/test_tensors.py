@@ -4,6 +4,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from forerec.errors import InputError
@@ -86,8 +87,13 @@ def test_regroup_passes_gradients_to_each_use_of_a_key():
         (lambda: features(stride_per_key_per_rank=[[1], [3]]), "'stride_per_key_per_rank'"),
         (lambda: features(inverse_indices=(["a"], torch.zeros(1))), "'inverse_indices'"),
         (lambda: KeyedJaggedTensor(["a"], torch.arange(2)), "lengths or offsets"),
-        (lambda: KeyedJaggedTensor("ab", torch.arange(2), lengths=torch.ones(2)), "not one string"),
+        (lambda: KeyedJaggedTensor("ab", torch.arange(2), lengths=torch.ones(2).int()), "not one string"),
         (lambda: JaggedTensor(torch.arange(2), lengths=[2]), "lengths must be a tensor, not list"),
+        (lambda: features([1.0, 0, 2, 1]), "lengths must be integers, not torch.float32"),
+        (lambda: JaggedTensor(torch.ones(1), lengths=torch.tensor([True])), "lengths must be integers"),
+        (lambda: JaggedTensor(torch.ones(1), offsets=torch.tensor([0, 1.0])), "offsets must be integers"),
+        (lambda: features().copy_(features([2, 2])), "cannot put lengths [2] into [4]"),
+        (lambda: features().copy_(features().permute([1, 0])), "the features ['b', 'a'] into"),
         (lambda: features().weights(), "no weights"),
         (lambda: features([1, 1, 2]).sync(), "3 lengths cannot be 1 bags for each of the features"),
         (lambda: features([1, 1, 2, 3])["b"], "add up to 7, but there are 4 values"),
@@ -130,3 +136,25 @@ def test_a_dict_of_single_ids_equal_bags_and_jagged_bags_makes_one_batch():
 def test_a_dict_names_the_feature_that_is_not_ids(ids):
     with pytest.raises(InputError, match="feature 'b' must be a JaggedTensor, or integers"):
         KeyedJaggedTensor.from_dict({"a": torch.tensor([1, 2]), "b": ids})
+
+
+def test_tree_map_reaches_every_tensor_of_a_batch():
+    by_offsets = JaggedTensor(torch.arange(3), offsets=torch.tensor([0, 1, 3]))
+    batch = [features(weights=torch.ones(4)).sync(), by_offsets, KeyedTensor(["k"], [2], torch.ones(3, 2))]
+    structure = pytree.tree_structure(batch)
+    batch[0].offsets()
+    assert pytree.tree_structure(batch) == structure
+    assert pytree.treespec_loads(pytree.treespec_dumps(structure)) == structure
+    keyed_jagged, jagged, keyed = pytree.tree_map(lambda tensor: tensor * 2, batch)
+    assert (keyed_jagged.stride(), keyed_jagged.length_per_key()) == (2, [2, 6])
+    assert keyed_jagged.weights().tolist() == [2] * 4
+    assert (jagged.lengths().tolist(), keyed["k"].tolist()) == ([2, 4], [[2, 2]] * 3)
+    sizes = pytree.tree_leaves_with_path(pytree.tree_map(len, batch))
+    assert {pytree.keystr(path): size for path, size in sizes} == {
+        "[0]._values": 4,
+        "[0]._weights": 4,
+        "[0]._lengths": 4,
+        "[1]._values": 3,
+        "[1]._offsets": 3,
+        "[2]._values": 3,
+    }

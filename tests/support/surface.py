@@ -28,7 +28,7 @@ INTERNAL = {
 
 
 def public_objects():
-    for module in (forerec, forerec.optim, forerec.models):
+    for module in (forerec, forerec.optim, forerec.models, forerec.modules):
         for name in module.__all__:
             if not inspect.ismodule(value := getattr(module, name)):
                 yield f"{module.__name__}.{name}", value

@@ -18,8 +18,7 @@ from forerec.pipeline.loader import END, Loader
 from forerec.pipeline.prepared import Prepared
 from forerec.pipeline.schedule import Schedule, Stage
 from forerec.pipeline.timeline import Task
-from forerec.sparse import KeyedJaggedTensor
-from forerec.sparse.nests import emptied, leaves, tensors_in
+from forerec.sparse.nests import emptied, features_in, tensors_in
 from forerec.tables import Collection
 
 _HAS, _RAN_OUT, _HAD_NONE = range(3)  # What a rank tells the others of its next batch.
@@ -153,7 +152,7 @@ class Stages:
 @contextlib.contextmanager
 def shared_routes(batch: Any) -> Any:
     """Gives the batch's features. Meanwhile, collections that read the same ones share their route."""
-    found = [leaf for leaf in leaves(batch) if isinstance(leaf, KeyedJaggedTensor)]
+    found = features_in(batch)
     with contextlib.ExitStack() as stack:
         for features in found:
             stack.enter_context(one_route(features))

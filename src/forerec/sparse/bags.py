@@ -8,6 +8,8 @@ from torch import Tensor
 
 from forerec.errors import InputError
 
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
 
 class Bags:
     """Values cut into consecutive bags, by `lengths`, by `offsets`, or by both.
@@ -27,7 +29,8 @@ class Bags:
         self._weights = weights
         self._lengths = lengths
         self._offsets = offsets
-        if isinstance(values, Tensor) and isinstance(lengths, Tensor) and weights is offsets is None:
+        usual = isinstance(values, Tensor) and isinstance(lengths, Tensor) and lengths.dtype in _INTEGERS
+        if usual and weights is offsets is None:
             return
         kind = type(self).__name__
         if lengths is None and offsets is None:
@@ -35,6 +38,9 @@ class Bags:
         for name, part in self._parts().items():
             if not isinstance(part, Tensor) and (part is not None or name == "values"):
                 raise InputError(f"a {kind}'s {name} must be a tensor, not {type(part).__name__}")
+        for name, part in (("lengths", lengths), ("offsets", offsets)):
+            if part is not None and part.dtype not in _INTEGERS and part.numel():
+                raise InputError(f"a {kind}'s {name} must be integers, not {part.dtype}")
 
     def _parts(self) -> dict[str, Any]:
         """The four tensors or None, under the constructor's argument names."""
@@ -47,6 +53,22 @@ class Bags:
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         return {name: None if part is None else change(part) for name, part in self._parts().items()}
+
+    def _empty_parts(self, device: torch.device | str | None) -> dict[str, Any]:
+        """For `empty_like`: tensors of these types, with no entries or, given a device, of these shapes."""
+        if device is not None:
+            return self._map(lambda part: torch.empty_like(part, device=device))
+        weights = None if self._weights is None else self._weights.dtype
+        return no_bags(weights is not None, self.device(), self._values.dtype, weights, self.lengths().dtype)
+
+    def _copy_parts(self, source: "Bags", non_blocking: bool) -> None:
+        own = {name: part for name, part in self._parts().items() if part is not None}
+        given = {name: getattr(source, name)() for name in own}
+        for name, part in own.items():
+            if given[name].shape != part.shape:
+                raise InputError(f"copy_ cannot put {name} {list(given[name].shape)} into {list(part.shape)}")
+        for name, part in own.items():
+            part.copy_(given[name], non_blocking=non_blocking)
 
     def values(self) -> Tensor:
         return self._values

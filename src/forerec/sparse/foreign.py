@@ -1,26 +1,44 @@
 """Reads TorchRec's own jagged tensors, without importing TorchRec."""
 
-import sys
+import abc
 import weakref
 from typing import Any
 
 from forerec.errors import InputError
 from forerec.sparse.keyed_jagged import KeyedJaggedTensor
 
+_NAMES = ("JaggedTensor", "KeyedJaggedTensor", "KeyedTensor")
+_PACKAGES = ("forerec.sparse.", "torchrec.sparse.")
 # For each of TorchRec's objects, the work that was done ahead for it. All its views share that.
 _prepared: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def is_torchrecs(value: Any, kind: str) -> bool:
-    """Whether the value is of the TorchRec class that has this name. None is, before TorchRec is imported."""
-    return isinstance(value, getattr(sys.modules.get("torchrec.sparse.jagged_tensor"), kind, ()))
+def base_of(kind: type) -> Any:
+    """The jagged or keyed class, of either library, that this one is or derives from. Otherwise None."""
+    named = (base for base in kind.__mro__ if base.__name__ in _NAMES)
+    return next((base for base in named if base.__module__.startswith(_PACKAGES)), None)
+
+
+class Foreign(abc.ABC):  # noqa: B024
+    """`isinstance(value, Foreign)` tells whether the value is one of TorchRec's jagged or keyed tensors."""
+
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        return (base := base_of(kind)) is not None and base.__module__.startswith("torchrec.")
+
+
+def is_features(value: Any) -> bool:
+    """Whether it is either library's `KeyedJaggedTensor`."""
+    return isinstance(value, KeyedJaggedTensor) or (
+        isinstance(value, Foreign) and base_of(type(value)).__name__ == "KeyedJaggedTensor"
+    )
 
 
 def adopted(features: Any) -> KeyedJaggedTensor:
     """Either library's `KeyedJaggedTensor` as forerec's, over the same tensors."""
     if isinstance(features, KeyedJaggedTensor):
         return features
-    if not is_torchrecs(features, "KeyedJaggedTensor"):
+    if not is_features(features):
         raise InputError(
             f"a collection takes a forerec.KeyedJaggedTensor, or TorchRec's, not {type(features)}"
         )

@@ -21,7 +21,18 @@ class JaggedTensor(Bags):
         weights_dtype: torch.dtype | None = None,
         lengths_dtype: torch.dtype = torch.int32,
     ) -> "JaggedTensor":
-        return JaggedTensor(**no_bags(is_weighted, device, values_dtype, weights_dtype, lengths_dtype))
+        parts = no_bags(is_weighted, device, values_dtype, weights_dtype, lengths_dtype)
+        return JaggedTensor(**parts, offsets=torch.empty_like(parts["lengths"]))
+
+    @staticmethod
+    def empty_like(jt: "JaggedTensor", device: torch.device | str | None = None) -> "JaggedTensor":
+        """No bags, with the same types. With `device`, unfilled tensors of the same shapes, for `copy_`."""
+        return JaggedTensor(**jt._empty_parts(device))
+
+    def copy_(self, jt: "JaggedTensor", non_blocking: bool = False) -> "JaggedTensor":
+        """Overwrite the tensors with those of `jt`. Raises an `InputError` if their shapes differ."""
+        self._copy_parts(jt, non_blocking)
+        return self
 
     @staticmethod
     def from_dense_lengths(values: Tensor, lengths: Tensor, weights: Tensor | None = None) -> "JaggedTensor":

@@ -1,13 +1,13 @@
 """Dense outputs of several features, side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from forerec.errors import InputError
-from forerec.sparse.keys import Keys, refuse_unsupported
+from forerec.sparse.keys import Keys
 
 
 class KeyedTensor(Keys):
@@ -19,13 +19,13 @@ class KeyedTensor(Keys):
         length_per_key: Sequence[int],
         values: Tensor,
         key_dim: int = 1,
-        **unsupported: object,
+        offset_per_key: Sequence[int] | None = None,
+        index_per_key: Mapping[str, int] | None = None,
     ) -> None:
-        if unsupported:
-            refuse_unsupported("KeyedTensor", unsupported)
         self._set_keys(keys)
         self._length_per_key = list(length_per_key)
-        self._offset_per_key: list[int] | None = None
+        self._offset_per_key = None if offset_per_key is None else list(offset_per_key)
+        self._index_per_key = None if index_per_key is None else dict(index_per_key)
         self._values = values
         self._key_dim = key_dim
         if len(self._keys) != len(self._length_per_key):

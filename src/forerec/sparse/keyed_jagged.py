@@ -102,9 +102,22 @@ class KeyedJaggedTensor(Bags, Keys):
         return KeyedJaggedTensor([], **parts, stride=0)
 
     @staticmethod
-    def empty_like(kjt: "KeyedJaggedTensor") -> "KeyedJaggedTensor":
-        """No keys, with the same types, device and batch size."""
-        return kjt.permute([])
+    def empty_like(kjt: "KeyedJaggedTensor", device: torch.device | str | None = None) -> "KeyedJaggedTensor":
+        """No keys, with the same types and batch size.
+
+        With `device`, it has the same keys and unfilled tensors of the same shapes, for `copy_`.
+        """
+        return KeyedJaggedTensor(
+            [] if device is None else kjt._keys, **kjt._empty_parts(device), stride=kjt.stride()
+        )
+
+    def copy_(self, kjt: "KeyedJaggedTensor", non_blocking: bool = False) -> "KeyedJaggedTensor":
+        """Overwrite the tensors with those of `kjt`. Raises an `InputError` if keys or shapes differ."""
+        if kjt.keys() != self._keys:
+            raise InputError(f"copy_ cannot put the features {kjt.keys()} into {self._keys}")
+        self._copy_parts(kjt, non_blocking)
+        self._length_per_key, self._offset_per_key = kjt.length_per_key_or_none(), None
+        return self
 
     def stride(self) -> int:
         """The batch size."""

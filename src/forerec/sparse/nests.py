@@ -1,4 +1,8 @@
-"""Looks inside a user's batch: any nest of tuples, lists, dicts, dataclasses and objects with tensors."""
+"""Looks inside a user's batch: any nest of tuples, lists, dicts, dataclasses and objects with tensors.
+
+Torch's pytree alone would not do: it takes a dataclass, a plain object or a subclass of a container for a
+leaf, unless the user has registered its type. Types that are registered with it are opened through it.
+"""
 
 import copy
 import dataclasses
@@ -9,13 +13,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import SUPPORTED_NODES
 
+from forerec.sparse.foreign import Foreign, adopted, base_of, is_features
 from forerec.sparse.jagged import JaggedTensor
 from forerec.sparse.keyed import KeyedTensor
 from forerec.sparse.keyed_jagged import KeyedJaggedTensor
 
-_LEAVES = (torch.Tensor, np.ndarray, JaggedTensor, KeyedJaggedTensor, KeyedTensor)
+_LEAVES = (torch.Tensor, np.ndarray, JaggedTensor, KeyedJaggedTensor, KeyedTensor, Foreign)
 _CONTAINERS = (Mapping, tuple, list)
+_PARTS = (
+    "_values",
+    "_weights",
+    "_lengths",
+    "_offsets",
+)  # Both libraries keep their tensors under these names.
 
 
 def _children(node: Any) -> dict[Any, Any]:
@@ -23,6 +35,8 @@ def _children(node: Any) -> dict[Any, Any]:
         return dict(node)
     if isinstance(node, tuple | list):
         return dict(enumerate(node))
+    if type(node) in SUPPORTED_NODES:
+        return dict(enumerate(SUPPORTED_NODES[type(node)].flatten_fn(node)[0]))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
     attributes = {} if callable(node) else getattr(node, "__dict__", {})
@@ -39,10 +53,21 @@ def leaves(batch: Any) -> Iterator[Any]:
 
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
     for leaf in leaves(batch):
-        if isinstance(leaf, JaggedTensor | KeyedJaggedTensor):
-            yield from (part for part in leaf._parts().values() if part is not None)
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
         elif not isinstance(leaf, np.ndarray):
-            yield leaf.values() if isinstance(leaf, KeyedTensor) else leaf
+            yield from _parts(leaf).values()
+
+
+def features_in(batch: Any) -> list[KeyedJaggedTensor]:
+    """All that a collection could be called on, with TorchRec's as views of forerec's type."""
+    return [
+        adopted(each) for each in leaves(batch) if is_features(each) and not each.variable_stride_per_key()
+    ]
+
+
+def _parts(leaf: Any) -> dict[str, torch.Tensor]:
+    return {name: part for name in _PARTS if (part := getattr(leaf, name, None)) is not None}
 
 
 def rebuilt(node: Any, change: Callable[[Any], Any], fresh: bool) -> Any:
@@ -58,6 +83,9 @@ def rebuilt(node: Any, change: Callable[[Any], Any], fresh: bool) -> Any:
         make: Any = type(node) if hasattr(node, "n_fields") else functools.partial(tuple.__new__, type(node))
         getattr(twin := make(new.values()), "__dict__", {}).update(getattr(node, "__dict__", {}))
         return twin
+    if type(node) in SUPPORTED_NODES and not isinstance(node, _CONTAINERS):
+        registered = SUPPORTED_NODES[type(node)]
+        return registered.unflatten_fn(list(new.values()), registered.flatten_fn(node)[1])
     if isinstance(node, Mapping) and not isinstance(node, dict):
         if not isinstance(node, MutableMapping):
             return new
@@ -82,9 +110,11 @@ def outline(node: Any, describe: Callable[[Any], Hashable]) -> Hashable:
 def _mapped(leaf: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(leaf, torch.Tensor):
         return change(leaf)
-    parts = {"values": change(leaf.values())} if isinstance(leaf, KeyedTensor) else leaf._map(change)
     twin = copy.copy(leaf)  # It may be of the user's own subclass.
-    vars(twin).update({f"_{name}": part for name, part in parts.items()})
+    for name, part in _parts(leaf).items():
+        setattr(twin, name, change(part))
+    if getattr(twin, "_jt_dict", None) is not None:  # TorchRec keeps views of the former tensors there.
+        twin._jt_dict = None
     return twin
 
 
@@ -101,14 +131,13 @@ def emptied(batch: Any) -> Any:
     def cut(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor | np.ndarray):
             return leaf[:0] if leaf.ndim else leaf
-        if isinstance(leaf, KeyedTensor):
-            return leaf._with(leaf.values().narrow(int(leaf.key_dim() == 0), 0, 0))
-        parts = leaf._map(lambda part: part[:0]) | {"lengths": leaf.lengths()[:0], "offsets": None}
-        return (
-            JaggedTensor(**parts)
-            if isinstance(leaf, JaggedTensor)
-            else KeyedJaggedTensor(leaf.keys(), **parts)
-        )
+        kind, values = base_of(type(leaf)), leaf.values()
+        if kind.__name__ == "KeyedTensor":
+            values = values.narrow(int(leaf.key_dim() == 0), 0, 0)
+            return kind(leaf.keys(), leaf.length_per_key(), values, leaf.key_dim())
+        weights = None if leaf.weights_or_none() is None else leaf.weights()[:0]
+        keys = [leaf.keys()] if is_features(leaf) else []
+        return kind(*keys, values[:0], weights, leaf.lengths()[:0])
 
     empty = rebuilt(batch, cut, True)
     nodes = [empty]
