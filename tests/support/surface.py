@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import re
 
 import typer
 
@@ -20,6 +21,7 @@ INTERNAL = {
         "routed_weights",
         "deferred_to",
         "calls",
+        "tied",
     ),
     *("send_options", "follows_groups"),
     *("covered", "coverage", "rank_rows", "table_rows", "slow_links"),
@@ -37,7 +39,8 @@ def public_objects():
 def signature(function):
     whole = inspect.signature(function)
     kept = [each.replace(annotation=each.empty) for each in whole.parameters.values() if each.name != "self"]
-    return str(whole.replace(parameters=kept, return_annotation=whole.empty))
+    text = str(whole.replace(parameters=kept, return_annotation=whole.empty))
+    return re.sub(r"<built-in method (\w+) of .*?>", r"torch.\1", text)  # Without its address.
 
 
 def members(kind):

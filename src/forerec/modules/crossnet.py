@@ -15,8 +15,6 @@ from forerec.planner import checks
 class _Cross(nn.Module):
     """Keeps a list of parameters under each given name, with one of the given shape for each layer."""
 
-    bias: nn.ParameterList
-
     def __init__(self, num_layers: int, **shapes: tuple[int, ...]) -> None:
         super().__init__()
         self._names, layers = list(shapes), range(checks.integer("num_layers", num_layers, 0))

@@ -13,6 +13,7 @@ from typing import IO, Any
 import torch
 
 from forerec.errors import InputError
+from forerec.paths import local_path
 
 
 @dataclass(eq=False)
@@ -63,7 +64,8 @@ class Timeline:
 
     def __init__(self, path: str | os.PathLike[str] | None, rank: int) -> None:
         self.stages: defaultdict[str, StageStats] = defaultdict(StageStats)
-        self._path, self._rank, self._origin = path, rank, time.perf_counter()
+        self._path = None if path is None else local_path(path)
+        self._rank, self._origin = rank, time.perf_counter()
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
         self._lanes: dict[str, int] = {}

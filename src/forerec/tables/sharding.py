@@ -16,6 +16,7 @@ from forerec.errors import InputError, PlanError, UsageError
 from forerec.kernels import checked_device
 from forerec.lookup import Layout, Program
 from forerec.meta import materialise
+from forerec.paths import local_path
 from forerec.planner import Plan
 from forerec.specs import whole_placement
 from forerec.storage import Part, RowBlock, build_stores
@@ -118,10 +119,12 @@ def _channel(comm: Communicator | None) -> Channel | None:
     return None if comm is None else comm.channel("step")
 
 
-def _check(model: nn.Module, plan: Plan, storage_dir: object, wire_dtype: torch.dtype) -> None:
+def _check(model: nn.Module, plan: Plan, storage_dir: Any, wire_dtype: torch.dtype) -> None:
     if wire_dtype not in (torch.float32, torch.bfloat16):
         raise InputError(f"wire_dtype must be torch.float32 or torch.bfloat16, not {wire_dtype}")
     check_plan(model, plan)
+    if storage_dir is not None:
+        local_path(storage_dir)
     if any(collection.optimizer is not None for collection in named_collections(model).values()):
         raise UsageError("this model already has a table optimizer: shard first, then build optimizers")
     for key, placement in plan.placements.items():
