@@ -4,8 +4,10 @@ Each tower has its own collection, so movies can be embedded once, without any u
 the ratings' source.
 """
 
+from collections.abc import Callable
+
 import torch
-from fit import fit
+from fit import Samples, fit
 from movielens import load_ratings
 from torch import nn
 
@@ -36,7 +38,8 @@ class TwoTowers(nn.Module):
         return (self.user(features) * self.movie(features)).sum(1)
 
 
-def main() -> None:
+def task() -> tuple[Callable[[], nn.Module], Samples, torch.Tensor, torch.Tensor]:
+    """What builds the model, what gives samples, and the numbers of the training and the test samples."""
     ratings = load_ratings()
     user, movie = (torch.tensor(ratings[name].factorize()[0]) for name in ("userId", "movieId"))
     genres = torch.tensor(ratings["genres"].str.get_dummies("|").to_numpy(bool))  # [ratings, genres]
@@ -49,8 +52,8 @@ def main() -> None:
 
     sizes = int(user.max()) + 1, int(movie.max()) + 1, genres.shape[1]
     numbers = torch.arange(len(ratings))
-    fit(lambda: TwoTowers(*sizes), samples, numbers[numbers % 5 != 4], numbers[numbers % 5 == 4])
+    return lambda: TwoTowers(*sizes), samples, numbers[numbers % 5 != 4], numbers[numbers % 5 == 4]
 
 
 if __name__ == "__main__":
-    main()
+    fit(*task())

@@ -1,10 +1,13 @@
+import importlib
 import re
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+import forerec as fr
 from tests.support.torchrun import torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -21,3 +24,28 @@ def test_a_custom_model_learns_the_same_alone_and_on_two_ranks(name, monkeypatch
     )
     assert alone[0] > 0.74
     assert ranked == pytest.approx(alone, abs=2e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_trains_and_resumes_to_the_weights_of_a_plain_loop(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = importlib.import_module("under_lightning")
+    build, samples, train, test = example.task()
+    train = train[::8]
+    monkeypatch.setattr(example, "task", lambda: (build, samples, train, test[::8]))
+    example.train(tmp_path, 1)
+    resumed = example.train(tmp_path, 2)
+    assert re.findall(r"epoch (\d): test AUC", capsys.readouterr().out) == ["1", "2"]
+
+    torch.manual_seed(0)
+    model = (plain := example.Recommender()).model
+    optimizers = plain.configure_optimizers()
+    for epoch in range(2):
+        order = torch.randperm(len(train), generator=torch.Generator().manual_seed(epoch))
+        for features, labels in map(samples, train[order].split(example.BATCH_SIZE)):
+            torch.nn.functional.binary_cross_entropy_with_logits(model(features), labels).backward()
+            fr.clip_grad_norm_(model, 1.0)
+            for optimizer in optimizers:
+                optimizer.step()
+            model.zero_grad()
+    torch.testing.assert_close(resumed.model.state_dict(), model.state_dict(), atol=0, rtol=0)

@@ -1,5 +1,6 @@
 """Tensors that stand for values which are kept in another form, or somewhere else."""
 
+import functools
 from typing import Any, Protocol
 
 import torch
@@ -35,6 +36,7 @@ class Handle(torch.Tensor):
     def of(source: Source, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "Handle":
         with torch.inference_mode(False):
             handle: Any = torch.Tensor._make_wrapper_subclass(Handle, shape, dtype=dtype, device=device)
+        torch._C._set_throw_on_mutable_data_ptr(handle)  # Native code that is given no address would crash.
         handle.source = source
         return handle
 
@@ -55,17 +57,7 @@ class Handle(torch.Tensor):
                 factor = torch.tensor(float(args[1]), dtype=torch.float64, device="cpu")
                 first.source.scale(float(factor if kind is _aten.mul_ else 1 / factor))
                 return first
-        handles: dict[int, Handle] = {}
-
-        def opened(handle: Handle) -> torch.Tensor:
-            handles[id(tensor := handle.source.tensor())] = handle
-            return tensor
-
-        args, kwargs = pytree.tree_map_only(Handle, opened, (args, kwargs or {}))
-        if torch.Tag.inplace_view in operation.tags:
-            raise TypeError(f"{kind} cannot give a table's gradient another shape or memory: assign to .grad")
-        result = operation(*args, **kwargs)
-        return pytree.tree_map_only(torch.Tensor, lambda each: handles.get(id(each), each), result)
+        return _on_values(operation, args, kwargs or {})
 
     @property
     def data(self) -> torch.Tensor:
@@ -75,6 +67,22 @@ class Handle(torch.Tensor):
     def data(self, values: torch.Tensor) -> None:
         if getattr(values, "source", None) is not self.source:
             self.source.tensor().copy_(values.detach())
+
+    def data_ptr(self) -> int:
+        """No address, as for a tensor on the meta device."""
+        return 0
+
+    def apply_(self, callable: Any) -> torch.Tensor:
+        self.source.tensor().apply_(callable)
+        return self
+
+    def map_(self, other: torch.Tensor, callable: Any) -> torch.Tensor:
+        self.source.tensor().map_(other, callable)
+        return self
+
+    def map2_(self, x: torch.Tensor, y: torch.Tensor, callable: Any) -> torch.Tensor:
+        self.source.tensor().map2_(x, y, callable)
+        return self
 
     def tolist(self) -> Any:
         return self.source.tensor().tolist()
@@ -96,6 +104,32 @@ class Handle(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<{self.source}, {' × '.join(map(str, self.shape))}>"
+
+
+def _on_values(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run the operation with each handle's values in its place."""
+    handles: dict[int, Handle] = {}
+    outputs: list[torch.Tensor] = []
+
+    def opened(handle: Handle, is_output: bool = False) -> torch.Tensor:
+        tensor = handle.source.tensor()
+        if is_output:  # Torch resizes an `out=` as it sees fit, so it gets a copy.
+            outputs.append(tensor := tensor.clone())
+        handles[id(tensor)] = handle
+        return tensor
+
+    args = pytree.tree_map_only(Handle, opened, args)
+    kwargs = pytree.tree_map_only(Handle, functools.partial(opened, is_output=True), kwargs)
+    kind = operation.overloadpacket
+    refusal = f"{kind} cannot give a table's gradient another shape or memory: assign to .grad"
+    if torch.Tag.inplace_view in operation.tags:
+        raise TypeError(refusal)
+    result = operation(*args, **kwargs)
+    if any(output.shape != handles[id(output)].shape for output in outputs):
+        raise TypeError(refusal)
+    for output in outputs:
+        handles[id(output)].source.tensor().copy_(output)
+    return pytree.tree_map_only(torch.Tensor, lambda each: handles.get(id(each), each), result)
 
 
 def _is_number(value: Any) -> bool:

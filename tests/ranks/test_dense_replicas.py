@@ -6,7 +6,7 @@ from torch import nn
 
 import forerec as fr
 from tests.ranks.product import shard_as
-from tests.support.tables import features, one_table, placed, train, weights_of
+from tests.support.tables import features, loss_of, one_table, placed, train, weights_of
 
 
 class Branching(nn.Module):
@@ -79,7 +79,18 @@ def under_stock_ddp(group):
     return weights_of(model.module)
 
 
-def test_stock_ddp_averages_dense_table_gradients_and_otherwise_names_shard(ranks):
+def reduce_by_hand(group):
+    optimizer = fr.optim.SGD(model := one_table(), 0.1)
+    loss_of(model, features(x=[[group.rank()]])).backward()
+    for parameter in model.parameters():
+        torch.distributed.all_reduce(parameter.grad, group=group)
+        parameter.grad /= group.size()
+    optimizer.step()
+    return weights_of(model)
+
+
+@pytest.mark.parametrize("averaging", [under_stock_ddp, reduce_by_hand])
+def test_torchs_own_averaging_of_table_gradients_works_or_names_shard(ranks, averaging):
     expected = weights_of(one_table())
     expected[:2] -= 0.1 * (expected[:2] - 1)
-    torch.testing.assert_close(ranks.run(2, under_stock_ddp), [expected] * 2)
+    torch.testing.assert_close(ranks.run(2, averaging), [expected] * 2)

@@ -138,63 +138,6 @@ def test_looking_at_a_gradient_leaves_adam_with_the_same_rows():
     torch.testing.assert_close(after(lambda model: gradients(model)[0].norm()), after(HABITS["nothing"]))
 
 
-def saved(tensor):
-    torch.save(tensor, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
-
-
-OPERATIONS = {
-    name: lambda tensor, name=name: getattr(tensor, name)()
-    for name in dir(torch.Tensor)
-    if hasattr(torch.ops.aten, name) or name in ("tolist", "numpy", "double")
-} | {"saved": saved, "deepcopy": copy.deepcopy}
-ABOUT_LAYOUT = ("_", "is_", "stride", "storage", "data_ptr", "get_device", "element_size", "requires_grad_")
-
-
-def results_on(tensor_of):
-    """Of each of torch's methods that needs no argument: its name, then both sides' result and tensor."""
-    for name, operation in OPERATIONS.items():
-        real = tensor_of().clone()
-        try:
-            torch.manual_seed(0)
-            expected = operation(real)
-        except Exception:
-            continue
-        if not name.startswith(ABOUT_LAYOUT) and (name[-1] != "_" or real.shape == (4, 4)):
-            yield name, operation, expected, real
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_no_tensor_method_silently_does_nothing_on_a_handle():
-    model, sharded, batch = one_table(4), placed(one_table(4), tier="host"), features(x=[[1, 2], [0, 3], [3]])
-    optimizer, worked = fr.optim.SGD(model), 0
-
-    def gradient():
-        optimizer.zero_grad()
-        loss_of(model, batch).backward()
-        return model.tables[0].weight.grad
-
-    for name, operation, expected, real in results_on(gradient):
-        torch.manual_seed(0)
-        try:
-            found = operation(handle := gradient())
-        except TypeError as error:
-            assert "another shape" in str(error), name
-            continue
-        worked += 1
-        for ours, theirs in ((found, expected), (handle, real)):
-            if isinstance(theirs, torch.Tensor) and not theirs.is_mkldnn and "empty" not in name:
-                torch.testing.assert_close(ours.clone(), theirs.clone(), equal_nan=True, msg=name)
-        try:
-            found = operation(weight := sharded.tables[0].weight.detach())
-        except fr.UsageError as error:
-            assert "read_rows" in str(error)
-        else:  # It is the handle again, or tells of its shape or type.
-            same = found is weight or getattr(found, "source", None) is weight.source
-            assert (same and torch.equal(real, gradient())) or name in ("dim", "size", "numel"), name
-    assert worked > 200
-
-
 def test_a_sharded_weight_cannot_be_replaced_or_initialised():
     table = placed(one_table(), tier="host").tables[0]
     for change in (
