@@ -14,12 +14,17 @@ WITH_UCC = $(if $(wildcard $(UCC)),FOREREC_UCC_LIBRARY=$${FOREREC_UCC_LIBRARY:-$
 
 RATINGS := runs/bench/movielens
 
-.PHONY: test lint demo bench quality soak ucc test-gpu bench-gpu
+.PHONY: test test-versions lint demo bench quality soak ucc test-gpu bench-gpu
 .NOTPARALLEL:
 
 # Two files at a time (ARGS="-n 0" for one), so idle OpenMP threads must not spin.
 test: lint $(call needs,peer) $(call needs,triton)
 	$(WITH_UCC) OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The whole suite on the newest and on the lowest versions, in environments of their own. It needs micromamba.
+test-versions:
+	$(WITH_UCC) .ci/versions newest $(ARGS)
+	$(WITH_UCC) .ci/versions lowest $(ARGS)
 
 lint: $(call needs,dev)
 	$(BIN)/ruff check
