@@ -23,6 +23,7 @@ from benchmarks import (
     start,
     table_profile,
     tables,
+    updates,
 )
 from benchmarks.harness import Options
 from benchmarks.results import as_table, machine
@@ -46,6 +47,7 @@ BENCHMARKS = {
     "transports": (collectives.transports, dlrm.RANK_CASES),
     "inference": (inference.inference, inference.CASES),
     "serving": (serving.serving, serving.CASES),
+    "updates": (updates.updates, updates.CASES),
     "scale": (data_scale.data_scale, data_scale.CASES),
 }
 

@@ -35,12 +35,12 @@ train = { epochs = 1, batch_size = 2048, solve_linear = false }
 _FOREREC = [sys.executable, "-m", "forerec"]
 
 
-def _export(log: Path) -> Path:
+def train_and_export(log: Path, settings: str, precision: str) -> Path:
     run, config, export = (log.with_name(name) for name in ("run", "config.toml", "export"))
-    config.write_text(CONFIG)
+    config.write_text(settings)
     for command in (
         ["train", log, "--out", run, "--config", config],
-        ["export", run, "--out", export, "--precision", "int8"],
+        ["export", run, "--out", export, "--precision", precision],
     ):
         if (done := subprocess.run([*_FOREREC, *command], capture_output=True, text=True)).returncode:
             raise BenchmarkError(f"forerec {command[0]} failed: {done.stderr}")
@@ -48,9 +48,10 @@ def _export(log: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _server(export: Path) -> Iterator[str]:
+def serve(export: Path, *flags: object) -> Iterator[str]:
     """The URL that takes requests."""
     command = [*_FOREREC, "serve", export, "--name", "model", "--host", "127.0.0.1", "--port", "0", "--json"]
+    command += map(str, flags)
     environment = {name: value for name, value in os.environ.items() if name != "FOREREC_TOKEN"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as server:
         try:
@@ -71,8 +72,8 @@ def serving(options: Options) -> Iterator[Result]:
     ):
         log = Path(folder, "log.tsv")
         synth(log, 2000 if options.tiny else 200_000, criteo=True, ids=200_000)
-        export = _export(log)
-        with _server(export) as url:
+        export = train_and_export(log, CONFIG, "int8")
+        with serve(export) as url:
             for name, (rows, connections, binary) in options.chosen(CASES):
                 tasks = dict.fromkeys((single, threaded), (InProcess, log, rows, export))
                 build(tasks | {served: (Served, log, rows, url, connections, binary)}, 1e-5)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import forerec as fr
-from forerec.checkpoint.manifest import checksum
-from forerec.inference import Predictor, export, exporting, folder, ordering
+from forerec.inference import Predictor, checksums, export, folder, ordering
+from forerec.manifests import checksum
 from forerec.tables import RowBlock
 from tests.inference.support import LIMITS, MIXED, SAMPLES, Model, batch_of, files_of, seeded
 from tests.support.tables import features, one_table, placed, train
@@ -113,7 +113,7 @@ def test_a_full_disk_is_named(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(exporting, "pack", full)
+    monkeypatch.setattr(checksums, "pack", full)
     with pytest.raises(fr.StorageError, match=r"cannot write the export .*No space left"):
         export(tmp_path / "model", seeded())
     assert not list(tmp_path.iterdir())

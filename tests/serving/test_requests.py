@@ -15,7 +15,7 @@ from forerec.inference import Predictor
 from forerec.serving.model import Model
 from forerec.serving.protocol import Message, read_request
 from forerec.serving.tensors import Signature
-from tests.serving.support import JSON_LENGTH, encoded
+from tests.serving.support import JSON_LENGTH, encoded, inputs
 
 SIGNATURE = Signature({"item": "sparse", "price": "dense", "tags": "list", "seen_at": "time"})
 ROWS = pd.DataFrame({"item": ["a", ""], "price": ["1.5", ""], "tags": ["x|y", "é"], "seen_at": ["17", ""]})
@@ -33,12 +33,12 @@ def message(frame, binary=True):
 
 
 def columns(message):
-    rows = read_request(message, SIGNATURE, 100).rows
+    rows = read_request(message, SIGNATURE, 100, 10_000).rows
     return {name: array.to_pylist() for name, array in SIGNATURE.columns([rows]).items()}
 
 
 def parts(binary):
-    body, length = message(ROWS, binary)
+    body, length, _ = message(ROWS, binary)
     length = int(length or len(body))
     return json.loads(body[:length]), body[length:]
 
@@ -58,7 +58,7 @@ def read_or_refuse(message):
     """It gives whole columns or an InputError, in memory that no number in the request can raise."""
     tracemalloc.start()
     try:
-        rows = read_request(message, SIGNATURE, 100).rows
+        rows = read_request(message, SIGNATURE, 100, 10_000).rows
     except InputError as error:
         assert len(str(error)) < 1000
     else:
@@ -136,7 +136,7 @@ def test_nested_rows_and_mlservers_cells_of_json_are_read():
         (False, 0, {"data": ["a", "\ud800"]}, "not BYTES"),
         (False, 1, {"data": ["1", 2]}, "row 0: a FP32 value"),
         (False, 1, {"data": [1, 10**400]}, "not FP32"),
-        (False, 1, {"shape": [1], "data": [1]}, "1 rows, but the inputs before it have 2"),
+        (False, 1, {"shape": [3], "data": [1] * 3}, "3 rows, but the inputs before it have 2"),
         (False, 1, {"name": "item"}, "given twice"),
         (False, 0, {"parameters": {"content_type": "base64"}}, "base64, which is not read"),
         (False, 0, {"parameters": {"content_type": "pd_json"}}, "not JSON text"),
@@ -151,6 +151,22 @@ def test_a_malformed_input_is_named(binary, index, change, error):
     request["inputs"][index] |= change
     with pytest.raises(InputError, match=error):
         columns(joined(request, tail))
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize("count", [0, 3])
+def test_an_input_of_one_row_stands_for_all_rows(binary, count):
+    def sent(one, many):
+        body, length = triton.InferenceServerClient.generate_request_body(
+            inputs(one, binary) + inputs(many, binary)
+        )
+        return Message(body, length and str(length))
+
+    for names in (["item", "price"], ["tags"]):
+        rows = ROWS.iloc[[0, 1, 1][:count]].assign(price=["1", "2", "3"][:count]).assign(**ROWS[names].iloc[0])
+        assert columns(sent(ROWS[names][:1], rows.drop(columns=names))) == columns(message(rows))
+    with pytest.raises(InputError, match="repeated for 2 rows"):
+        columns(sent(ROWS[["tags"]][:1].assign(tags="x" * 6000), ROWS.drop(columns="tags")))
 
 
 @pytest.mark.parametrize("length", [0, 2, 6, 2**31, 2**32 - 1])
@@ -182,14 +198,14 @@ def test_any_value_in_any_field_is_read_or_refused(binary, changes):
 @seeded
 @given(st.integers(1, 60) | st.integers(1, 600), st.integers(0, 4), st.binary(max_size=4))
 def test_any_damage_to_the_bytes_is_read_or_refused(from_end, removed, inserted):
-    body, length = message(ROWS)
+    body, length, _ = message(ROWS)
     at = max(len(body) - from_end, 0)
     read_or_refuse(Message(body[:at] + inserted + body[at + removed :], length))
 
 
 @pytest.fixture(scope="module")
 def model(trained):
-    return Model(Predictor.load(trained.export), "ranker", max_rows=4)
+    return Model(Predictor.load(trained.export), "ranker", max_rows=4, max_bytes=10_000)
 
 
 def outcomes(model, messages, batches):

@@ -26,8 +26,8 @@ def test_vectors_and_close_numbers_are_served_in_json_and_binary(tmp_path, monke
         "predict run log --out scores.csv",
     ):
         assert main(line.split()) == 0
-    model = Model(Predictor.load("export"), "ranker", 100)
-    described = describe_model("ranker", model.signature)["inputs"]
+    model = Model(Predictor.load("export"), "ranker", 100, 10_000)
+    described = describe_model("ranker", "1", model.signature)["inputs"]
     assert [(each["datatype"], each["shape"]) for each in described] == [
         ("FP32", [-1, 3]),
         ("FP64", [-1]),

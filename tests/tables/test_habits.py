@@ -187,7 +187,7 @@ def test_clipping_by_another_norm_passes_over_frozen_tables(norm_type):
 def test_a_quantised_weight_is_never_taken_for_its_bytes(precision, tmp_path):
     fr.export(tmp_path / "export", model := one_table(), precision=precision)
     quantised, loaded = fr.quantize(model, precision), fr.Predictor.load(tmp_path / "export", model=model)
-    for each in (quantised, copy.deepcopy(quantised), loaded._replicas[0][0]):
+    for each in (quantised, copy.deepcopy(quantised), loaded.version.replicas[0]):
         weight = each.embedding_bags["t"].weight
         assert (weight.shape, weight.dtype) == ((10, 4), torch.float32)
         for use in (lambda w: w[3], lambda w: torch.ones(4) @ w.T, torch.Tensor.zero_, lambda w: w.numpy()):

@@ -7,6 +7,7 @@ from typer import Argument, Context, Option
 
 from forerec.cli import options
 from forerec.cli.launch import run_job
+from forerec.errors import InputError
 
 
 def export(
@@ -14,9 +15,17 @@ def export(
     run: Annotated[Path, Argument(help="A finished run.", show_default=False)],
     out: Annotated[Path, Option(metavar="DIR", help="A folder that does not exist yet.", show_default=False)],
     precision: Annotated[
-        str,
-        Option(metavar="P", help="Of the tables: fp32, or the smaller and less exact fp16, int8 or int4."),
-    ] = "fp32",
+        str | None,
+        Option(
+            metavar="P",
+            help="Of the tables: fp32, or the smaller and less exact fp16, int8 or int4. "
+            "Default: fp32, or that of --since.",
+        ),
+    ] = None,
+    since: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="An export, or its last update. Write only what has changed since."),
+    ] = None,
     data: Annotated[
         list[Path] | None,
         Option(
@@ -29,11 +38,17 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a run's model and its feature transforms to one folder. It gives the run's scores."""
-    from forerec.training import scoring
+    from forerec.training import exporting, scoring
 
+    if since is not None and data:
+        raise InputError("--data measures a whole export, and --since writes an update: give one of them")
     run_job(
         context.obj,
-        lambda job: scoring.export(job, run, out, precision, data or [], skip_bad_rows, encoding),
+        lambda job: (
+            scoring.export(job, run, out, precision or "fp32", data or [], skip_bad_rows, encoding)
+            if since is None
+            else exporting.update_from_run(run, out, precision, since)
+        ),
         ranks=1,
         device="cpu",
         memory=memory,

@@ -25,6 +25,9 @@ class _Printable(logging.Formatter):
 def serve(
     model: Annotated[Path, Argument(metavar="DIR", help="An export.", show_default=False)],
     name: Annotated[str | None, Option(help="The model's name in URLs. Default: the folder's.")] = None,
+    updates: Annotated[
+        Path | None, Option(metavar="DIR", help="Apply each update that is in this folder, or appears in it.")
+    ] = None,
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8000,
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 admits other machines.")] = "127.0.0.1",
     allow_host: Annotated[
@@ -48,6 +51,9 @@ def serve(
     ] = 8192,
     max_body: Annotated[str, Option(metavar="SIZE", help="Of a request.")] = "8MiB",
     max_queue: Annotated[int, Option(min=1, metavar="N", help="Requests that may wait. More get 503.")] = 256,
+    max_connections: Annotated[
+        int, Option(min=1, max=1 << 19, metavar="N", help="Open at once. More get 503.")
+    ] = 1024,
     timeout: Annotated[float, Option(metavar="SECONDS", help="For a client that stalls or idles.")] = 75,
     copy: Annotated[
         bool, Option(help="Map a private copy of the export, which no writer can damage.")
@@ -68,6 +74,7 @@ def serve(
         name=Path(os.path.abspath(model)).name if name is None else name,
         devices=list(options.device_names(devices)),
         plan=plan,
+        updates=updates,
         host=host,
         port=port,
         allowed_hosts=[each.lower() for each in allow_host or []],
@@ -76,6 +83,7 @@ def serve(
         max_rows=max_rows,
         max_body=body,
         max_queue=max_queue,
+        max_connections=max_connections,
         timeout=timeout,
         token=read_token(token_file),
     )

@@ -8,16 +8,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from forerec.checkpoint import dense, pieces, rows
+from forerec.checkpoint import pieces, rows
 from forerec.checkpoint.access import narrow_access
-from forerec.checkpoint.manifest import Record
-from forerec.data import Encoder
-from forerec.errors import InputError
-from forerec.inference import folder, ordering
-from forerec.inference.sources import LiveModel, SavedModel
+from forerec.inference import folder, manifest, ordering
+from forerec.inference.checksums import NO_IDS, Packer, spell
+from forerec.inference.folder import ExportFolder, UpdateFolder
+from forerec.inference.history import open_folder
+from forerec.inference.manifest import Export, StoredTable
+from forerec.inference.sources import LiveModel, SavedModel, facts_of, tensors_of
+from forerec.inference.updating import write_update
+from forerec.manifests import Record
+from forerec.paths import local_path
 from forerec.specs import DataType
-from forerec.storage import pack
-from forerec.tables import RowBlock, Table, data_types, unwrap
+from forerec.tables import RowBlock, data_types, table_specs, unwrap
 
 FILLED_BYTES = 16 << 20  # A table up to this size is stored whole, since that is quicker to look up.
 
@@ -28,6 +31,7 @@ def export(
     precision: str | Mapping[str, str] | None = None,
     *,
     checkpoint: str | os.PathLike[str] | None = None,
+    since: str | os.PathLike[str] | None = None,
 ) -> None:
     """Write a model's weights to a new folder, which `Predictor.load(path, model=...)` reads.
 
@@ -36,86 +40,93 @@ def export(
             A table that is given none keeps its own type, so by default the export gives the model's scores.
         checkpoint: A folder that `forerec.save` wrote, under any plan. The weights then stream from there,
             and the model may be on the meta device.
+        since: An export, or the last update to one. The new folder is then an update for `Predictor.apply`,
+            with only what has changed since. Its tables keep the precisions that they have there.
+
+    Raises:
+        InputError: If `path` exists, a table holds NaN, or the model has other shapes than `since`.
     """
     source = LiveModel(model) if checkpoint is None else SavedModel(unwrap(model), Path(checkpoint))
-    write_export(Path(path), source, data_types(model, {} if precision is None else precision))
+    earlier = None if since is None else open_folder(Path(since))
+    write(local_path(path), source, precisions(model, precision, earlier), earlier)
 
 
-def write_export(
+def precisions(
+    model: nn.Module, precision: str | Mapping[str, str] | None, since: ExportFolder | UpdateFolder | None
+) -> dict[str, DataType]:
+    """Each table's type, by key: the one that is asked for, or else the one in `since`, or else its own."""
+    types = data_types(model, {} if precision is None else precision)
+    for spec in table_specs(model) if since and not isinstance(precision, str) else ():
+        if since and spec.key in since.content.tables and not {spec.key, spec.name} & set(precision or ()):
+            types[spec.key] = since.content.tables[spec.key].precision
+    return types
+
+
+def write(
     path: Path,
     source: LiveModel | SavedModel,
     types: Mapping[str, DataType],
+    since: ExportFolder | UpdateFolder | None,
     description: Record | None = None,
-    encoder: Encoder | None = None,
+    encoder: Mapping[str, bytes] | None = None,
 ) -> None:
-    """A built-in model also has a description, from which it is rebuilt, and an encoder."""
+    """A run's model also has a description, from which it is rebuilt, and the files of an encoder."""
+    if since is not None:
+        write_update(path, source, since, types, description, encoder)
+        return
     with folder.drafting(path) as draft, torch.no_grad():
         narrow_access(draft, source.files)
         tables = {}
         for number, (key, table) in enumerate(source.tables.items()):
             files = [draft / name for name in folder.table_files(number)]
             blocks = ordering.whole_rows(source.blocks(key), table, draft)
-            tables[key] = _write_table(blocks, table, types[key], *files)
-        (draft / folder.DENSE).write_bytes(pieces.pack(source.dense))
-        if encoder is not None:
-            encoder.save(draft / folder.ENCODER)
-        described = {name: dense.describe(tensor) for name, tensor in source.dense.items()}
-        folder.write_manifest(draft, {"description": description, "tables": tables, "dense": described})
+            tables[key] = _write_table(blocks, Packer(table, types[key]), *files)
+        (draft / manifest.DENSE).write_bytes(pieces.pack(source.dense))
+        for name, data in (encoder or {}).items():
+            (draft / manifest.ENCODER).mkdir(exist_ok=True)
+            (draft / manifest.ENCODER / name).write_bytes(data)
+        described = folder.describe_files(draft)
+        content = Export(
+            description=description, tables=tables, dense=tensors_of(source.dense), files=described
+        )
+        folder.write_manifest(draft / folder.MANIFEST, manifest.EXPORT, content)
+    source.remember(manifest.checksum_of(content), None)
 
 
-def lookup_of(table: Table) -> Record:
-    """What, beside its weights, decides a table's outputs."""
-    spec = table.spec
-    pooling = spec.pooling and spec.pooling.value
-    return {
-        "features": [*spec.features],
-        "pooling": pooling,
-        "weighted": spec.weighted,
-        "padding": spec.padding,
-    }
-
-
-def _write_table(
-    blocks: Iterable[RowBlock], table: Table, data_type: DataType, rows_file: Path, ids_file: Path
-) -> Record:
-    spec, stored = table.spec, 0
-    with rows_file.open("wb") as values, ids_file.open("wb") as ids:
-        for block in blocks:
-            if block.weight.isnan().any():
-                raise InputError(f"table {spec.name!r} has values that are not finite: train the model again")
-            values.write(_packed(block.weight, table, data_type).data)
-            ids.write(block.rows.contiguous().numpy().data)
-            stored += len(block.rows)
-    size = data_type.row_bytes(spec.width)
+def _write_table(blocks: Iterable[RowBlock], packer: Packer, rows_file: Path, ids_file: Path) -> StoredTable:
+    spec, stored, row_sum = packer.spec, 0, packer.first_sum()
+    with rows_file.open("wb") as rows_out, ids_file.open("wb") as ids_out:
+        for ids, packed, written in packer.filled(
+            blocks, range(spec.rows) if packer.hashed_whole else NO_IDS
+        ):
+            row_sum += packer.share(ids, packer.hashes(ids, packed))
+            if written.any():
+                rows_out.write((packed if written.all() else packed[written]).data)
+                stored += ids_out.write(ids[written].data) // 8
+    size = packer.data_type.row_bytes(spec.width)
     if stored < spec.rows and spec.rows * size <= max(2 * stored * (size + 8), FILLED_BYTES):
-        _fill_gaps(table, data_type, rows_file, ids_file)
+        _fill_gaps(packer, rows_file, ids_file)
         stored = spec.rows
     if stored == spec.rows:
         ids_file.unlink()
-    return rows.describe(table) | {
-        "data_type": data_type.value,
-        "lookup": lookup_of(table),
-        "stored_rows": stored,
-        "seed": table.seed,
-        **rows.unwritten(table, stored == spec.rows),
-    }
+    return StoredTable(
+        **dict(facts_of(packer.table, packer.data_type, spell(row_sum))),
+        stored_rows=stored,
+        seed=packer.table.seed,
+        **rows.unwritten(packer.table, stored == spec.rows),
+    )
 
 
-def _fill_gaps(table: Table, data_type: DataType, rows_file: Path, ids_file: Path) -> None:
+def _fill_gaps(packer: Packer, rows_file: Path, ids_file: Path) -> None:
     """Rewrite the rows with the unwritten ones between them."""
-    filled, step, done = rows_file.with_suffix(".filled"), ordering.block_rows(table), 0
+    filled, done = rows_file.with_suffix(".filled"), 0
     with filled.open("wb") as out:
-        for start in range(0, table.spec.rows, step):
-            wanted = torch.arange(start, min(start + step, table.spec.rows), device="cpu")
-            block = _packed(table.first_values(wanted), table, data_type)
-            ids = np.fromfile(ids_file, np.int64, step, offset=8 * done)
-            ids, size = ids[ids < start + step], block.shape[1]
+        for wanted in packer.parts(range(packer.spec.rows)):
+            block = packer.first_rows(wanted)
+            ids = np.fromfile(ids_file, np.int64, len(wanted), offset=8 * done)
+            ids, size = ids[ids <= wanted[-1]], block.shape[1]
             written = np.fromfile(rows_file, np.uint8, len(ids) * size, offset=done * size)
-            block[ids - start] = written.reshape(len(ids), size)
+            block[ids - wanted[0]] = written.reshape(len(ids), size)
             out.write(block.data)
             done += len(ids)
     filled.replace(rows_file)
-
-
-def _packed(values: torch.Tensor, table: Table, data_type: DataType) -> np.ndarray:
-    return pack(values, data_type, table.spec.name).contiguous().view(torch.uint8).numpy()

@@ -1,4 +1,4 @@
-"""The files of an export. Their names follow from the tables' order, so a manifest holds no path."""
+"""The folders of exports and updates. Their files have fixed names, so a manifest chooses none."""
 
 import contextlib
 import fcntl
@@ -8,22 +8,21 @@ import json
 import mmap
 import os
 import shutil
-import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
 from forerec.checkpoint.folder import sync
-from forerec.checkpoint.manifest import Record, check_version, checksum, envelope, migrate
 from forerec.errors import InputError, StorageError, writing
+from forerec.inference import manifest
+from forerec.inference.manifest import Export, File, Update
+from forerec.inference.mapping import MAPPED_FROM, PrivateMap, map_in_place, private_file
+from forerec.manifests import Format
 
-MANIFEST, DENSE, ENCODER = "export.json", "dense.safetensors", "encoder"
-FORMAT, VERSION = "forerec-export", 2
+MANIFEST, UPDATE_MANIFEST = "export.json", "update.json"
+CHANGED_ROWS, CHANGED_IDS = "tables.rows", "tables.ids"  # Of an update.
 _DRAFT = "forerec-draft"  # Only a folder of this name, in an export's holder, is ever removed.
-_MAPPED_FROM = 1 << 20  # Bytes. A map holds a file descriptor, and a model may have thousands of tables.
-# Without it, Linux refuses a private map of a file that is larger than memory.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+Content = TypeVar("Content", Export, Update)
 
 
 def table_files(number: int) -> tuple[str, str]:
@@ -33,6 +32,10 @@ def table_files(number: int) -> tuple[str, str]:
 
 def is_export(path: Path) -> bool:
     return (path / MANIFEST).exists()
+
+
+def is_update(path: Path) -> bool:
+    return (path / UPDATE_MANIFEST).exists()
 
 
 def check_free(path: Path) -> None:
@@ -72,64 +75,57 @@ def drafting(path: Path) -> Iterator[Path]:
         sync(path.parent)
 
 
-def write_manifest(draft: Path, content: Record) -> None:
-    """Describes every file that is in the folder by now."""
+def describe_files(draft: Path) -> dict[str, File]:
+    """Every file that is in the folder by now."""
     files = {}
     for file in sorted(each for each in draft.rglob("*") if each.is_file()):
         with file.open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256").hexdigest()
-        files[file.relative_to(draft).as_posix()] = {"bytes": file.stat().st_size, "sha256": digest}
-    manifest = envelope(FORMAT, VERSION, content | {"files": files})
-    (draft / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        files[file.relative_to(draft).as_posix()] = File(bytes=file.stat().st_size, sha256=digest)
+    return files
 
 
-class ExportFolder:
-    """A committed export. A link to it is followed once, so repointing it cannot mix two exports."""
+def write_manifest(file: Path, kind: Format[Content], content: Content) -> None:
+    file.write_text(json.dumps(kind.seal(content), indent=1) + "\n")
 
-    def __init__(self, path: str | os.PathLike[str], verify: bool = True, copy: bool = True) -> None:
+
+class Folder(Generic[Content]):
+    """A committed export or update. A link to it is followed once, so repointing it cannot mix two.
+
+    `checksum` is that of the model that it holds or gives.
+    """
+
+    noun: str
+    checksum: str
+
+    def __init__(self, path: Path, kind: Format[Content], file: str, verify: bool, copy: bool) -> None:
         self.path, self._verify, self._copy = Path(os.path.realpath(path)), verify, copy
-        try:
-            manifest = json.loads((self.path / MANIFEST).read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            raise InputError(
-                f"{path} is not an export: it has no {MANIFEST}. Give a folder that `forerec export` wrote"
-            ) from None
-        except (OSError, ValueError, RecursionError) as error:
-            raise self.damaged(MANIFEST, f"cannot be read ({error})") from None
-        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-            raise self.damaged(MANIFEST, "is not the manifest of a forerec export")
-        check_version(self.path / MANIFEST, manifest, VERSION)
-        self.content: Record = manifest.get("content", {})
-        self.checksum = checksum(self.content)
-        if self.checksum != manifest.get("sha256"):
-            raise self.damaged(MANIFEST, "is damaged: its checksum does not match")
-        with self.reading() as content:
-            migrate(manifest["version"], content)
-
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[Record]:
-        """The content. A missing or mistyped entry, met within the block, is reported as damage."""
-        try:
-            yield self.content
-        except (KeyError, TypeError, AttributeError) as error:
-            raise self.damaged(MANIFEST, f"is malformed ({error!r})") from None
+        self._kind: Format[Content] = kind
+        self.manifest = file
+        self.content: Content = kind.read(self.path / file)
 
     def read(self, name: str) -> mmap.mmap | bytearray:
         """A file's bytes, mapped unless they are few. The checksum is of those very bytes."""
-        with self.reading() as content:
-            size, digest = content["files"][name]["bytes"], content["files"][name]["sha256"]
+        if (file := self.content.files.get(name)) is None:
+            raise self.damaged(self.manifest, f"is malformed (it lists no file {name})")
+        with self._reading(name), open(self.path / name, "rb") as stream:
+            self._check_size(name, os.fstat(stream.fileno()).st_size, file.bytes)
+            if file.bytes < MAPPED_FROM:
+                self._check(name, small := io.BytesIO(stream.read()), file)
+                return bytearray(small.getvalue())
+            if not self._copy:
+                self._check(name, stream, file)
+                return map_in_place(stream)
+            remedy = ", or map the export itself with copy=False or --no-copy" * (self.noun == "export")
+            with private_file(self.path / name, remedy) as copy:
+                shutil.copyfileobj(stream, copy, MAPPED_FROM)
+                self._check(name, copy, file)
+                return PrivateMap(copy, file.bytes)
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
         try:
-            with open(self.path / name, "rb") as stream:
-                self._check_size(name, os.fstat(stream.fileno()).st_size, size)
-                with self._private(name, stream, size) as source:
-                    self._check_size(name, source.seek(0, os.SEEK_END), size)  # It may have changed since.
-                    source.seek(0)
-                    # The checksum streams past, and maps nothing in.
-                    if self._verify and hashlib.file_digest(source, "sha256").hexdigest() != digest:
-                        raise self.damaged(name, "is damaged: its checksum does not match")
-                    if isinstance(source, io.BytesIO):
-                        return bytearray(source.getvalue())
-                    return mmap.mmap(source.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
+            yield
         except StorageError:
             raise
         except FileNotFoundError:
@@ -137,29 +133,56 @@ class ExportFolder:
         except OSError as error:
             raise self.damaged(name, f"cannot be read ({error.strerror})") from error
 
+    def _check(self, name: str, source: io.BufferedIOBase, file: File) -> None:
+        """The checksum streams past, and maps nothing in."""
+        self._check_size(name, source.seek(0, os.SEEK_END), file.bytes)  # It may have changed meanwhile.
+        source.seek(0)
+        if self._verify and hashlib.file_digest(source, "sha256").hexdigest() != file.sha256:
+            raise self.damaged(name, "is damaged: its checksum does not match")
+
     def _check_size(self, name: str, found: int, size: int) -> None:
         if found != size:
-            raise self.damaged(name, f"is damaged: it has {found:,} bytes, not {size}")
-
-    @contextlib.contextmanager
-    def _private(self, name: str, stream: io.BufferedReader, size: int) -> Iterator[Any]:
-        """A copy with no name, out of every writer's reach, which lasts as long as a map of it.
-
-        Writing to a mapped file changes the model, and shortening one kills the process.
-        """
-        if size < _MAPPED_FROM:
-            yield io.BytesIO(stream.read())
-        elif not self._copy:
-            yield stream
-        else:
-            remedy = "Set TMPDIR to a disk with room, or map the export itself with copy=False or --no-copy"
-            with writing(f"a private copy of {self.path / name}", remedy), tempfile.TemporaryFile() as copy:
-                shutil.copyfileobj(stream, copy, _MAPPED_FROM)
-                copy.flush()
-                yield copy
+            raise self.damaged(name, f"is damaged: it has {found:,} bytes, not {size:,}")
 
     def damaged(self, name: str, what: str) -> StorageError:
-        return StorageError(f"the export's file {self.path / name} {what}. Copy or export the model again")
+        return StorageError(f"the {self.noun}'s file {self.path / name} {what}. {self._kind.remedy}")
+
+
+class ExportFolder(Folder[Export]):
+    noun = "export"
+
+    def __init__(self, path: str | os.PathLike[str], verify: bool = True, copy: bool = True) -> None:
+        if not is_export(Path(path)):
+            advice = "It is an update: load its export, and apply it. " * is_update(Path(path))
+            raise InputError(
+                f"{path} is not an export: it has no {MANIFEST}. {advice}"
+                "Give a folder that `forerec export` wrote"
+            )
+        super().__init__(Path(path), manifest.EXPORT, MANIFEST, verify, copy)
+        self.checksum = manifest.checksum_of(self.content)
+
+
+class UpdateFolder(Folder[Update]):
+    noun = "update"
+
+    def __init__(self, path: str | os.PathLike[str], copy: bool = True) -> None:
+        if not is_update(Path(path)):
+            raise InputError(
+                f"{path} is not a whole update: it has no {UPDATE_MANIFEST}. "
+                "Give a folder that `forerec export --since` wrote"
+            )
+        super().__init__(Path(path), manifest.UPDATE, UPDATE_MANIFEST, True, copy)
+        self.checksum = manifest.logical_checksum(self.content)
+        if self.checksum != self.content.result:
+            raise self.damaged(UPDATE_MANIFEST, "describes another model than its result's checksum names")
+
+    def check_sizes(self) -> None:
+        """Tells a folder that is half copied, without reading any file."""
+        carried = (f"{manifest.ENCODER}/{name}" for name in self.content.encoder)
+        for name in (CHANGED_ROWS, CHANGED_IDS, manifest.DENSE, *carried):
+            if name in self.content.files:
+                with self._reading(name):
+                    self._check_size(name, (self.path / name).stat().st_size, self.content.files[name].bytes)
 
 
 @contextlib.contextmanager

@@ -1,88 +1,104 @@
-"""From an export's files to its encoder, a skeleton of its model, and its tables' rows."""
+"""From the files of an export or an update to an encoder, a skeleton of the model, and its tables' rows."""
 
 import mmap
+import tempfile
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import nn
 
 from forerec.checkpoint import dense, rows
-from forerec.checkpoint.manifest import Record
 from forerec.checkpoint.parts import check_alike
 from forerec.data import Encoder
 from forerec.errors import InputError
-from forerec.inference.exporting import lookup_of
-from forerec.inference.folder import DENSE, ENCODER, MANIFEST, ExportFolder, table_files
-from forerec.inference.sources import shapes
+from forerec.inference.deltas import Files
+from forerec.inference.folder import CHANGED_IDS, CHANGED_ROWS, ExportFolder, UpdateFolder, table_files
+from forerec.inference.manifest import DENSE, ENCODER, Contents, TableFacts
+from forerec.inference.sources import facts_of, tensors_of
 from forerec.meta import check_attributes
 from forerec.models.description import build_model
-from forerec.specs import DataType
 from forerec.storage import StoredRows, stored_as
 from forerec.tables import named_collections, named_tables, unwrap
 from forerec.tables.model import dense_tensors
 from forerec.tables.quantizing import copy_around
 
 
-def read_encoder(folder: ExportFolder) -> Encoder | None:
-    with folder.reading() as content:
-        if content["description"] is None:
-            return None
-    # Another export's files would pass their own checksum, and may be copied in at any moment.
-    files = {name: folder.read(f"{ENCODER}/{name}")[:] for name in ("encoder.json", "encoder.safetensors")}
-    encoder = Encoder.load(folder.path / ENCODER)
-    for name, data in files.items():
-        if folder.read(f"{ENCODER}/{name}")[:] != data:
-            raise folder.damaged(f"{ENCODER}/{name}", "changed while it was read")
-    return encoder
+def read_encoder_files(folder: ExportFolder) -> Files:
+    if folder.content.description is not None and not folder.content.encoder:
+        raise folder.damaged(folder.manifest, "is malformed (it lists no encoder)")
+    return {name: folder.read(f"{ENCODER}/{name}") for name in folder.content.encoder}
+
+
+def encoder_from(files: Files) -> Encoder | None:
+    if not files:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        return Encoder.load(folder)
+
+
+def module_of(folder: ExportFolder | UpdateFolder, model: nn.Module | None) -> nn.Module:
+    """The module that was given, or else the one that the folder describes."""
+    if model is not None:
+        return unwrap(model)
+    if folder.content.description is None:
+        raise InputError(
+            f"{folder.path} holds the weights of a model built in Python, and no code: load it there, "
+            "with Predictor.load(path, model=your_module)"
+        )
+    try:
+        return build_model(folder.content.description)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise folder.damaged(folder.manifest, f"has a malformed description ({error!r})") from None
 
 
 def skeleton(folder: ExportFolder, model: nn.Module | None, with_dense: bool) -> nn.Module:
     """A copy of the model whose tables are on meta, with the export's precisions and seeds."""
-    with folder.reading() as content:
-        if model is None and content["description"] is None:
-            raise InputError(
-                f"{folder.path} holds the weights of a model built in Python, and no code: load it there, "
-                "with Predictor.load(path, model=your_module)"
-            )
-        model = build_model(content["description"]) if model is None else unwrap(model)
-        saved, tables, tensors = content["tables"], named_tables(model), dense_tensors(model)
-        own = {key: rows.describe(table) | {"lookup": lookup_of(table)} for key, table in tables.items()}
-        check_alike(
-            f"the export at {folder.path}",
-            _facts(saved, content["dense"]),
-            _facts(own, {name: dense.describe(tensor) for name, tensor in tensors.items()}),
-        )
-        if unknown := {table["data_type"] for table in saved.values()} - DataType.__members__.keys():
-            raise folder.damaged(MANIFEST, f"names the unknown precisions {unknown}")
-        types = {table: DataType(saved[key]["data_type"]) for key, table in tables.items()}
-        twins = {c: c.meta_twin([types[t] for t in c.tables]) for c in named_collections(model).values()}
-        copy = copy_around(model, twins, _read_dense(folder, tensors) if with_dense else {})
-        if with_dense:
-            check_attributes(copy)
-        for key, table in named_tables(copy).items():
-            rows.reset(table, saved[key])
-            rows.check_first_values(key, table, saved[key])
+    copy = shaped_like(folder, module_of(folder, model), with_dense)
+    for key, table in named_tables(copy).items():
+        saved = folder.content.tables[key].model_dump()
+        rows.reset(table, saved)
+        rows.check_first_values(key, table, saved)
     return copy
 
 
-def read_tables(folder: ExportFolder) -> dict[str, StoredRows]:
-    with folder.reading() as content, ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        found = pool.map(lambda each: _read_table(folder, *each), enumerate(content["tables"].values()))
-        return dict(zip(content["tables"], found, strict=True))
-
-
-def _facts(tables: dict[str, Record], tensors: dict[str, Record]) -> dict[str, str]:
-    lookups = {
-        f"`{fact}` of table {key!r}": repr(value)
-        for key, table in tables.items()
-        for fact, value in table["lookup"].items()
+def shaped_like(folder: ExportFolder | UpdateFolder, model: nn.Module, with_dense: bool) -> nn.Module:
+    """A copy of the model whose tables are on meta, with the folder's precisions. An update may add rows."""
+    content, tables, tensors = folder.content, named_tables(model), dense_tensors(model)
+    grows = isinstance(folder, UpdateFolder)
+    own = {key: facts_of(table, table.spec.data_type) for key, table in tables.items()}
+    check_alike(
+        f"the {folder.noun} at {folder.path}",
+        shapes(content.tables, content.dense, not grows),
+        shapes(own, tensors_of(tensors), not grows),
+    )
+    saved: dict[Any, TableFacts] = {table: content.tables[key] for key, table in tables.items()}
+    twins = {
+        each: each.meta_twin([saved[t].precision for t in each.tables], [saved[t].rows for t in each.tables])
+        for each in named_collections(model).values()
     }
-    return shapes(tables, tensors) | lookups
+    copy = copy_around(model, twins, _read_dense(folder, tensors) if with_dense else {})
+    if with_dense:
+        check_attributes(copy)
+    return copy
 
 
-def _read_dense(folder: ExportFolder, tensors: dict[str, torch.Tensor]) -> dict[int, Any]:
+def shapes(tables: Mapping[str, TableFacts], tensors: Mapping[str, Any], with_rows: bool) -> dict[str, str]:
+    """For `check_alike`. A table's precision is no part of its shape."""
+    found = {f"tensor {name!r}": f"{tensor.dtype} {tensor.shape}" for name, tensor in tensors.items()}
+    for key, table in tables.items():
+        found[f"table {key!r}"] = f"{table.rows:,} × {table.width}" if with_rows else f"{table.width} wide"
+        found |= {f"`{fact}` of table {key!r}": repr(value) for fact, value in table.lookup}
+    return found
+
+
+def _read_dense(folder: ExportFolder | UpdateFolder, tensors: dict[str, torch.Tensor]) -> dict[int, Any]:
     """What replaces each of these tensors in a copy of the model."""
     try:
         stored = safetensors.torch.load(bytes(folder.read(DENSE)))
@@ -97,18 +113,59 @@ def _read_dense(folder: ExportFolder, tensors: dict[str, torch.Tensor]) -> dict[
     return replacements
 
 
-def _read_table(folder: ExportFolder, number: int, saved: Record) -> StoredRows:
-    rows_file, ids_file = table_files(number)
-    count, (columns, dtype) = saved["stored_rows"], stored_as(DataType(saved["data_type"]), saved["width"])
+def read_tables(folder: ExportFolder) -> dict[str, StoredRows]:
+    keys = list(folder.content.tables)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return dict(zip(keys, pool.map(lambda key: read_table(folder, key), keys), strict=True))
 
-    def matrix(name: str, data: mmap.mmap | bytearray, columns: int, dtype: torch.dtype) -> torch.Tensor:
-        if len(data) != count * columns * dtype.itemsize:
-            raise folder.damaged(name, "does not hold the rows that the manifest says")
-        flat = torch.frombuffer(data, dtype=dtype) if count else torch.empty(0, dtype=dtype, device="cpu")
-        return flat.view(count, columns)
 
-    data = folder.read(rows_file)
-    ids = None if count == saved["rows"] else matrix(ids_file, folder.read(ids_file), 1, torch.int64)[:, 0]
-    return StoredRows(
-        matrix(rows_file, data, columns, dtype), ids, data if isinstance(data, mmap.mmap) else None
-    )
+def read_table(folder: ExportFolder, key: str) -> StoredRows:
+    saved = folder.content.tables[key]
+    rows_file, ids_file = table_files(list(folder.content.tables).index(key))
+    data, ids = _read_sized(folder, rows_file, saved.stored_rows * saved.row_bytes), None
+    if saved.stored_rows != saved.rows:
+        ids = torch.from_numpy(np.frombuffer(_read_sized(folder, ids_file, 8 * saved.stored_rows), np.int64))
+    return StoredRows(as_matrix(data, saved), ids, data if isinstance(data, mmap.mmap) else None)
+
+
+def as_matrix(data: Any, table: TableFacts) -> torch.Tensor:
+    """A view of the bytes of whole stored rows."""
+    columns, dtype = stored_as(table.precision, table.width)
+    flat = torch.frombuffer(data, dtype=dtype) if len(data) else torch.empty(0, dtype=dtype, device="cpu")
+    return flat.view(-1, columns)
+
+
+def _read_sized(folder: ExportFolder | UpdateFolder, name: str, size: int) -> mmap.mmap | bytearray:
+    if len(data := folder.read(name)) != size:
+        raise folder.damaged(name, "does not hold the rows that the manifest says")
+    return data
+
+
+class Changes(NamedTuple):
+    """What an update does to one table."""
+
+    ids: np.ndarray  # int64 [n], ascending
+    rows: np.ndarray  # uint8 [n, bytes]
+    removed: np.ndarray  # int64, ascending
+
+
+def read_changes(update: UpdateFolder) -> dict[str, Changes]:
+    tables = update.content.tables
+    sizes = [table.changed_rows * table.row_bytes for table in tables.values()]
+    counts = [count for table in tables.values() for count in (table.changed_rows, table.removed_rows)]
+    data = np.frombuffer(_read_sized(update, CHANGED_ROWS, sum(sizes)), np.uint8)
+    every = np.frombuffer(_read_sized(update, CHANGED_IDS, 8 * sum(counts)), np.int64)
+    ids, changes = np.split(every, np.cumsum(counts, dtype=int)), {}
+    for number, (key, table) in enumerate(tables.items()):
+        changed, removed = ids[2 * number : 2 * number + 2]
+        own, data = data[: sizes[number]].reshape(-1, table.row_bytes), data[sizes[number] :]
+        ascend = (changed[1:] > changed[:-1]).all() and (removed[1:] > removed[:-1]).all()
+        if not ascend or len(removed) or (len(changed) and not 0 <= changed[0] <= changed[-1] < table.rows):
+            raise update.damaged(CHANGED_IDS, f"holds ids that table {key!r} cannot have")
+        changes[key] = Changes(changed, own, removed)
+    return changes
+
+
+def same_encoder(before: Contents, after: Contents) -> bool:
+    old, new = ({name: file.sha256 for name, file in each.encoder.items()} for each in (before, after))
+    return old == new

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -51,3 +52,17 @@ def _everywhere(spec: TableSpec, count: int) -> Placement:
         Shard(table=spec.key, rows=range(spec.rows), columns=range(spec.width), rank=r) for r in range(count)
     ]
     return Placement(table=spec.key, sharding="replicated", exchange="rows", shards=tuple(shards))
+
+
+def grown(plan: Plan, before: Mapping[str, int], after: Mapping[str, int]) -> Plan:
+    """The same plan for tables that now have more rows. Those go to the shards that reach a table's end."""
+    placements = dict(plan.placements)
+    for key in (key for key in after if after[key] != before[key]):
+        shards = [
+            replace(shard, rows=range(shard.rows.start, after[key], shard.rows.step))
+            if shard.rows[-1] + shard.rows.step >= before[key]
+            else shard
+            for shard in placements[key].shards
+        ]
+        placements[key] = replace(placements[key], shards=tuple(shards))
+    return replace(plan, placements=placements)

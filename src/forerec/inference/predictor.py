@@ -1,7 +1,9 @@
 """An export, loaded and ready for requests."""
 
+import gc
 import itertools
 import os
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,15 +15,14 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from forerec.data import Batch, Encoder
-from forerec.data.encoding.drift import Watch
 from forerec.errors import InputError, UsageError
 from forerec.inference import loading, plans
-from forerec.inference.folder import ExportFolder
+from forerec.inference.folder import ExportFolder, UpdateFolder
+from forerec.inference.versions import Gate, Version, overwrite
 from forerec.kernels import checked_device
-from forerec.models import DLRM, DCNv2, DeepFM
 from forerec.planner import Constraint, Plan, Topology
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor
-from forerec.tables import DeviceReplicas, named_collections, parse_devices, spread
+from forerec.tables import named_collections, parse_devices
 
 PathLike = str | os.PathLike[str]
 
@@ -30,21 +31,17 @@ class Predictor:
     """A replica of the dense layers on each device, over one copy of the tables.
 
     Any number of threads may call it. Calls go to the replicas in turn, and run on the caller's thread.
-    `checksum` identifies the export. `outputs` names its scores: ("score",), or ("score_A", "score_B") for a
-    model of the labels A and B.
+    `checksum` names the model's content. `outputs` names its scores: ("score",), or ("score_A", "score_B")
+    for a model of the labels A and B.
     """
 
-    def __init__(self, model: DeviceReplicas, plan: Plan, encoder: Encoder | None, checksum: str) -> None:
-        self.devices, self.plan, self.checksum = model.devices, plan, checksum
-        self._encoder = encoder
+    def __init__(self, version: Version) -> None:
+        self.version, self.devices = version, version.model.devices
         self.outputs: tuple[str, ...] = ("score",)
-        self._replicas = list(zip(model.replicas, model.devices, strict=True))
+        self.gate = Gate()  # A thread that is inside sees one version throughout.
+        self._applying = threading.Lock()
         self._turns = itertools.count()
-        self._watch = None if encoder is None else Watch(encoder.drift)
         self._on_cpu = self.devices[0].type == "cpu"
-        for module in model.modules():
-            if type(module) in (DLRM, DCNv2, DeepFM):  # The replicas are ours alone, so they cannot change.
-                module._freeze()  # type: ignore[operator]
 
     @classmethod
     def load(
@@ -68,14 +65,36 @@ class Predictor:
                 then be done to the export. Without them, nothing may write into its files.
         """
         targets = [checked_device(device) for device in parse_devices(devices)]
-        folder = ExportFolder(path, verify, copy)
-        encoder, skeleton = loading.read_encoder(folder), loading.skeleton(folder, model, with_dense=True)
-        if plan is None:
-            plan = plans.default_plan(skeleton, encoder, targets)
-        elif not isinstance(plan, Plan):
-            plan = plans.read_plan(plan)
-        tables = {} if targets[0].type == "meta" else loading.read_tables(folder)
-        return cls(spread(skeleton, plan, targets, tables.__getitem__), plan, encoder, folder.checksum)
+        return cls(Version.load(ExportFolder(path, verify, copy), model, targets, plan))
+
+    def apply(self, update: PathLike) -> None:
+        """Become the model that an update gives, which `export` wrote with `since`.
+
+        Other threads may go on calling. Each call sees the model wholly before or wholly after, and waits
+        only while changed rows are overwritten. The update's folder is not needed afterwards.
+
+        Raises:
+            InputError: If the update is for another model, is out of order or has been applied.
+            StorageError: If it is damaged or half copied. After any error the model is as it was.
+        """
+        self.gate.check_outside()
+        with self._applying:
+            following, overwrites = self.version.prepare(UpdateFolder(update))
+            Predictor(following).warm()
+            mapped = self.version.maps_other_than(following)
+            with self.gate.closed():
+                overwrite(overwrites, self.devices)
+                self.version = following
+        if mapped:
+            gc.collect()  # Modules refer to each other, and so keep the old tables' files open.
+
+    @property
+    def checksum(self) -> str:
+        return self.version.checksum
+
+    @property
+    def plan(self) -> Plan:
+        return self.version.plan
 
     @staticmethod
     def make_plan(
@@ -88,36 +107,40 @@ class Predictor:
         """A plan for an export, on devices that this machine may lack. No weights are read."""
         folder = ExportFolder(path)
         skeleton = loading.skeleton(folder, model, with_dense=False)
-        return plans.plan_for(skeleton, loading.read_encoder(folder), topology, constraints)
+        encoder = loading.encoder_from(loading.read_encoder_files(folder))
+        return plans.plan_for(skeleton, encoder, topology, constraints)
 
     @property
     def encoder(self) -> Encoder:
-        if self._encoder is None:
+        if (encoder := self.version.encoder) is None:
             raise UsageError(
                 "a custom model's export has no feature transforms: call the predictor with its own inputs"
             )
-        return self._encoder
+        return encoder
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own forward. Inputs are moved to the replica's device, where the result stays."""
-        replica, device = self._replicas[next(self._turns) % len(self._replicas)]
+        device = self.devices[turn := next(self._turns) % len(self.devices)]
         if not self._on_cpu:
             movable = (torch.Tensor, JaggedTensor, KeyedJaggedTensor)
             args, kwargs = tree_map_only(movable, lambda each: each.to(device), (args, kwargs))
-        if torch.is_inference_mode_enabled():
-            return replica(*args, **kwargs)
-        with torch.inference_mode():
-            return replica(*args, **kwargs)
+        with self.gate:
+            replica = self.version.replicas[turn]
+            if torch.is_inference_mode_enabled():
+                return replica(*args, **kwargs)
+            with torch.inference_mode():
+                return replica(*args, **kwargs)
 
     def predict(self, rows: pa.Table | pa.RecordBatch | Mapping[str, Any]) -> np.ndarray:
         """A float32 probability for each row of an Arrow table or a dict of columns, with raw values.
 
         It warns of a column that was known in training, and is now nearly always unseen or missing.
         """
-        batch = self.encoder.encode(rows, self._watch)
-        for warning in self._watch.take_warnings() if self._watch else ():
-            warnings.warn(warning, stacklevel=2)
-        return self.score(batch)
+        with self.gate:
+            batch = self.encoder.encode(rows, watch := self.version.watch)
+            for warning in watch.take_warnings() if watch else ():
+                warnings.warn(warning, stacklevel=2)
+            return self.score(batch)
 
     def score(self, batch: Batch) -> np.ndarray:
         """A float32 probability for each row of a batch that the encoder made."""
@@ -135,18 +158,18 @@ class Predictor:
 
     def warm(self) -> None:
         """Compile or load the kernels now, so that the first request does not wait for them."""
-        for replica, device in self._replicas:
-            with torch.inference_mode():
-                for collection in named_collections(replica).values():
-                    keys = list(dict.fromkeys(key for t in collection.tables for key in t.spec.features))
-                    collection(_one_row(keys).to(device))
-                if self._encoder is not None:
-                    dense = torch.zeros(1, self._encoder.dense_width, device=device)
-                    replica(dense, _one_row(self._encoder.keys).to(device))
-        if self._encoder is not None:
-            self.score(
-                self._encoder.encode({name: pa.nulls(1, pa.string()) for name in self._encoder.inputs})
-            )
+        with self.gate:
+            encoder = self.version.encoder
+            for replica, device in zip(self.version.replicas, self.devices, strict=True):
+                with torch.inference_mode():
+                    for collection in named_collections(replica).values():
+                        keys = list(dict.fromkeys(key for t in collection.tables for key in t.spec.features))
+                        collection(_one_row(keys).to(device))
+                    if encoder is not None:
+                        dense = torch.zeros(1, encoder.dense_width, device=device)
+                        replica(dense, _one_row(encoder.keys).to(device))
+            if encoder is not None:
+                self.score(encoder.encode({name: pa.nulls(1, pa.string()) for name in encoder.inputs}))
 
 
 def _one_row(keys: list[str]) -> KeyedJaggedTensor:

@@ -1,8 +1,11 @@
 """Where an export's weights come from: a model in memory, or the pieces of its checkpoint."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -10,12 +13,30 @@ from forerec.checkpoint import dense, manifest, rows
 from forerec.checkpoint.parts import check_alike, parts_of
 from forerec.errors import InputError, UsageError
 from forerec.inference import ordering
-from forerec.tables import RowBlock, Table, communicator_of, dense_state, named_collections, named_tables
+from forerec.inference.manifest import Lookup, TableFacts, Tensor
+from forerec.rows import read_rows
+from forerec.specs import DataType
+from forerec.tables import (
+    RowBlock,
+    Table,
+    communicator_of,
+    dense_state,
+    named_collections,
+    named_tables,
+    unwrap,
+)
 from forerec.tables.model import dense_tensors
 from forerec.tables.quantizing import copy_around
 
+Marks = Mapping[str, Any]  # By table, a token for a moment in its training.
+_REMEMBERED = 8
+# For each live model, by checksum, the history and the marks of the last exports and updates made of it.
+_WRITTEN: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[Any, Marks]]] = weakref.WeakKeyDictionary()
+
 
 class LiveModel:
+    """Its tables know which of their rows have changed since this process last exported them."""
+
     def __init__(self, model: nn.Module) -> None:
         if communicator_of(model) is not None:
             raise UsageError(
@@ -27,9 +48,30 @@ class LiveModel:
             raise UsageError(f"the weights of the tables {empty} were never loaded: see load_full_state_dict")
         self.dense = _dense_of(model)
         self.files: list[Path] = []
+        self._model, self._written = model, _WRITTEN.setdefault(unwrap(model), {})
+        self._marks: dict[str, Any] = {}
 
     def blocks(self, key: str) -> Iterator[RowBlock]:
         return self.tables[key].read_blocks(ordering.BLOCK_BYTES)
+
+    def rows(self, key: str, ids: np.ndarray) -> torch.Tensor:
+        return read_rows(self._model, key, torch.from_numpy(ids))
+
+    def changed(self, key: str, marks: Marks) -> np.ndarray | None:
+        """The ascending ids of the rows that may have changed since the marks, or None if any may have."""
+        return None
+
+    def remember(self, checksum: str, history: Any) -> None:
+        """Note that the model, as it was when this object was made, has been written with this checksum."""
+        self._written.pop(checksum, None)
+        self._written[checksum] = history, self._marks
+        if len(self._written) > _REMEMBERED:
+            del self._written[next(iter(self._written))]
+
+    def recall(self, checksum: str) -> tuple[Any, Marks]:
+        if checksum in self._written:
+            self._written[checksum] = self._written.pop(checksum)  # It is now the last to be forgotten.
+        return self._written.get(checksum, (None, {}))
 
 
 class SavedModel:
@@ -44,7 +86,9 @@ class SavedModel:
         self.files = [path for path in self.files if path.exists()]
         state = {name: dense.describe(tensor) for name, tensor in dense_state(model).items()}
         own = {key: rows.describe(table) for key, table in named_tables(model).items()}
-        check_alike(f"the checkpoint at {folder}", shapes(self._saved, content["dense"]), shapes(own, state))
+        check_alike(
+            f"the checkpoint at {folder}", _shapes(self._saved, content["dense"]), _shapes(own, state)
+        )
         twins = {
             c: c.meta_twin([t.spec.data_type for t in c.tables]) for c in named_collections(model).values()
         }
@@ -62,8 +106,34 @@ class SavedModel:
     def blocks(self, key: str) -> Iterator[RowBlock]:
         return rows.read_table(self._folder, self.tables[key], self._saved[key], 0, False)
 
+    def changed(self, key: str, marks: Marks) -> None:
+        """A checkpoint does not know what has changed, and remembers nothing."""
 
-def shapes(tables: dict[str, manifest.Record], tensors: dict[str, manifest.Record]) -> dict[str, str]:
+    def remember(self, checksum: str, history: Any) -> None:
+        pass
+
+    def recall(self, checksum: str) -> tuple[Any, Marks]:
+        return None, {}
+
+
+def facts_of(table: Table, data_type: DataType, row_sum: str | None = None) -> TableFacts:
+    spec = table.spec
+    lookup = Lookup(
+        features=[*spec.features],
+        pooling=spec.pooling.value if spec.pooling else None,
+        weighted=bool(spec.weighted),
+        padding=None if spec.padding is None else int(spec.padding),
+    )
+    return TableFacts(
+        rows=spec.rows, width=spec.width, data_type=data_type.value, lookup=lookup, row_sum=row_sum
+    )
+
+
+def tensors_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Tensor]:
+    return {name: Tensor(**dense.describe(tensor)) for name, tensor in tensors.items()}
+
+
+def _shapes(tables: dict[str, manifest.Record], tensors: dict[str, manifest.Record]) -> dict[str, str]:
     """For `check_alike`. A table's precision is no part of its shape."""
     described = {f"table {key!r}": f"{table['rows']:,} × {table['width']}" for key, table in tables.items()}
     return described | {f"tensor {name!r}": f"{t['dtype']} {t['shape']}" for name, t in tensors.items()}

@@ -17,10 +17,11 @@ from forerec.serving.browsers import refusal
 from forerec.serving.metrics import Metrics
 from forerec.serving.model import Model
 from forerec.serving.protocol import (
+    CURRENT,
     JSON_LENGTH,
-    VERSION,
     Message,
     Outcome,
+    Superseded,
     TooLarge,
     describe_config,
     describe_model,
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _HELD_BODIES = 32  # All bodies in memory together take at most this many times the largest allowed.
 _OPEN = ("live", "ready")  # Probes carry no token.
-_STATUS = ((TooLarge, 413), (InputError, 400), (Unavailable, 503))
+_STATUS = ((TooLarge, 413), (Superseded, 404), (InputError, 400), (Unavailable, 503))
 
 
 def _error(status: int, text: str, headers: dict[str, str] | None = None) -> web.Response:
@@ -92,10 +93,12 @@ class Service:
             return _error(
                 401, "send the token as 'Authorization: Bearer TOKEN'.", {"WWW-Authenticate": "Bearer"}
             )
-        name, version = self.settings.name, request.match_info.get("version", VERSION)
-        if request.match_info.get("name", name) != name or version != VERSION:
-            return _error(404, f"no such model or version. This server has {name!r}, version {VERSION}.")
+        name, version = self.settings.name, request.match_info.get("version", CURRENT)
+        if request.match_info.get("name", name) != name:
+            return _error(404, f"no such model. This server has {name!r}.")
         try:
+            if version != CURRENT:
+                self._loaded().check_version(version)
             return await handler(request)
         except web.HTTPMethodNotAllowed as error:
             return _error(
@@ -144,13 +147,18 @@ class Service:
         return web.json_response({"name": "forerec", "version": RELEASE, "extensions": extensions})
 
     async def model_metadata(self, request: web.Request) -> web.Response:
-        return web.json_response(describe_model(self.settings.name, self._loaded().signature))
+        model = self._loaded()
+        return web.json_response(
+            describe_model(self.settings.name, model.predictor.checksum, model.signature)
+        )
 
     async def model_config(self, request: web.Request) -> web.Response:
         settings = self.settings
         return web.json_response(describe_config(settings.name, self._loaded().signature, settings.max_rows))
 
     async def scrape(self, request: web.Request) -> web.Response:
+        if self.model is not None:
+            self.metrics.model.info({"version": self.model.predictor.checksum})
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         return web.Response(body=encode(self.metrics.registry), headers={"Content-Type": content_type})
 
@@ -160,7 +168,8 @@ class Service:
         self.batcher.check_room()
         try:
             await self._receive(request, body)
-            answer = await self.batcher.submit(Message(body, request.headers.get(JSON_LENGTH)))
+            version = request.match_info.get("version", CURRENT)
+            answer = await self.batcher.submit(Message(body, request.headers.get(JSON_LENGTH), version))
         finally:
             self._held -= len(body)
         if isinstance(answer, Exception):

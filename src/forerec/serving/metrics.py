@@ -1,6 +1,6 @@
 """What /metrics reports. No label's value comes from a request, so the series are few and fixed."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
@@ -34,3 +34,15 @@ class Metrics:
         )
         reloads = Counter("forerec_reloads", "Reloads, by outcome.", ["outcome"], registry=registry)
         self.swapped, self.refused = reloads.labels("swapped"), reloads.labels("refused")
+        self.model = Info("forerec_model", "The version that is being served.", registry=registry)
+        updates = Counter("forerec_updates", "Updates, by outcome.", ["outcome"], registry=registry)
+        self.updates = {
+            each: updates.labels(each) for each in ("applied", "damaged", "repeated", "misplaced")
+        }
+        self.unapplied = Gauge(
+            "forerec_unapplied_updates", "Damaged and misplaced updates in the folder now.", registry=registry
+        )
+        self.connections = Gauge("forerec_connections", "Open connections.", registry=registry)
+        self.turned_away = Counter(
+            "forerec_refused_connections", "Connections past --max-connections.", registry=registry
+        )

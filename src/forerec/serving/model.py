@@ -6,7 +6,15 @@ from typing import Self
 
 from forerec.errors import InputError
 from forerec.inference import Predictor
-from forerec.serving.protocol import Message, Outcome, Request, read_request, write_answer
+from forerec.serving.protocol import (
+    CURRENT,
+    Message,
+    Outcome,
+    Request,
+    Superseded,
+    read_request,
+    write_answer,
+)
 from forerec.serving.settings import Settings
 from forerec.serving.tensors import Signature
 
@@ -17,12 +25,19 @@ def _detached(error: Exception) -> Exception:
 
 
 class Model:
-    """Any number of threads may call it."""
+    """Any number of threads may call it, also while its predictor applies an update."""
 
-    def __init__(self, predictor: Predictor, name: str, max_rows: int) -> None:
-        self._predictor, self._name, self._max_rows = predictor, name, max_rows
-        encoder = predictor.encoder
-        self.signature = Signature(encoder.inputs, encoder.widths, encoder.precise)
+    def __init__(self, predictor: Predictor, name: str, max_rows: int, max_bytes: int) -> None:
+        self.predictor, self._name, self._max_rows, self._max_bytes = predictor, name, max_rows, max_bytes
+        self._signature: tuple[object, Signature] | None = None  # With the encoder that it is of.
+
+    @property
+    def signature(self) -> Signature:
+        encoder, known = self.predictor.encoder, self._signature
+        if known is None or known[0] is not encoder:
+            signature = Signature(encoder.inputs, encoder.widths, encoder.precise, self.predictor.outputs)
+            known = self._signature = encoder, signature
+        return known[1]
 
     @classmethod
     def load(cls, settings: Settings) -> Self:
@@ -31,7 +46,7 @@ class Model:
         if predictor.devices[0].type == "meta":
             raise InputError("the meta device holds no weights. Give --devices such as cpu or cuda:0.")
         predictor.warm()
-        model = cls(predictor, settings.name, settings.max_rows)
+        model = cls(predictor, settings.name, settings.max_rows, settings.max_body)
         inputs = [
             {"name": name, "datatype": kind, "shape": [1, *model.signature.dims(name)], "data": [None]}
             for name, kind in model.signature.datatypes.items()
@@ -41,39 +56,47 @@ class Model:
             raise outcome
         return model
 
+    def check_version(self, version: str) -> None:
+        if version not in (CURRENT, checksum := self.predictor.checksum):
+            raise Superseded(f"no such version. This server has {checksum}, which is also called {CURRENT}.")
+
     def answer(self, messages: Sequence[Message], observe: Callable[[int], None]) -> list[Outcome]:
         """Each message's outcome, as if it had come alone. `observe` gets the rows of each batch scored."""
         outcomes: dict[int, Outcome] = {}
-        alone: list[dict[int, Request]] = []
-        joined: list[dict[int, Request]] = []
+        joined: dict[int, Request] = {}
         rows = 0
-        for place, message in enumerate(messages):
-            try:
-                request = read_request(message, self.signature, self._max_rows)
-            except Exception as error:
-                outcomes[place] = _detached(error)
-                continue
-            if not request.rows.joinable:
-                alone.append({place: request})
-            elif joined and (rows := rows + request.rows.count) <= self._max_rows:
-                joined[-1][place] = request
-            else:
-                joined.append({place: request})
-                rows = request.rows.count
-        for batch in joined + alone:
-            outcomes |= self._score(batch, observe)
+        with self.predictor.gate:
+            for place, message in enumerate(messages):
+                try:
+                    self.check_version(message.version)
+                    request = read_request(message, self.signature, self._max_rows, self._max_bytes)
+                except Exception as error:
+                    outcomes[place] = _detached(error)
+                    continue
+                if not request.rows.joinable:
+                    outcomes |= self._score({place: request}, observe)
+                elif (rows := rows + request.rows.count) <= self._max_rows:
+                    joined[place] = request
+                else:
+                    outcomes |= self._score(joined, observe)
+                    joined, rows = {place: request}, request.rows.count
+            if joined:
+                outcomes |= self._score(joined, observe)
         return [outcomes[place] for place in range(len(messages))]
 
     def _score(self, batch: dict[int, Request], observe: Callable[[int], None]) -> dict[int, Outcome]:
+        signature, version = self.signature, self.predictor.checksum
         try:
-            scores = self._predictor.predict(self.signature.columns([each.rows for each in batch.values()]))
+            scores = self.predictor.predict(signature.columns([each.rows for each in batch.values()]))
         except Exception as error:
             if len(batch) == 1:
                 return dict.fromkeys(batch, _detached(error))
             return {place: self._score({place: each}, observe)[place] for place, each in batch.items()}
         observe(len(scores))
+        scores = scores.reshape(len(scores), len(signature.outputs))
         outcomes: dict[int, Outcome] = {}
         for place, request in batch.items():
-            outcomes[place] = write_answer(self._name, request, scores[: request.rows.count])
+            own = {name: scores[: request.rows.count, at] for at, name in enumerate(signature.outputs)}
+            outcomes[place] = write_answer(self._name, version, request, own)
             scores = scores[request.rows.count :]
         return outcomes

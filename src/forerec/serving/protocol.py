@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,8 +13,7 @@ from forerec.errors import InputError
 from forerec.serving.tensors import ACCEPTED, Packed, Rows, Signature, convert, pack
 
 JSON_LENGTH = "Inference-Header-Content-Length"
-OUTPUT = "score"
-VERSION = "1"  # The one model version. It names whichever export is being served.
+CURRENT = "1"  # In a URL, the version that is being served, whichever that is. Its own name is its checksum.
 
 _LONGEST_ID = 1024
 _KINDS = {dict: "an object", list: "an array", str: "a string", int: "an integer", bool: "true or false"}
@@ -24,11 +24,16 @@ class TooLarge(InputError):
     """A request is past one of the server's limits."""
 
 
+class Superseded(InputError):
+    """A request names a version of the model that is not being served."""
+
+
 class Message(NamedTuple):
     """An HTTP body. With binary tensors, `json_length` is the header that says where they begin."""
 
     body: bytes | bytearray
     json_length: str | None = None
+    version: str = CURRENT  # Which one a request asks for.
 
 
 Outcome = Message | Exception
@@ -38,7 +43,7 @@ Outcome = Message | Exception
 class Request:
     rows: Rows
     id: str | None
-    binary_output: bool
+    outputs: dict[str, bool]  # Those that it asks for, each with whether it is wanted in binary.
 
 
 def _field(owner: Any, key: str, kind: type, where: str, default: Any = _REQUIRED) -> Any:
@@ -54,7 +59,7 @@ def _field(owner: Any, key: str, kind: type, where: str, default: Any = _REQUIRE
 
 def _split(message: Message) -> tuple[Any, memoryview]:
     """The JSON object, and the bytes after it."""
-    body, given = message
+    body, given, _ = message
     if given is not None and (not re.fullmatch("[0-9]{1,18}", given) or int(given) > len(body)):
         raise InputError(f"{JSON_LENGTH} must be the bytes of the JSON, which are at most {len(body):,}.")
     length = len(body) if given is None else int(given)
@@ -67,17 +72,17 @@ def _split(message: Message) -> tuple[Any, memoryview]:
         ) from None
 
 
-def _wants_binary(request: dict) -> bool:
+def _wanted_outputs(request: dict, names: Sequence[str]) -> dict[str, bool]:
     parameters = _field(request, "parameters", dict, "the request", {})
-    binary = _field(parameters, "binary_data_output", bool, "the request", False)
+    binary, wanted = _field(parameters, "binary_data_output", bool, "the request", False), {}
     for output in _field(request, "outputs", list, "the request", []):
-        if (name := _field(output, "name", str, "each output")) != OUTPUT:
-            raise InputError(f"the model has no output {name[:60]!r}. Its only output is {OUTPUT!r}.")
+        if (name := _field(output, "name", str, "each output")) not in names:
+            raise InputError(f"the model has no output {name[:60]!r}. It has {listing(names)}.")
         parameters = _field(output, "parameters", dict, "the output", {})
         if unknown := {"classification", "shared_memory_region"} & parameters.keys():
             raise InputError(f"the output's parameter {min(unknown)!r} is not supported. Leave it out.")
-        binary = _field(parameters, "binary_data", bool, "the output", binary)
-    return binary
+        wanted[name] = _field(parameters, "binary_data", bool, "the output", binary)
+    return wanted or dict.fromkeys(names, binary)
 
 
 def _count(tensor: dict, where: str, datatype: str, width: int, max_rows: int) -> int:
@@ -116,11 +121,30 @@ def _values(tensor: dict, where: str, rows: int, width: int, each_is_json: bool)
         raise InputError(f"{where} has the content_type pd_json, but a value is not JSON text.") from None
 
 
-def read_request(message: Message, signature: Signature, max_rows: int) -> Request:
-    """Inputs that the model does not use are passed over, like a file's spare columns."""
+def _repeat(
+    tensors: dict[str, Packed], names: list[str], signature: Signature, count: int, limit: int
+) -> None:
+    """Give every row the one value of each of these inputs."""
+    if count * sum(len(tensors[name]) for name in names) > limit:
+        raise TooLarge(
+            f"repeated for {count:,} rows, the inputs of one row are past the limit of {limit:,} bytes. "
+            "Split the request."
+        )
+    for name in names:
+        value = bytes(tensors[name])
+        if signature.datatypes[name] == "BYTES" and int.from_bytes(value[:4], "little") + 4 != len(value):
+            raise InputError(f"the {len(value):,} bytes of input {name!r} are not one BYTES value.")
+        tensors[name] = value * count
+
+
+def read_request(message: Message, signature: Signature, max_rows: int, max_bytes: int) -> Request:
+    """Inputs that the model does not use are passed over, like a file's spare columns.
+
+    An input of one row stands for all rows.
+    """
     request, binary = _split(message)
     tensors: dict[str, Packed] = {}
-    count, used = None, 0
+    count, used, single = 1, 0, []
     for tensor in _field(request, "inputs", list, "the request"):
         name = _field(tensor, "name", str, "each input")
         where = f"input {name[:60]!r}"
@@ -138,9 +162,12 @@ def read_request(message: Message, signature: Signature, max_rows: int) -> Reque
             continue
         width = signature.widths.get(name, 1)
         rows = _count(tensor, where, datatype, width, max_rows)
-        if count is not None and rows != count:
+        if rows == 1:
+            single.append(name)
+        elif count not in (1, rows):
             raise InputError(f"{where} has {rows:,} rows, but the inputs before it have {count:,}.")
-        count = rows
+        else:
+            count = rows
         coding = parameters.get("content_type")
         if coding == "base64" or (coding == "pd_json" and size is not None):
             raise InputError(f"{where} has the content_type {coding}, which is not read. Send plain text.")
@@ -159,32 +186,40 @@ def read_request(message: Message, signature: Signature, max_rows: int) -> Reque
     identifier = _field(request, "id", str, "the request", None)
     if identifier and len(identifier) > _LONGEST_ID:
         raise TooLarge(f"the request's id is longer than the limit of {_LONGEST_ID:,} characters.")
-    return Request(signature.read(tensors, count or 0), identifier, _wants_binary(request))
+    if count != 1:
+        _repeat(tensors, single, signature, count, max_bytes)
+    return Request(signature.read(tensors, count), identifier, _wanted_outputs(request, signature.outputs))
 
 
-def write_answer(name: str, request: Request, scores: np.ndarray) -> Message:
-    output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP32", "shape": [len(scores)]}
-    answer: dict[str, Any] = {"model_name": name, "model_version": VERSION, "outputs": [output]}
+def write_answer(name: str, version: str, request: Request, scores: dict[str, np.ndarray]) -> Message:
+    """`scores` has float32 [rows] for each output."""
+    outputs: list[dict[str, Any]] = []
+    tensors = []
+    for output, binary in request.outputs.items():
+        values = scores[output]
+        outputs.append({"name": output, "datatype": "FP32", "shape": [len(values)]})
+        if binary:
+            outputs[-1]["parameters"] = {"binary_data_size": 4 * len(values)}
+            tensors.append(values.astype("<f4", copy=False).tobytes())
+        else:
+            outputs[-1]["data"] = values.tolist()
+    answer: dict[str, Any] = {"model_name": name, "model_version": version, "outputs": outputs}
     if request.id is not None:
         answer["id"] = request.id
-    if not request.binary_output:
-        output["data"] = scores.tolist()
-        return Message(json.dumps(answer).encode())
-    output["parameters"] = {"binary_data_size": 4 * len(scores)}
     text = json.dumps(answer).encode()
-    return Message(text + scores.astype("<f4", copy=False).tobytes(), str(len(text)))
+    return Message(b"".join([text, *tensors]), str(len(text))) if tensors else Message(text)
 
 
-def describe_model(name: str, signature: Signature) -> dict[str, Any]:
+def describe_model(name: str, version: str, signature: Signature) -> dict[str, Any]:
     return {
         "name": name,
-        "versions": [VERSION],
+        "versions": [version, CURRENT],
         "platform": "forerec",
         "inputs": [
             {"name": n, "datatype": kind, "shape": [-1, *signature.dims(n)]}
             for n, kind in signature.datatypes.items()
         ],
-        "outputs": [{"name": OUTPUT, "datatype": "FP32", "shape": [-1]}],
+        "outputs": [{"name": n, "datatype": "FP32", "shape": [-1]} for n in signature.outputs],
     }
 
 
@@ -199,6 +234,6 @@ def describe_config(name: str, signature: Signature, max_rows: int) -> dict[str,
             {"name": n, "data_type": types[kind], "dims": signature.dims(n)}
             for n, kind in signature.datatypes.items()
         ],
-        "output": [{"name": OUTPUT, "data_type": "TYPE_FP32", "dims": []}],
+        "output": [{"name": n, "data_type": "TYPE_FP32", "dims": []} for n in signature.outputs],
         "dynamic_batching": {},
     }

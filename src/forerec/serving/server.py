@@ -1,4 +1,4 @@
-"""A server's life: listen, load, swap on SIGHUP, drain on SIGTERM."""
+"""A server's life: listen, load, follow updates, swap on SIGHUP, drain on SIGTERM."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import ipaddress
 import logging
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable
 
@@ -16,14 +17,19 @@ from aiohttp.http import HttpProcessingError
 
 from forerec.errors import ForerecError, InputError
 from forerec.serving.app import Service
+from forerec.serving.connections import Door, allow_open_files
 from forerec.serving.model import Model
 from forerec.serving.settings import Settings
+from forerec.serving.tensors import Signature
+from forerec.serving.updates import Follower
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 1024
 _DRAIN_SECONDS = 25  # Kubernetes kills a process after 30.
 _QUIET_SECONDS = 0.2  # For a request that was sent before the signal to reach its handler.
+# A request lets go of the GIL many times. Each time, a thread that loads a model may keep it for this long.
+_SWITCH_SECONDS = 1e-4
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -38,6 +44,8 @@ def run(settings: Settings, announce: Callable[[str], None]) -> None:
         torch.set_num_threads(
             settings.threads or max(1, (torch.get_num_threads() - 1) // len(settings.devices))
         )
+        allow_open_files(settings.max_connections)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # A full collection would stall requests while it walked the imports' objects.
         asyncio.run(_serve(settings, listener, lambda: announce(url)))
 
@@ -81,8 +89,9 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Callable
         shutdown_timeout=1,
     )
     await runner.setup()
-    site = web.SockSite(runner, listener, backlog=_BACKLOG)
-    await site.start()
+    assert runner.server is not None
+    door = Door(runner.server, settings.max_connections, service.metrics)
+    site = await loop.create_server(door.protocol, sock=listener, backlog=_BACKLOG)
     loader = asyncio.create_task(_keep_loaded(service, reload, announce))
     loader.add_done_callback(lambda _: stop.set())
     await stop.wait()
@@ -90,7 +99,7 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Callable
         loop.remove_signal_handler(number)
         signal.signal(number, signal.SIG_DFL)
     loader.cancel()
-    await site.stop()
+    site.close()
     await _drain(service)
     await runner.cleanup()
     service.batcher.close()
@@ -100,12 +109,16 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Callable
 
 async def _keep_loaded(service: Service, reload: asyncio.Event, announce: Callable[[], None]) -> None:
     """Ends only if the first model fails. Signals that come during a load make one more load."""
-    await _load(service)
+    follower = await _load(service)
     announce()
-    while await reload.wait():
+    while True:
+        while follower is not None and not reload.is_set():
+            await _catch_up(service, follower)
+            await asyncio.sleep(follower.pause)
+        await reload.wait()
         reload.clear()
         try:
-            await _load(service)
+            follower = await _load(service)
         except Exception as error:
             expected = isinstance(error, ForerecError | OSError)
             log.error(
@@ -119,16 +132,35 @@ async def _keep_loaded(service: Service, reload: asyncio.Event, announce: Callab
         gc.collect()  # A model may be held by cycles, and its mapped files with it.
 
 
-async def _load(service: Service) -> None:
-    model = await asyncio.to_thread(Model.load, service.settings)
-    if service.model and (
-        added := model.signature.datatypes.items() - service.model.signature.datatypes.items()
+async def _load(service: Service) -> Follower | None:
+    """A model takes the updates that are there before it serves, so that no answer goes back in time."""
+    model, folder = await asyncio.to_thread(Model.load, service.settings), service.settings.updates
+    follower = None if folder is None else Follower(folder, model.predictor, service.metrics)
+    while follower is not None and await asyncio.to_thread(follower.step):
+        pass
+    before, service.model = service.model, model
+    _note_change(service, None if before is None else before.signature)
+    return follower
+
+
+async def _catch_up(service: Service, follower: Follower) -> None:
+    while service.model is not None:
+        before = service.model.signature
+        if not await asyncio.to_thread(follower.step):
+            return
+        _note_change(service, before)
+
+
+def _note_change(service: Service, before: Signature | None) -> None:
+    service.metrics.loaded.set_to_current_time()
+    if (
+        before
+        and service.model
+        and (added := service.model.signature.datatypes.items() - before.datatypes.items())
     ):
         log.warning(
             "requests now also need %s", ", ".join(f"{name!r} as {kind}" for name, kind in sorted(added))
         )
-    service.model = model
-    service.metrics.loaded.set_to_current_time()
 
 
 async def _drain(service: Service) -> None:

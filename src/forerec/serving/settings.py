@@ -18,6 +18,7 @@ class Settings:
     name: str
     devices: Sequence[str]
     plan: Path | None
+    updates: Path | None  # A folder in which updates appear.
     host: str
     port: int
     allowed_hosts: Sequence[str]  # In lower case: the names of proxies, and of web pages that may call.
@@ -26,6 +27,7 @@ class Settings:
     max_rows: int
     max_body: int  # Bytes, once decompressed.
     max_queue: int  # Requests that wait for a worker.
+    max_connections: int
     timeout: float  # Seconds that a client may stall or idle.
     token: bytes | None = field(repr=False)
 
@@ -35,6 +37,8 @@ class Settings:
         for name in self.allowed_hosts:
             if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name):
                 raise InputError(f"--allow-host takes a name alone, such as ml.example.com, not {name!r}.")
+        if self.updates is not None and not self.updates.is_dir():
+            raise InputError(f"--updates {self.updates} is not a folder. Make it first: it may be empty.")
         if not 0 < self.timeout <= 86_400:
             raise InputError(f"--timeout must be above 0 and at most 86,400 seconds, not {self.timeout}.")
 

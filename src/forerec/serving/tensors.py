@@ -108,16 +108,17 @@ class Rows:
 
 
 class Signature:
-    """A model's inputs as tensors. Times are BYTES, since FP32 would round them to two minutes."""
+    """A model's tensors. Times are BYTES, since FP32 would round them to two minutes."""
 
     def __init__(
         self,
         inputs: Mapping[str, Expected],
         widths: Mapping[str, int] | None = None,
         precise: Collection[str] = (),
+        outputs: Sequence[str] = ("score",),
     ) -> None:
         """`widths` has the length of each vector, and `precise` the dense columns that need FP64."""
-        self._roles, self.widths = inputs, widths or {}
+        self._roles, self.widths, self.outputs = inputs, widths or {}, outputs
         self.datatypes = {
             name: "FP64" if name in precise else "FP32" if role in ("dense", "vector") else "BYTES"
             for name, role in inputs.items()

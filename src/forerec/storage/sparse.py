@@ -22,6 +22,9 @@ class StoredRows:
     matrix: torch.Tensor  # As `formats.pack` gives it.
     ids: torch.Tensor | None = None  # int64 [len(matrix)], ascending. None if every row is there.
     mapping: mmap.mmap | None = None  # Of the matrix's file.
+    places: torch.Tensor | None = (
+        None  # int64 [len(ids)]: each id's row in `matrix`, unless they are in order.
+    )
 
     def release(self) -> None:
         """Stop counting the mapped pages as this process's memory. They come back when they are read."""
@@ -55,13 +58,13 @@ class SparseStore(Store):
         ids = shard.rows.start + rows * shard.rows.step
         if table.ids is None:
             return take_columns(table.matrix[ids], part.data_type, width, shard.columns)
-        matrix = part.first_rows(rows)
-        if len(table.ids):
-            places = torch.searchsorted(table.ids, ids).clamp_(max=len(table.ids) - 1)
-            written = table.ids[places] == ids
-            matrix[written] = take_columns(
-                table.matrix[places[written]], part.data_type, width, shard.columns
-            )
+        if not len(table.ids):
+            return part.first_rows(rows)
+        places = torch.searchsorted(table.ids, ids).clamp_(max=len(table.ids) - 1)
+        stored = table.matrix[places if table.places is None else table.places[places]]
+        matrix = take_columns(stored, part.data_type, width, shard.columns)
+        if (unwritten := table.ids[places] != ids).any():
+            matrix[unwritten] = part.first_rows(rows[unwritten])
         return matrix
 
     def _read_only(self) -> UsageError:

@@ -121,13 +121,17 @@ class Collection(nn.Module):
         for table in self.tables:
             table.reset_parameters()
 
-    def meta_twin(self, data_types: list[DataType]) -> "Collection":
-        """A frozen, unsharded collection like this one, on the meta device, with the same first values."""
+    def meta_twin(self, data_types: list[DataType], rows: Sequence[int] = ()) -> "Collection":
+        """A frozen, unsharded collection like this one, on the meta device, with the same first values.
+
+        `rows` may give each table another number of rows.
+        """
         twin = object.__new__(type(self))
         vars(twin).update(self._detached(vars(self)), _modules=dict(self._modules), tables=[])
-        for table, data_type in zip(self.tables, data_types, strict=True):
-            config = dataclasses.replace(table.config, data_type=data_type)
-            spec = dataclasses.replace(table.spec, data_type=data_type)
+        counts = rows or [table.num_embeddings for table in self.tables]
+        for table, data_type, count in zip(self.tables, data_types, counts, strict=True):
+            config = dataclasses.replace(table.config, data_type=data_type, num_embeddings=count)
+            spec = dataclasses.replace(table.spec, data_type=data_type, rows=count or table.spec.rows)
             twin.tables.append(
                 Table(twin, config, spec, torch.device("meta"), table.seed).requires_grad_(False)
             )

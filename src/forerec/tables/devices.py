@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -65,10 +65,12 @@ def spread(
     plan: Plan,
     devices: Sequence[torch.device | str],
     read: Callable[[str], StoredRows] | None = None,
+    kept: Mapping[Shard, torch.Tensor | None] | None = None,
 ) -> DeviceReplicas:
     """Leaves `model` as it is. `read(key)` gives a table's rows in place of the model's own weights.
 
     On the CPU a shard is a view of those rows wherever it can be, so a mapped file stays mapped.
+    `kept` has the matrices of shards that an earlier call made, and that are still right.
     """
     check_plan(model, plan)
     targets, specs, tables = parse_devices(devices), table_specs(model), named_tables(model)
@@ -90,12 +92,13 @@ def spread(
         return read(spec.key) if read else StoredRows(tables[spec.key].stored.detach())
 
     sources = {spec.key: rows_of(spec) for spec in specs}
-    placed = [(spec, shard) for spec in specs for shard in plan.placements[spec.key].shards]
+    matrices = dict(kept or {})
+    placed = [(s, shard) for s in specs for shard in plan.placements[s.key].shards if shard not in matrices]
     with ThreadPoolExecutor(len(targets)) as pool:
         found = pool.map(
             lambda each: _matrix(each[0], each[1], sources[each[0].key], targets[each[1].rank]), placed
         )
-        matrices = {shard: matrix for (_, shard), matrix in zip(placed, found, strict=True)}
+        matrices |= {shard: matrix for (_, shard), matrix in zip(placed, found, strict=True)}
 
     def held(own: list[TableSpec], placements: list[Placement], rank: int, alone: bool = False) -> Any:
         layout = Layout(own, placements, *((0, 1) if alone else (rank, len(targets))))

@@ -1,18 +1,22 @@
 """From a finished run to an export."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from forerec.data import Encoder
+from forerec.data.permissions import withhold, withholding
 from forerec.errors import InputError
-from forerec.inference.exporting import write_export
-from forerec.inference.folder import ExportFolder, is_export
+from forerec.inference.exporting import precisions, write
+from forerec.inference.folder import UpdateFolder, is_export
+from forerec.inference.history import open_folder
 from forerec.inference.sources import SavedModel
 from forerec.models.base import ClickModel
 from forerec.models.description import build_model
 from forerec.specs import DataType
-from forerec.tables import data_types, table_specs
+from forerec.tables import table_specs
 from forerec.training.folder import RunFolder
+from forerec.training.outputs import check_outputs, permissions_to_withhold
 
 
 def open_run(folder: RunFolder) -> tuple[ClickModel, dict[str, Any], Encoder]:
@@ -28,22 +32,50 @@ def open_run(folder: RunFolder) -> tuple[ClickModel, dict[str, Any], Encoder]:
     return module, config["description"], Encoder.load(folder.encoder)
 
 
-def export_run(run: Path, out: Path, precision: str) -> dict[str, Any]:
-    """Tables that the precision would not shrink, such as the linear term's, stay in float32."""
-    folder = RunFolder(run)
+def export_run(run: Path, out: Path, precision: str | None, since: Path | None = None) -> dict[str, Any]:
+    """Tables that the precision would not shrink, such as the linear term's, stay in float32.
+
+    With `since` it writes an update, whose tables by default keep the precisions that they have there.
+    """
+    folder, earlier = RunFolder(run), None if since is None else open_folder(since)
     module, description, encoder = open_run(folder)
-    types = data_types(module, precision)
+    types = precisions(module, precision, earlier)
     for spec in table_specs(module):
         if types[spec.key].row_bytes(spec.width) >= DataType.FP32.row_bytes(spec.width):
             types[spec.key] = DataType.FP32
-    write_export(out, SavedModel(module, folder.model), types, description, encoder)
-    content = ExportFolder(out).content
-    tables = content["tables"].values()
-    return {
+    with tempfile.TemporaryDirectory() as scratch:
+        encoder.save(scratch)
+        files = {file.name: file.read_bytes() for file in sorted(Path(scratch).iterdir())}
+    write(out, SavedModel(module, folder.model), types, earlier, description, files)
+    written = open_folder(out)
+    result = {
         "out": str(out),
-        "precision": precision,
+        "precision": min(types.values(), key=lambda each: each.bits).value.lower() if since else precision,
         "bytes": sum(file.stat().st_size for file in out.rglob("*") if file.is_file()),
-        "table_bytes": sum(t["stored_rows"] * DataType(t["data_type"]).row_bytes(t["width"]) for t in tables),
-        "table_bytes_fp32": sum(t["stored_rows"] * DataType.FP32.row_bytes(t["width"]) for t in tables),
-        "sparse_tables": [key for key, t in content["tables"].items() if t["stored_rows"] < t["rows"]],
+        "checksum": written.checksum,
     }
+    if isinstance(written, UpdateFolder):
+        changed = written.content.tables.values()
+        return result | {
+            "base": written.content.base,
+            "changed_rows": sum(table.changed_rows for table in changed),
+            "rows": sum(table.rows for table in changed),
+        }
+    tables = written.content.tables
+    return result | {
+        "table_bytes": sum(t.stored_rows * t.row_bytes for t in tables.values()),
+        "table_bytes_fp32": sum(t.stored_rows * DataType.FP32.row_bytes(t.width) for t in tables.values()),
+        "sparse_tables": [key for key, t in tables.items() if t.stored_rows < t.rows],
+    }
+
+
+def update_from_run(run: Path, out: Path, precision: str | None, since: Path) -> dict[str, Any]:
+    """Like an export, an update is no more readable than the run, and cannot be put inside its inputs."""
+    folder = RunFolder(run)
+    open_run(folder)
+    check_outputs("--out", [out], [], [*folder.parts, since])
+    withheld = permissions_to_withhold(out, [], [folder.encoder, folder.model])
+    with withholding(withheld):
+        result = export_run(run, out, precision, since)
+    withhold(out, withheld)
+    return result

@@ -1,0 +1,182 @@
+"""What the model held when an export or an update was written: the hash of each row, and the encoder.
+
+An update holds only changes, so this comes from the export at the start of its chain and the updates since.
+"""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+from forerec.errors import ForerecError, InputError
+from forerec.inference import deltas, loading
+from forerec.inference.checksums import NO_IDS, Packer, find, hash_rows
+from forerec.inference.folder import ExportFolder, UpdateFolder, is_export, is_update
+from forerec.inference.manifest import StoredTable
+
+
+class Layer(NamedTuple):
+    """The hashes of some of a table's rows, by ascending id. A removed row has 0."""
+
+    ids: np.ndarray
+    hashes: np.ndarray
+
+    @classmethod
+    def of(cls, *layers: "Layer") -> "Layer":
+        """Of an id that several hold, the first counts. Their ids need not ascend."""
+        ids, firsts = np.unique(np.concatenate([NO_IDS, *(each.ids for each in layers)]), return_index=True)
+        return cls(ids, np.concatenate([np.empty(0, np.uint64), *(each.hashes for each in layers)])[firsts])
+
+
+def _stacked(layers: tuple[Layer, ...], new: Layer) -> tuple[Layer, ...]:
+    """Layers of like size are merged. So they stay few, and a small one seldom costs a large one's time."""
+    while layers and len(layers[-1].ids) <= 2 * len(new.ids):
+        layers, new = layers[:-1], Layer.of(new, layers[-1])
+    return (*layers, new) if len(new.ids) else layers
+
+
+@dataclass(frozen=True)
+class History:
+    export: Path
+    export_checksum: str
+    layers: Mapping[str, tuple[Layer, ...]]  # By table, the oldest first.
+    encoder: deltas.Files | None  # None while it is the export's.
+
+    @classmethod
+    def read(cls, since: ExportFolder | UpdateFolder, near: Path) -> Self:
+        """Follows an update's chain back. Its folders are also looked for in `near`."""
+        finder, updates = _Finder(near), []
+        while isinstance(since, UpdateFolder):
+            updates.append(since)
+            since = finder.before(since)
+        history = cls(since.path, since.checksum, {}, None)
+        for update in reversed(updates):
+            layers = {}
+            for key, (ids, rows, removed) in loading.read_changes(update).items():
+                hashes = hash_rows(ids, rows, update.content.tables[key].lookup.padding)
+                layers[key] = Layer.of(Layer(ids, hashes), Layer(removed, np.zeros(len(removed), np.uint64)))
+            history = history.then(layers, deltas.rebuild(update, history.encoder_files()))
+        return history
+
+    def then(self, changed: Mapping[str, Layer], encoder: deltas.Files | None) -> Self:
+        layers = {key: _stacked(self.layers.get(key, ()), layer) for key, layer in changed.items()}
+        return type(self)(self.export, self.export_checksum, layers, encoder)
+
+    def has_export(self) -> bool:
+        """Whether the export is still where it was."""
+        with contextlib.suppress(ForerecError):
+            return ExportFolder(self.export).checksum == self.export_checksum
+        return False
+
+    def encoder_files(self) -> deltas.Files:
+        if self.encoder is not None:
+            return self.encoder
+        files = loading.read_encoder_files(ExportFolder(self.export, copy=False))
+        return {name: bytes(data) for name, data in files.items()}
+
+
+class OldRows:
+    """One table of a history. `packer` is that of the table as it is now."""
+
+    def __init__(self, history: History, export: ExportFolder, key: str, packer: Packer) -> None:
+        self._layers, self._packer = history.layers.get(key, ()), packer
+        self._saved, self._stored = export.content.tables[key], loading.read_table(export, key)
+        self.is_whole = self._stored.ids is None
+        # Whether the rows that the export lacks have the same first values in the present table.
+        self.starts_alike = not self.is_whole and _starts_alike(self._saved, packer)
+
+    def ids(self) -> np.ndarray:
+        """Of a table that is not whole, those that have ever been stored."""
+        stored = NO_IDS if self._stored.ids is None else self._stored.ids.numpy()
+        return np.unique(np.concatenate([stored, *(layer.ids for layer in self._layers)]))
+
+    def hashes(self, ids: np.ndarray) -> np.ndarray:
+        """uint64 [len(ids)], with 0 for a row that there was none of, or whose value is not known."""
+        hashes, rest = np.zeros(len(ids), np.uint64), np.arange(len(ids))
+        for layer in reversed(self._layers):
+            places, found = find(layer.ids, ids[rest])
+            hashes[rest[found]], rest = layer.hashes[places[found]], rest[~found]
+        rest = rest[ids[rest] < self._saved.rows]
+        places, stored = ids[rest], self._stored
+        if stored.ids is not None:
+            places, found = find(stored.ids.numpy(), places)
+            if self.starts_alike and len(unwritten := rest[~found]):
+                hashes[unwritten] = self._packer.hashes(
+                    ids[unwritten], self._packer.first_rows(ids[unwritten])
+                )
+            places, rest = places[found], rest[found]
+        if len(rest):
+            rows = stored.matrix.view(torch.uint8).numpy().take(places, 0)
+            hashes[rest] = self._packer.hashes(ids[rest], rows)
+            stored.release()
+        return hashes
+
+
+def _starts_alike(saved: StoredTable, packer: Packer) -> bool:
+    table, spec = packer.table, packer.spec
+    follows_size = table.config.init_fn or None in (
+        table.config.weight_init_min,
+        table.config.weight_init_max,
+    )
+    if not saved.first_values or (follows_size and spec.rows != saved.rows):
+        return False
+    first = torch.empty(1, len(saved.first_values[0]), dtype=torch.float32, device="cpu")
+    table.first.fill(
+        first, torch.zeros(1, dtype=torch.int64, device="cpu"), range(spec.rows), range(first.shape[1])
+    )
+    return table.seed == saved.seed and first.tolist() == saved.first_values[:1]
+
+
+class _Finder:
+    """Finds the folders of a chain by their checksums, since they may have been moved or renamed."""
+
+    def __init__(self, near: Path) -> None:
+        self._near, self._seen, self._searched = near, set[Path](), set[Path]()
+        self._by_checksum: dict[str, list[ExportFolder | UpdateFolder]] = {}
+
+    def before(self, update: UpdateFolder) -> ExportFolder | UpdateFolder:
+        """An export of the model that the update applies to or, failing that, the update before it."""
+        content = update.content
+        recorded = [Path(os.path.normpath(update.path / each)) for each in content.earlier]
+        home = update.path.parent
+        for path in recorded:
+            self._note(path)
+        for folder in (home, self._near, *(path.parent for path in recorded), home.parent, self._near.parent):
+            self._search(folder)
+        for found in self._by_checksum.get(content.base, ()):
+            if isinstance(found, ExportFolder) or (
+                (found.content.chain, found.content.number + 1) == (content.chain, content.number)
+            ):
+                return found
+        raise InputError(
+            f"{update.path} holds only changes, and the export or update before it (checksum "
+            f"{content.base[:12]}) is no longer at {recorded[0] if recorded else 'hand'}. Put that folder "
+            f"in {home}, or write a full export and go on from there"
+        )
+
+    def _search(self, folder: Path) -> None:
+        if folder not in self._searched:
+            self._searched.add(folder)
+            with contextlib.suppress(OSError):
+                for path in sorted(folder.iterdir()):
+                    self._note(path)
+
+    def _note(self, path: Path) -> None:
+        if path not in self._seen:
+            self._seen.add(path)
+            with contextlib.suppress(ForerecError, OSError):  # It may be anything, and anyone's.
+                if is_export(path) or is_update(path):
+                    found = open_folder(path)
+                    alike = self._by_checksum.setdefault(found.checksum, [])
+                    alike.insert(0 if isinstance(found, ExportFolder) else len(alike), found)
+
+
+def open_folder(path: Path) -> ExportFolder | UpdateFolder:
+    if not (is_export(path) or is_update(path)):
+        raise InputError(f"{path} is neither an export nor an update: give a folder that `export` wrote")
+    return UpdateFolder(path, copy=False) if is_update(path) else ExportFolder(path, copy=False)

@@ -1,0 +1,139 @@
+"""A loaded table's rows after an update, made while calls still read the old ones.
+
+New rows go after the end of the table's private file, where no call looks. Rows that change are overwritten
+in place, in a short pause between calls. If they are too many for that, the table is copied.
+"""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from forerec.errors import writing
+from forerec.inference.checksums import find
+from forerec.inference.loading import Changes, as_matrix
+from forerec.inference.manifest import TableFacts
+from forerec.inference.mapping import MAPPED_FROM, PrivateMap, private_file
+from forerec.specs import Shard
+from forerec.storage import StoredRows, take_columns
+
+
+def _whole_rows(data: np.ndarray) -> np.ndarray:
+    """A view of uint8 [n, bytes] as n items, which NumPy moves in one piece each."""
+    return data.view(f"V{data.shape[1]}")[:, 0]
+
+
+@dataclass(frozen=True)
+class Overwrite:
+    """Rows that must wait until no call is running. All memory for that is at hand, so it cannot fail."""
+
+    target: Any  # A tensor or an array.
+    places: Any
+    rows: Any
+
+    def __call__(self) -> None:
+        self.target[self.places] = self.rows
+
+
+class Patch:
+    """`table` has the new rows once the overwrites are done. Making it changes nothing that calls read."""
+
+    def __init__(
+        self, key: str, old: StoredRows, changes: Changes, facts: TableFacts, in_place: bool
+    ) -> None:
+        self._key, self._facts, self._old = key, facts, old
+        kept, places, ids, self._order = self._arrange(changes)
+        self._ids, self._rows = changes.ids[kept], changes.rows[kept]
+        added = changes.rows[~kept]
+        # Removed rows leave holes, which a copy closes.
+        is_sparse = ids is not None and 2 * len(ids) < len(old.matrix) + len(added)
+        self.in_place = (
+            in_place and isinstance(old.mapping, PrivateMap) and old.mapping.is_ours and not is_sparse
+        )
+        if self.in_place:
+            data: Any = old.mapping
+            with writing(f"the new rows of table {key!r}", "Set TMPDIR to a disk with room"):
+                data = data.extended(added.data) if len(added) else data
+        else:
+            data, places = self._copy(added, places)
+        target = _whole_rows(np.frombuffer(data, np.uint8).reshape(-1, facts.row_bytes))
+        self._overwrite = Overwrite(target, places, _whole_rows(self._rows))
+        if self.in_place:
+            target[places] = target[places]  # The pages are mapped and made writable now, not in the pause.
+        else:
+            self._overwrite()
+        self.table = StoredRows(
+            as_matrix(data, facts),
+            None if ids is None else torch.from_numpy(ids),
+            data if isinstance(data, PrivateMap) else None,
+            None if self._order is None else torch.from_numpy(self._order),
+        )
+
+    def _arrange(
+        self, changes: Changes
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None]:
+        """Which changed rows exist, and where; and for a table with ids, its new ids and their places."""
+        old, count = self._old, len(self._old.matrix)
+        if old.ids is None:
+            return (kept := changes.ids < count), changes.ids[kept], None, None
+        ids = old.ids.numpy()
+        order = np.arange(count) if old.places is None else old.places.numpy()
+        if len(changes.removed):
+            at, found = find(ids, changes.removed)
+            ids, order = np.delete(ids, at[found]), np.delete(order, at[found])
+        at, kept = find(ids, changes.ids)
+        places, new = order[at[kept]], changes.ids[~kept]
+        if len(new):
+            ids, order = (
+                np.insert(ids, at[~kept], new),
+                np.insert(order, at[~kept], count + np.arange(len(new))),
+            )
+        return kept, places, ids, order
+
+    def _copy(self, added: np.ndarray, places: np.ndarray) -> tuple[Any, np.ndarray]:
+        """The bytes of the old rows that stay and then the added ones, and what becomes of `places`."""
+        count = len(self._old.matrix)
+        staying: Any = range(count)
+        if self._order is not None:
+            used = np.sort(self._order)
+            staying, self._order, places = (
+                used[used < count],
+                used.searchsorted(self._order),
+                used.searchsorted(places),
+            )
+        size = (len(staying) + len(added)) * self._facts.row_bytes
+        if size < MAPPED_FROM:
+            self._write(small := io.BytesIO(), staying, added)
+            return bytearray(small.getvalue()), places
+        with private_file(f"table {self._key!r}") as file:
+            self._write(file, staying, added)
+            return PrivateMap(file, size), places
+
+    def _write(self, file: Any, staying: Any, added: np.ndarray) -> None:
+        step = max(1, MAPPED_FROM // self._facts.row_bytes)
+        for part in (staying[start : start + step] for start in range(0, len(staying), step)):
+            rows = self._old.matrix.view(torch.uint8).numpy()
+            file.write(
+                rows[part.start : part.stop].data if isinstance(part, range) else rows.take(part, 0).data
+            )
+        file.write(added.data if len(added) else b"")
+
+    def overwrites(self, shards: list[tuple[Shard, torch.Tensor | None]]) -> Iterator[Overwrite]:
+        """For the table, and for those of its shards that are copies of it, as on a GPU."""
+        if not (self.in_place and len(self._ids)):
+            return
+        yield self._overwrite
+        facts, source = self._facts, self.table.matrix.untyped_storage().data_ptr()
+        for shard, matrix in shards:
+            if matrix is None or (matrix.is_cpu and matrix.untyped_storage().data_ptr() == source):
+                continue
+            offsets = self._ids - shard.rows.start
+            held = (offsets >= 0) & (self._ids < shard.rows.stop) & (offsets % shard.rows.step == 0)
+            rows = take_columns(
+                as_matrix(self._rows[held], facts), facts.precision, facts.width, shard.columns
+            )
+            places = torch.from_numpy(offsets[held] // shard.rows.step)
+            yield Overwrite(matrix, places.to(matrix.device), rows.to(matrix.device))

@@ -1,0 +1,216 @@
+"""One version of a loaded model, and the way from it to the next."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from forerec.data import Encoder
+from forerec.data.encoding.drift import Watch
+from forerec.errors import InputError, UsageError
+from forerec.inference import deltas, loading, plans
+from forerec.inference.folder import CHANGED_IDS, ExportFolder, UpdateFolder
+from forerec.inference.manifest import Contents, Update
+from forerec.inference.patching import Overwrite, Patch
+from forerec.models import DLRM, DCNv2, DeepFM
+from forerec.planner import Plan
+from forerec.storage import StoredRows
+from forerec.tables import DeviceReplicas, named_tables, spread
+
+IN_PLACE_BYTES = 32 << 20  # Of rows that one update may overwrite while calls wait.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Version:
+    """Nothing in it changes, but for the rows that the next version overwrites when it takes its place."""
+
+    checksum: str
+    contents: Contents
+    model: DeviceReplicas
+    plan: Plan
+    encoder: Encoder | None
+    watch: Watch | None
+    # What the next version is made from.
+    given: Any  # The `model` argument of `Predictor.load`.
+    skeleton: nn.Module
+    tables: Mapping[str, StoredRows]
+    encoder_files: deltas.Files
+    applied: Mapping[str, int] = field(default_factory=dict)  # By chain, the last update's number.
+
+    def __post_init__(self) -> None:
+        for module in self.model.modules():
+            if type(module) in (DLRM, DCNv2, DeepFM):  # The replicas are ours alone, so they cannot change.
+                module._freeze()  # type: ignore[operator]
+
+    @classmethod
+    def load(cls, folder: ExportFolder, model: Any, devices: list[torch.device], plan: Any) -> "Version":
+        encoder = loading.encoder_from(files := loading.read_encoder_files(folder))
+        skeleton = loading.skeleton(folder, model, with_dense=True)
+        if plan is None:
+            plan = plans.default_plan(skeleton, encoder, devices)
+        elif not isinstance(plan, Plan):
+            plan = plans.read_plan(plan)
+        tables = {} if devices[0].type == "meta" else loading.read_tables(folder)
+        return cls(
+            checksum=folder.checksum,
+            contents=folder.content,
+            model=spread(skeleton, plan, devices, tables.__getitem__),
+            plan=plan,
+            encoder=encoder,
+            watch=None if encoder is None else Watch(encoder.drift),
+            given=skeleton if isinstance(model, nn.Module) else model,
+            skeleton=skeleton,
+            tables=tables,
+            encoder_files=files,
+        )
+
+    @functools.cached_property
+    def replicas(self) -> list[nn.Module]:
+        """As a plain list, which is quicker to index."""
+        return list(self.model.replicas)
+
+    def maps_other_than(self, following: "Version") -> bool:
+        """Whether this version holds large tables, or shards on a GPU, that the following one does not."""
+        on_cpu = self.model.devices[0].type == "cpu"
+        return any(
+            rows is not following.tables[key]
+            and (rows.mapping is not following.tables[key].mapping or not on_cpu)
+            for key, rows in self.tables.items()
+        )
+
+    def has_passed(self, update: Update) -> bool:
+        """Whether this update, or a later one of its chain, has been applied."""
+        return update.number <= self.applied.get(update.chain, 0)
+
+    def check_next(self, update: UpdateFolder) -> None:
+        content = update.content
+        if self.has_passed(content):
+            raise InputError(f"the update {update.path} is repeated: it, or a later one, has been applied")
+        if content.base != self.checksum:
+            raise InputError(
+                f"the update {update.path} applies to the model with the checksum {content.base[:12]}, and "
+                f"this one has {self.checksum[:12]}. It is for another model, or one before it is missing"
+            )
+
+    def prepare(self, update: UpdateFolder) -> tuple["Version", list[Overwrite]]:
+        """The next version, which is right once the overwrites are done. Until then this one is."""
+        if self.model.devices[0].type == "meta":
+            raise UsageError("on the meta device a model has no rows to update: use real devices")
+        self.check_next(update)
+        update.check_sizes()
+        content, skeleton, patches = update.content, self._skeleton_for(update), self._patches(update)
+        files, encoder, watch = self.encoder_files, self.encoder, self.watch
+        if not loading.same_encoder(self.contents, content):
+            encoder = loading.encoder_from(files := deltas.rebuild(update, files))
+            watch = None if encoder is None else Watch(encoder.drift)
+        before, after = ({key: t.rows for key, t in each.tables.items()} for each in (self.contents, content))
+        plan = plans.grown(self.plan, before, after)
+        tables = {**self.tables, **{key: patch.table for key, patch in patches.items()}}
+        kept = {
+            shard: matrix
+            for key, shards in self.model.shards.items()
+            if key not in patches or (patches[key].in_place and before[key] == after[key])
+            for shard, matrix in shards
+        }
+        model = spread(skeleton, plan, self.model.devices, tables.__getitem__, kept)
+        following = replace(
+            self,
+            checksum=update.checksum,
+            contents=content,
+            model=model,
+            plan=plan,
+            encoder=encoder,
+            watch=watch,
+            skeleton=skeleton,
+            tables=tables,
+            encoder_files=files,
+            applied={**self.applied, content.chain: content.number},
+        )
+        return following, [
+            each for key, patch in patches.items() for each in patch.overwrites(model.shards[key])
+        ]
+
+    def _skeleton_for(self, update: UpdateFolder) -> nn.Module:
+        is_alike = update.content.description == self.contents.description
+        skeleton = loading.shaped_like(
+            update, self.skeleton if is_alike else loading.module_of(update, self.given), True
+        )
+        old = named_tables(self.skeleton)
+        for key, table in named_tables(skeleton).items():
+            was, now = self.contents.tables.get(key), update.content.tables[key]
+            if was is None or (was.width, was.data_type) != (now.width, now.data_type) or now.rows < was.rows:
+                raise update.damaged(update.manifest, f"gives table {key!r} a shape that it cannot take")
+            table.first = old[key].first  # Rows that are not stored stay as they were.
+        return skeleton
+
+    def _patches(self, update: UpdateFolder) -> dict[str, Patch]:
+        """The tables with the fewest changes are the first to be overwritten in place."""
+        patches, room = {}, IN_PLACE_BYTES
+        for key, changes in sorted(
+            loading.read_changes(update).items(), key=lambda each: each[1].rows.nbytes
+        ):
+            facts, rows = update.content.tables[key], self.contents.tables[key].rows
+            if (changes.ids >= rows).sum() != facts.rows - rows:
+                raise update.damaged(CHANGED_IDS, f"lacks some of the new rows of table {key!r}")
+            if len(changes.ids) or len(changes.removed):
+                patches[key] = Patch(key, self.tables[key], changes, facts, changes.rows.nbytes <= room)
+                room -= changes.rows.nbytes * patches[key].in_place
+        return patches
+
+
+def overwrite(overwrites: Sequence[Overwrite], devices: Sequence[torch.device]) -> None:
+    """A GPU may still be working for calls that have returned, and later calls may use other streams."""
+    gpus = {device for device in devices if device.type == "cuda"}
+    for device in gpus:
+        torch.cuda.synchronize(device)
+    for each in overwrites:
+        each()
+    for device in gpus:
+        torch.cuda.synchronize(device)
+
+
+class Gate:
+    """Any number of threads may be inside, each any number of times. While it is `closed`, none is."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._inside: dict[int, int] = {}  # How often each thread is.
+        self._closed = False
+
+    def __enter__(self) -> None:
+        thread = threading.get_ident()
+        with self._lock:
+            while self._closed and thread not in self._inside:
+                self._changed.wait()
+            self._inside[thread] = self._inside.get(thread, 0) + 1
+
+    def __exit__(self, *_: object) -> None:
+        thread = threading.get_ident()
+        with self._lock:
+            if depth := self._inside.pop(thread) - 1:
+                self._inside[thread] = depth
+            elif self._closed:
+                self._changed.notify_all()
+
+    def check_outside(self) -> None:
+        if threading.get_ident() in self._inside:
+            raise UsageError("an update cannot be applied from within a call of the same predictor")
+
+    @contextlib.contextmanager
+    def closed(self) -> Iterator[None]:
+        """Waits for the threads inside to leave, and keeps the others waiting. For one thread at a time."""
+        try:
+            with self._lock:
+                self._closed = True
+                self._changed.wait_for(lambda: not self._inside)
+            yield
+        finally:
+            with self._lock:
+                self._closed = False
+                self._changed.notify_all()

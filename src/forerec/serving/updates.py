@@ -1,0 +1,148 @@
+"""Following a folder in which updates appear, under any names and in any order."""
+
+import contextlib
+import logging
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from forerec.errors import ForerecError, InputError
+from forerec.inference import Predictor
+from forerec.inference.folder import UPDATE_MANIFEST, UpdateFolder, is_export
+from forerec.serving.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS, _LOOKING_SHARE = 0.05, 0.02  # Between looks, and the most of the time that they may take.
+_SETTLE_SECONDS = 0.5  # A fault is reported once it has lasted this long: a copy may be under way.
+_RETRY_SECONDS = 60  # A failed update is tried again though it is unchanged: a disk may have been full.
+Stamp = tuple[tuple[int, int], ...]  # When each of some files last changed, and its size.
+
+
+@dataclass
+class _Entry:
+    """An item of the folder, for as long as its files stay as they are."""
+
+    stamp: Stamp
+    seen: float
+    update: UpdateFolder | None = None
+    failure: str | None = None  # Why it cannot be read or applied.
+    failed: float = 0
+    reported: str | None = None  # Its outcome, once that is in the log.
+    done: bool = False  # Whether it has been applied or is of no use, so that only its manifest is watched.
+
+
+def _stamp(path: str, whole: bool) -> Stamp:
+    """Empty if the files are being removed."""
+    with contextlib.suppress(OSError):
+        if not whole:
+            files = [os.path.join(path, UPDATE_MANIFEST)]
+        else:
+            files = [path, *(os.path.join(top, name) for top, _, names in os.walk(path) for name in names)]
+        return tuple((status.st_ctime_ns, status.st_size) for status in map(os.stat, files))
+    return ()
+
+
+class Follower:
+    """Applies a folder's updates to one predictor. One thread at a time may call it."""
+
+    def __init__(self, folder: Path, predictor: Predictor, metrics: Metrics) -> None:
+        self._folder, self._predictor, self._metrics = folder, predictor, metrics
+        self._entries: dict[str, _Entry] = {}
+        self._readable, self._caught_up = True, True
+        self.pause = _PAUSE_SECONDS  # How long to wait after a step that found nothing to do.
+
+    def step(self) -> bool:
+        """Try the next update, and tell whether there was one. If not, report those that are left."""
+        if self._caught_up:
+            self._look()
+        path = self._next()
+        self._caught_up = path is None
+        if path is None:
+            self._report()
+        else:
+            self._apply(path, self._entries[path])
+        return path is not None
+
+    def _look(self) -> None:
+        start = time.thread_time()
+        try:
+            paths = [each.path for each in os.scandir(self._folder) if not each.name.startswith(".")]
+        except OSError as error:
+            if self._readable:
+                log.error("the model goes on serving, but its folder of updates cannot be read: %s", error)
+            self._readable = False
+            return
+        known, self._entries, self._readable, news = self._entries, {}, True, False
+        for path in paths:
+            entry = known.get(path)
+            if entry is None or entry.stamp != _stamp(path, not entry.done):
+                entry, news = self._read(path), True
+            self._entries[path] = entry
+        if not news:
+            self.pause = max(_PAUSE_SECONDS, (time.thread_time() - start) / _LOOKING_SHARE)
+
+    def _read(self, path: str) -> _Entry:
+        entry = _Entry(_stamp(path, whole=True), time.monotonic())
+        try:
+            if is_export(Path(path)):  # The export itself may be kept beside its updates.
+                self._finish(path, entry)
+            else:
+                entry.update = UpdateFolder(path)
+        except (ForerecError, OSError) as error:
+            entry.failure, entry.failed = str(error), entry.seen
+        return entry
+
+    def _next(self) -> str | None:
+        """Of several that fit, the one that was whole first: a restart then chooses as this process did."""
+        version, now, fitting = self._predictor.version, time.monotonic(), []
+        for path, entry in self._entries.items():
+            if entry.update is None or (entry.failure and now < entry.failed + _RETRY_SECONDS):
+                continue
+            if (content := entry.update.content).base == version.checksum and not version.has_passed(content):
+                fitting.append((max(entry.stamp, default=(0, 0))[0], content.number, content.chain, path))
+        if not fitting:
+            return None
+        first_chain = min(fitting)[2]  # A chain may come to one model twice.
+        return min((number, path) for _, number, chain, path in fitting if chain == first_chain)[1]
+
+    def _apply(self, path: str, entry: _Entry) -> None:
+        start = time.monotonic()
+        try:
+            self._predictor.apply(path)
+        except Exception as error:
+            if not isinstance(error, ForerecError | OSError) and entry.failure is None:
+                log.exception("the update %s met a fault of the server", path)
+            entry.failure, entry.failed = str(error) or repr(error), time.monotonic()
+            return
+        self._finish(path, entry)
+        self._metrics.updates["applied"].inc()
+        seconds, version = time.monotonic() - start, self._predictor.checksum
+        log.info("applied the update %s in %.2f s: now serving version %s", path, seconds, version)
+
+    def _finish(self, path: str, entry: _Entry) -> None:
+        entry.stamp, entry.update, entry.failure, entry.done = _stamp(path, whole=False), None, None, True
+
+    def _report(self) -> None:
+        version, now = self._predictor.version, time.monotonic()
+        for path, entry in self._entries.items():
+            if entry.done or now < entry.seen + _SETTLE_SECONDS:
+                continue
+            outcome, reason = "damaged", entry.failure
+            if entry.update is not None and reason is None:
+                outcome = "repeated" if version.has_passed(entry.update.content) else "misplaced"
+                if outcome != entry.reported:
+                    try:
+                        version.check_next(entry.update)
+                    except InputError as error:
+                        reason = str(error)
+            if outcome != entry.reported:
+                log.warning("version %s goes on serving, since %s", version.checksum[:12], reason)
+                self._metrics.updates[outcome].inc()
+                entry.reported = outcome
+            if outcome == "repeated":
+                self._finish(path, entry)
+        self._metrics.unapplied.set(
+            sum(not e.done and e.reported is not None for e in self._entries.values())
+        )
