@@ -163,7 +163,9 @@ def test_an_input_of_one_row_stands_for_all_rows(binary, count):
         return Message(body, length and str(length))
 
     for names in (["item", "price"], ["tags"]):
-        rows = ROWS.iloc[[0, 1, 1][:count]].assign(price=["1", "2", "3"][:count]).assign(**ROWS[names].iloc[0])
+        rows = (
+            ROWS.iloc[[0, 1, 1][:count]].assign(price=["1", "2", "3"][:count]).assign(**ROWS[names].iloc[0])
+        )
         assert columns(sent(ROWS[names][:1], rows.drop(columns=names))) == columns(message(rows))
     with pytest.raises(InputError, match="repeated for 2 rows"):
         columns(sent(ROWS[["tags"]][:1].assign(tags="x" * 6000), ROWS.drop(columns="tags")))
