@@ -27,6 +27,8 @@ from forerec.tables import named_collections, named_tables, unwrap
 from forerec.tables.model import dense_tensors
 from forerec.tables.quantizing import copy_around
 
+Tensors = Mapping[str, torch.Tensor]
+
 
 def read_encoder_files(folder: ExportFolder) -> Files:
     if folder.content.description is not None and not folder.content.encoder:
@@ -83,7 +85,9 @@ def shaped_like(folder: ExportFolder | UpdateFolder, model: nn.Module, with_dens
         each: each.meta_twin([saved[t].precision for t in each.tables], [saved[t].rows for t in each.tables])
         for each in named_collections(model).values()
     }
-    copy = copy_around(model, twins, _read_dense(folder, tensors) if with_dense else {})
+    copy = copy_around(
+        model, twins, replacing(tensors, read_dense(folder, tensors), "cpu") if with_dense else {}
+    )
     if with_dense:
         check_attributes(copy)
     return copy
@@ -98,19 +102,23 @@ def shapes(tables: Mapping[str, TableFacts], tensors: Mapping[str, Any], with_ro
     return found
 
 
-def _read_dense(folder: ExportFolder | UpdateFolder, tensors: dict[str, torch.Tensor]) -> dict[int, Any]:
-    """What replaces each of these tensors in a copy of the model."""
+def read_dense(folder: ExportFolder | UpdateFolder, like: Tensors) -> Tensors:
     try:
         stored = safetensors.torch.load(bytes(folder.read(DENSE)))
     except safetensors.SafetensorError as error:
         raise folder.damaged(DENSE, f"is not a safetensors file ({error})") from None
-    replacements = {}
-    for name, tensor in tensors.items():
+    for name, tensor in like.items():
         if name not in stored or dense.describe(stored[name]) != dense.describe(tensor):
             raise folder.damaged(DENSE, f"does not hold {name!r} as the manifest says")
-        values = stored.pop(name).clone()  # Aligned, as matrix products want it.
-        replacements[id(tensor)] = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
-    return replacements
+    return {name: stored.pop(name).clone() for name in like}  # Aligned, as matrix products want it.
+
+
+def replacing(old: Tensors, new: Tensors, device: torch.device | str) -> dict[int, Any]:
+    """What takes the place of each old tensor in a copy of its model."""
+    moved = ((tensor, new[name].to(device)) for name, tensor in old.items())
+    return {
+        id(t): nn.Parameter(values, False) if isinstance(t, nn.Parameter) else values for t, values in moved
+    }
 
 
 def read_tables(folder: ExportFolder) -> dict[str, StoredRows]:

@@ -46,31 +46,32 @@ class Patch:
     ) -> None:
         self._key, self._facts, self._old = key, facts, old
         kept, places, ids, self._order = self._arrange(changes)
-        self._ids, self._rows = changes.ids[kept], changes.rows[kept]
-        added = changes.rows[~kept]
+        self._ids, self._rows, added = changes.ids[kept], changes.rows[kept], changes.rows[~kept]
+        has_same_ids, mapping = not (len(added) or len(changes.removed)), old.mapping
         # Removed rows leave holes, which a copy closes.
-        is_sparse = ids is not None and 2 * len(ids) < len(old.matrix) + len(added)
-        self.in_place = (
-            in_place and isinstance(old.mapping, PrivateMap) and old.mapping.is_ours and not is_sparse
-        )
-        if self.in_place:
-            data: Any = old.mapping
-            with writing(f"the new rows of table {key!r}", "Set TMPDIR to a disk with room"):
-                data = data.extended(added.data) if len(added) else data
-        else:
+        has_holes = ids is not None and 2 * len(ids) < len(old.matrix) + len(added)
+        is_ours = has_same_ids if mapping is None else isinstance(mapping, PrivateMap) and mapping.is_ours
+        self.in_place = in_place and is_ours and not has_holes
+        data: Any = mapping
+        if not self.in_place:
             data, places = self._copy(added, places)
-        target = _whole_rows(np.frombuffer(data, np.uint8).reshape(-1, facts.row_bytes))
+        elif len(added):
+            with writing(f"the new rows of table {key!r}", "Set TMPDIR to a disk with room"):
+                data = data.extended(added.data)
+        self.table = old
+        if not (self.in_place and has_same_ids):
+            self.table = StoredRows(
+                as_matrix(data, facts),
+                None if ids is None else torch.from_numpy(ids),
+                data if isinstance(data, PrivateMap) else None,
+                None if self._order is None else torch.from_numpy(self._order),
+            )
+        target = _whole_rows(self.table.matrix.view(torch.uint8).numpy())
         self._overwrite = Overwrite(target, places, _whole_rows(self._rows))
         if self.in_place:
             target[places] = target[places]  # The pages are mapped and made writable now, not in the pause.
         else:
             self._overwrite()
-        self.table = StoredRows(
-            as_matrix(data, facts),
-            None if ids is None else torch.from_numpy(ids),
-            data if isinstance(data, PrivateMap) else None,
-            None if self._order is None else torch.from_numpy(self._order),
-        )
 
     def _arrange(
         self, changes: Changes
@@ -80,11 +81,14 @@ class Patch:
         if old.ids is None:
             return (kept := changes.ids < count), changes.ids[kept], None, None
         ids = old.ids.numpy()
+        at, kept = find(ids, changes.ids)
+        if old.places is None and kept.all() and not len(changes.removed):
+            return kept, at, ids, None
         order = np.arange(count) if old.places is None else old.places.numpy()
         if len(changes.removed):
             at, found = find(ids, changes.removed)
             ids, order = np.delete(ids, at[found]), np.delete(order, at[found])
-        at, kept = find(ids, changes.ids)
+            at, kept = find(ids, changes.ids)
         places, new = order[at[kept]], changes.ids[~kept]
         if len(new):
             ids, order = (

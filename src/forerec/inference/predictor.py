@@ -80,7 +80,8 @@ class Predictor:
         self.gate.check_outside()
         with self._applying:
             following, overwrites = self.version.prepare(UpdateFolder(update))
-            Predictor(following).warm()
+            if following.skeleton is not self.version.skeleton:  # Its tables have new programs.
+                Predictor(following).warm()
             mapped = self.version.maps_other_than(following)
             with self.gate.closed():
                 overwrite(overwrites, self.devices)

@@ -20,7 +20,9 @@ from forerec.inference.patching import Overwrite, Patch
 from forerec.models import DLRM, DCNv2, DeepFM
 from forerec.planner import Plan
 from forerec.storage import StoredRows
-from forerec.tables import DeviceReplicas, named_tables, spread
+from forerec.tables import DeviceReplicas, named_collections, named_tables, spread
+from forerec.tables.model import dense_tensors
+from forerec.tables.quantizing import copy_around
 
 IN_PLACE_BYTES = 32 << 20  # Of rows that one update may overwrite while calls wait.
 
@@ -102,22 +104,29 @@ class Version:
         if self.model.devices[0].type == "meta":
             raise UsageError("on the meta device a model has no rows to update: use real devices")
         self.check_next(update)
+        self._check_tables(update)
         update.check_sizes()
-        content, skeleton, patches = update.content, self._skeleton_for(update), self._patches(update)
+        content, patches = update.content, self._patches(update)
         files, encoder, watch = self.encoder_files, self.encoder, self.watch
         if not loading.same_encoder(self.contents, content):
             encoder = loading.encoder_from(files := deltas.rebuild(update, files))
             watch = None if encoder is None else Watch(encoder.drift)
-        before, after = ({key: t.rows for key, t in each.tables.items()} for each in (self.contents, content))
-        plan = plans.grown(self.plan, before, after)
         tables = {**self.tables, **{key: patch.table for key, patch in patches.items()}}
-        kept = {
-            shard: matrix
-            for key, shards in self.model.shards.items()
-            if key not in patches or (patches[key].in_place and before[key] == after[key])
-            for shard, matrix in shards
-        }
-        model = spread(skeleton, plan, self.model.devices, tables.__getitem__, kept)
+        is_alike = (content.description, content.dense) == (self.contents.description, self.contents.dense)
+        if is_alike and all(tables[key] is rows for key, rows in self.tables.items()):
+            skeleton, plan, model = self.skeleton, self.plan, self._with_dense_of(update)
+        else:
+            before, after = (
+                {key: t.rows for key, t in each.tables.items()} for each in (self.contents, content)
+            )
+            skeleton, plan = self._skeleton_for(update), plans.grown(self.plan, before, after)
+            kept = {
+                shard: matrix
+                for key, shards in self.model.shards.items()
+                if tables[key] is self.tables[key]
+                for shard, matrix in shards
+            }
+            model = spread(skeleton, plan, self.model.devices, tables.__getitem__, kept)
         following = replace(
             self,
             checksum=update.checksum,
@@ -135,18 +144,32 @@ class Version:
             each for key, patch in patches.items() for each in patch.overwrites(model.shards[key])
         ]
 
+    def _with_dense_of(self, update: UpdateFolder) -> DeviceReplicas:
+        """Replicas with the update's dense layers, around the very collections that this version has."""
+        old = [dense_tensors(replica) for replica in self.replicas]
+        new, replicas = loading.read_dense(update, old[0]), []
+        for replica, tensors, device in zip(self.replicas, old, self.model.devices, strict=True):
+            same = {collection: collection for collection in named_collections(replica).values()}
+            replicas.append(copy_around(replica, same, loading.replacing(tensors, new, device)))
+        return DeviceReplicas(replicas, self.model.devices, self.model.shards)
+
     def _skeleton_for(self, update: UpdateFolder) -> nn.Module:
         is_alike = update.content.description == self.contents.description
-        skeleton = loading.shaped_like(
-            update, self.skeleton if is_alike else loading.module_of(update, self.given), True
-        )
-        old = named_tables(self.skeleton)
+        module = self.skeleton if is_alike else loading.module_of(update, self.given)
+        skeleton, old = loading.shaped_like(update, module, with_dense=True), named_tables(self.skeleton)
         for key, table in named_tables(skeleton).items():
-            was, now = self.contents.tables.get(key), update.content.tables[key]
-            if was is None or (was.width, was.data_type) != (now.width, now.data_type) or now.rows < was.rows:
-                raise update.damaged(update.manifest, f"gives table {key!r} a shape that it cannot take")
             table.first = old[key].first  # Rows that are not stored stay as they were.
         return skeleton
+
+    def _check_tables(self, update: UpdateFolder) -> None:
+        """The update's writer has refused these already, so they show a manifest that was edited."""
+        before, after = self.contents.tables, update.content.tables
+        for key in before.keys() | after.keys():
+            was, now = before.get(key), after.get(key)
+            if not (was and now and now.rows >= was.rows) or any(
+                getattr(was, fact) != getattr(now, fact) for fact in ("width", "data_type", "lookup")
+            ):
+                raise update.damaged(update.manifest, f"gives table {key!r} a shape that it cannot take")
 
     def _patches(self, update: UpdateFolder) -> dict[str, Patch]:
         """The tables with the fewest changes are the first to be overwritten in place."""
@@ -163,6 +186,7 @@ class Version:
         return patches
 
 
+@torch.inference_mode()  # Only in this mode can tensors that were made in it be written.
 def overwrite(overwrites: Sequence[Overwrite], devices: Sequence[torch.device]) -> None:
     """A GPU may still be working for calls that have returned, and later calls may use other streams."""
     gpus = {device for device in devices if device.type == "cuda"}
