@@ -65,7 +65,7 @@ LEFT_OUT = re.compile(
     "|distributed"  # They need ranks: see test_dense_replicas.py.
     "|backward|register_|requires_grad_"  # They concern autograd.
     "|empty|new$"  # Their values are not set.
-    "|fbgemm|mkldnn|batch_norm"  # Arguments of the wrong shape are not checked, and may end the process.
+    "|fbgemm|mkldnn|batch_norm|ldl_"  # Arguments of the wrong shape are not checked, and may end the process.
 )
 
 
