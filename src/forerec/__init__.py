@@ -12,7 +12,7 @@ from forerec.models.interaction import dot_interaction
 from forerec.optim.gradients import clip_grad_norm_
 from forerec.pipeline import Schedule, Stage, prefetch
 from forerec.planner import Access, Constraint, Plan, Topology
-from forerec.rows import read_rows, write_rows
+from forerec.rows import read_rows, row_counts, write_rows
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from forerec.specs import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from forerec.tables import (
@@ -71,6 +71,7 @@ __all__ = [
     "prefetch",
     "quantize",
     "read_rows",
+    "row_counts",
     "save",
     "shard",
     "unwrap",

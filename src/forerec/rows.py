@@ -8,10 +8,10 @@ from torch import nn
 
 from forerec.comm import Channel, on_all_ranks
 from forerec.errors import InputError
-from forerec.kernels.jobs import FORMATS, POOL, Bags, Window, jobs_of
+from forerec.kernels.jobs import Ints, Window
 from forerec.lookup.owner import Owner
-from forerec.lookup.vectors import vectors_at
-from forerec.storage import Store
+from forerec.lookup.vectors import floats_of
+from forerec.storage import RowCounts, Store
 from forerec.tables import RowBlock, Table, communicator_of, named_tables
 from forerec.tables.devices import DeviceReplicas
 
@@ -41,7 +41,8 @@ def read_rows(model: nn.Module, table: str, ids: Any) -> torch.Tensor:
 def write_rows(model: nn.Module, table: str, ids: Any, values: torch.Tensor) -> None:
     """Set these rows, and leave their optimizer state alone. All ranks call it, each with its own ids.
 
-    Of an id that is given several times the last counts, and the highest rank's is last.
+    Of an id that is given several times the last counts, and the highest rank's is last. In a keyed
+    table the ids are admitted, and count as having been in the last step.
     """
     found, channel, every, own = _shared(model, table, ids, torch.as_tensor(values))
     for rank, rows in enumerate(every):
@@ -52,6 +53,17 @@ def write_rows(model: nn.Module, table: str, ids: Any, values: torch.Tensor) -> 
         last = len(rows) - 1 - torch.from_numpy(np.unique(rows.numpy()[::-1], return_index=True)[1])
         written = RowBlock(rows[last], range(found.spec.width), block[last], {})
         on_all_ranks(channel, "write rows", lambda: found.write_block(written))  # noqa: B023
+
+
+def row_counts(model: nn.Module) -> dict[str, RowCounts]:
+    """For each keyed table, by key: its ids that are `held`, `waiting`, `admitted` and `expired`.
+
+    All ranks call it, and get the whole table's counts. It reads every directory, so it is not for each step.
+    """
+    tables = {key: table for key, table in named_tables(model).items() if table.spec.keyed}
+    channel = None if (comm := communicator_of(model)) is None else comm.channel("step")
+    shares = on_all_ranks(channel, "row counts", lambda: [list(t.row_counts()) for t in tables.values()])
+    return dict(zip(tables, (RowCounts(*sums) for sums in np.sum(shares, 0).tolist()), strict=True))
 
 
 def _shared(
@@ -69,7 +81,7 @@ def _shared(
         spec, rows = named[0].spec, torch.as_tensor(ids)
         if rows.dim() != 1 or (len(rows) and (rows.is_floating_point() or rows.dtype is torch.bool)):
             raise InputError(f"ids must be a vector of integers, not {rows.dtype} {list(rows.shape)}")
-        if len(wrong := (rows := rows.long())[(rows < 0) | (rows >= spec.rows)]):
+        if not spec.keyed and len(wrong := (rows := rows.long())[(rows < 0) | (rows >= spec.rows)]):
             raise InputError(
                 f"table {name!r} has no id {int(wrong[0])}: its ids run from 0 to {spec.rows - 1}"
             )
@@ -95,27 +107,40 @@ def _read_shards(owner: Owner, table: Table, ids: torch.Tensor, values: torch.Te
         for number, part in enumerate(store.parts):
             if part.shard.table != table.spec.key:
                 continue
-            rows, columns = part.shard.rows, part.shard.columns
-            held = (ids >= rows.start) & (ids < rows.stop) & ((ids - rows.start) % rows.step == 0)
-            own = ((ids[held] - rows.start) // rows.step).to(owner.device)
-            values[held, columns.start : columns.stop] = _read_part(owner, store, number, own).cpu()
+            held, rows, columns = part.holds(ids), part.shard.rows, part.shard.columns
+            if part.keyed:
+                found = _read_keyed(owner, store, number, ids[held])
+            else:
+                found = _read_part(owner, store, number, (ids[held] - rows.start) // rows.step)
+            values[held, columns.start : columns.stop] = found
+
+
+def _read_keyed(owner: Owner, store: Any, number: int, ids: torch.Tensor) -> torch.Tensor:
+    part, rows = store.parts[number], torch.from_numpy(store.directories.rows_of(number, ids.numpy()))
+    found = torch.zeros(len(ids), part.width, dtype=torch.float32, device="cpu")
+    known, order = rows[rows >= 0].sort()
+    found[(rows >= 0).nonzero()[order, 0]] = _read_part(owner, store, number, known)
+    if not store.reads_zeros[number] and len(unknown := ids[rows < 0]):
+        stored = part.first_rows(unknown).contiguous()
+        floats = torch.empty(len(unknown), part.width, dtype=torch.float32, device="cpu")
+        floats_of([part], floats.device, np.array([len(unknown)]), _places(stored), _places(floats))
+        found[rows < 0] = floats
+    return found
+
+
+def _places(matrix: torch.Tensor) -> tuple[Ints, Ints]:
+    return np.array([matrix.data_ptr()]), np.array([matrix[0].nbytes])
 
 
 def _read_part(owner: Owner, store: Store, number: int, rows: torch.Tensor) -> torch.Tensor:
-    """The lookup's own kernel reads them, as bags of one id."""
-    part, kernels = store.parts[number], owner.kernels
-    found = kernels.empty((len(rows), part.width))
+    part = store.parts[number]
+    found = owner.kernels.empty((len(rows), part.width))
 
     def copy(window: Window) -> None:
-        (source, stride), cuts = window.addresses[number, :2], np.array([0, len(window.slots)])
-        jobs = jobs_of(
-            POOL, 1, width=part.width, format=FORMATS[part.data_type], source=source, source_stride=stride
-        )
-        offsets = torch.arange(len(window.slots) + 1, device=owner.device)
-        target = np.array([found[window.first :].data_ptr()]), np.array([4 * part.width]), [found]
-        bags = Bags(window.slots, offsets, None, kernels.put(cuts), cuts, cuts, True)
-        kernels.pooler(jobs)(bags, vectors_at(kernels, *target))
+        sources, count = window.addresses[number : number + 1].T, np.array([len(window.slots)])
+        floats_of([part], owner.device, count, sources, _places(found[window.first :]), window.slots)
 
     if len(rows):
-        store.visit(rows, np.where(np.arange(len(store.parts) + 1) > number, len(rows), 0), copy, None, False)
-    return found
+        bounds = np.where(np.arange(len(store.parts) + 1) > number, len(rows), 0)
+        store.visit(rows.to(owner.device), bounds, copy, None, False)
+    return found.cpu()

@@ -16,6 +16,10 @@ Rule = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
 MAX_WIDTH = 16_384  # An update keeps one row's gradient on the stack.
 QUANTISED_HEADER = 8  # Bytes: a float32 scale and bias.
 MAX_ROWS = 2**56  # Leaves room to number the rows of many tables in one 64-bit key space.
+MAX_KEYED_ROWS = 2**31 - 2  # In one shard of a keyed table.
+MAX_KEYED_STEPS = 2**30  # Of `admit_after` and `expire_after`.
+KEYED_BYTES_PER_ID = 40  # An id's share of a keyed shard's directory, on average.
+_KEYED_INIT = 0.01
 
 
 class PoolingType(enum.Enum):
@@ -58,9 +62,15 @@ class EmbeddingConfig:
     Rows start uniform in [weight_init_min, weight_init_max], by default ±sqrt(1 / num_embeddings).
     `init_fn` replaces that: it fills, in place, a tensor of the table's shape. `padding_idx` names an id
     that stands for nothing: it reads as zeros, is not counted in a mean and gets no gradient.
+
+    With `num_embeddings=None` the table is *keyed*: every int64 has a row of its own. Rows then start in
+    ±0.01 by default, and `init_fn` fills one row at a time, as a tensor of shape [1, embedding_dim].
+    `expected_rows` guides the planner, and is no limit. An id reads as zeros, and is not trained, until it
+    has been in `admit_after` earlier steps. One that was in none of the last `expire_after` steps is as if
+    it had never been seen.
     """
 
-    num_embeddings: int
+    num_embeddings: int | None
     embedding_dim: int
     name: str = ""
     data_type: DataType = DataType.FP32
@@ -70,35 +80,52 @@ class EmbeddingConfig:
     _: KW_ONLY
     init_fn: Callable[[Any], object] | None = None
     padding_idx: int | None = None
+    expected_rows: int = 1_000_000
+    admit_after: int = 0
+    expire_after: int | None = None
 
     def __post_init__(self) -> None:
-        for label, limit in (("num_embeddings", MAX_ROWS), ("embedding_dim", MAX_WIDTH)):
-            value = getattr(self, label)
-            if not hasattr(value, "__index__") or not 1 <= value <= limit:
-                raise self._refuse(f"{label} must be an integer from 1 to {limit:,}, not {value!r}")
-            setattr(self, label, int(value))
+        rows = self.num_embeddings
+        if rows is not None and (self.admit_after or self.expire_after is not None):
+            raise self._refuse("admit_after and expire_after are for keyed tables: give num_embeddings=None")
+        self._check_integer("num_embeddings", 1, MAX_ROWS, optional=True)
+        self._check_integer("embedding_dim", 1, MAX_WIDTH)
+        self._check_integer("expected_rows", 1, MAX_ROWS)
+        self._check_integer("admit_after", 0, MAX_KEYED_STEPS)
+        self._check_integer("expire_after", 1, MAX_KEYED_STEPS, optional=True)
+        if rows is None:
+            self._check_integer("padding_idx", -(2**63), 2**63 - 1, optional=True)
+        elif self.padding_idx is not None and not 0 <= self.padding_idx < rows:
+            raise self._refuse(f"padding_idx {self.padding_idx} is not a row from 0 to {rows - 1}")
         if not isinstance(self.data_type, DataType):
             raise self._refuse(f"data_type must be a forerec.DataType, not {self.data_type!r}")
         if isinstance(self.feature_names, str) or len(set(self.feature_names)) != len(self.feature_names):
             raise self._refuse(f"feature_names must be a list of distinct names, not {self.feature_names!r}")
-        if self.padding_idx is not None and not 0 <= self.padding_idx < self.num_embeddings:
-            raise self._refuse(
-                f"padding_idx {self.padding_idx} is not a row from 0 to {self.num_embeddings - 1}"
-            )
         if not self.get_weight_init_min() <= self.get_weight_init_max():
             raise self._refuse(
                 f"weight_init_min {self.get_weight_init_min()} is above "
                 f"weight_init_max {self.get_weight_init_max()}"
             )
 
+    def _check_integer(self, label: str, least: int, most: int, optional: bool = False) -> None:
+        if (value := getattr(self, label)) is None and optional:
+            return
+        if not hasattr(value, "__index__") or not least <= value <= most:
+            raise self._refuse(f"{label} must be an integer from {least:,} to {most:,}, not {value!r}")
+        setattr(self, label, int(value))
+
     def _refuse(self, reason: str) -> InputError:
         return InputError(f"table {self.name!r}: {reason}")
 
+    @property
+    def _init_bound(self) -> float:
+        return _KEYED_INIT if self.num_embeddings is None else math.sqrt(1 / self.num_embeddings)
+
     def get_weight_init_max(self) -> float:
-        return math.sqrt(1 / self.num_embeddings) if self.weight_init_max is None else self.weight_init_max
+        return self._init_bound if self.weight_init_max is None else self.weight_init_max
 
     def get_weight_init_min(self) -> float:
-        return -math.sqrt(1 / self.num_embeddings) if self.weight_init_min is None else self.weight_init_min
+        return -self._init_bound if self.weight_init_min is None else self.weight_init_min
 
     def num_features(self) -> int:
         return len(self.feature_names)
@@ -121,7 +148,7 @@ class TableSpec:
     """What planning and routing need to know of a table."""
 
     name: str
-    rows: int
+    rows: int  # Of a keyed table, those that are expected.
     width: int
     features: tuple[str, ...]
     collection: str = ""  # The collection's path in the model.
@@ -129,6 +156,7 @@ class TableSpec:
     pooling: PoolingType | None = PoolingType.SUM  # None for a sequence table.
     weighted: bool = False
     padding: int | None = None
+    keyed: bool = False
 
     @property
     def key(self) -> str:
@@ -141,6 +169,7 @@ class Shard:
     """Some rows and columns of a table, on one rank and tier.
 
     The `device` tier holds every row. `host` and `disk` keep `cache_rows` of them on the device.
+    Of a keyed table, `rows` only gives a row group's expected size: an id's hash chooses its group.
     """
 
     table: str  # A `TableSpec.key`.
@@ -231,7 +260,9 @@ def shard_bytes(spec: TableSpec, shard: Shard, rule: Rule | None) -> dict[Tier, 
     """What a shard takes on each tier. On `host` and `disk` that is once every row has been written."""
     width = len(shard.columns)
     row = spec.data_type.row_bytes(width) + 4 * sum(state_widths(rule, width).values())
+    directory = KEYED_BYTES_PER_ID * spec.keyed
     if shard.tier == "device":
-        return {"device": len(shard.rows) * row}
+        return {"device": len(shard.rows) * (row + directory)}
     cache = min(shard.cache_rows, len(shard.rows)) * (row + CACHE_BYTES_PER_SLOT)
-    return {"device": cache, shard.tier: len(shard.rows) * (row + 12)}  # A key and an index entry per row.
+    stored = row + directory + 12  # With a key and an index entry.
+    return {"device": cache, shard.tier: len(shard.rows) * stored}

@@ -109,7 +109,7 @@ def test_select_promises_single_ids_just_if_every_bag_has_one(name, sequence):
     bench, promises = Bench(name), set()
     for lengths in itertools.product([1, 2], [0, 1], [1, 2], [1]):
         for padding in (-1, 0):
-            jobs = jobs_of(SELECT, 2, key=[0, 1], rows=9, padding=padding, groups=1)
+            jobs = jobs_of(SELECT, 2, key=[0, 1], rows=9, pads=padding >= 0, padding=padding, groups=1)
             (bags, _, check), _ = select(
                 bench, jobs, range(sum(lengths)), np.reshape(lengths, (2, 2)), None, sequence
             )
@@ -299,7 +299,7 @@ def test_copy_and_move_rows_move_exactly_their_bytes(bench, unit):
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_select_flags_bad_lengths_and_offsets(bench, dtype):
     def sound(lengths, count, **given):
-        jobs = jobs_of(SELECT, 2, key=[0, 0], rows=1, padding=-1, groups=1)
+        jobs = jobs_of(SELECT, 2, key=[0, 0], rows=1, groups=1)
         return select(bench, jobs, [0] * count, torch.tensor(lengths, dtype=dtype), trains=True, **given)[
             0
         ].check()
@@ -327,6 +327,7 @@ def test_select_copies_renumbers_and_drops_padding(bench, sequence, padding, wei
         4,
         key=[2, 1, 0, 2],
         rows=[5, 5, 7, 5],
+        pads=[0, padding >= 0, padding >= 0, 0],
         padding=[-1, padding, padding, -1],
         groups=[1, 1, 3, 2],
     )
@@ -335,7 +336,7 @@ def test_select_copies_renumbers_and_drops_padding(bench, sequence, padding, wei
     )
     assert check()
     ids, kept, ends, first_bag, first_id = [], [], [0], [0], [0]
-    for key, rows, pad, groups, _ in jobs.tolist():
+    for key, rows, _, pad, groups, _ in jobs.tolist():
         cuts = (
             range(offsets[3 * key], offsets[3 * key + 3] + 1) if sequence else offsets[3 * key : 3 * key + 4]
         )
@@ -361,7 +362,7 @@ def test_select_copies_renumbers_and_drops_padding(bench, sequence, padding, wei
 
 @pytest.mark.parametrize("bad", [5, -1, 2**32, -(2**63), None])
 def test_select_flags_an_id_out_of_range_in_the_keys_that_it_reads(bench, bad):
-    jobs = jobs_of(SELECT, 2, key=[0, 2], rows=5, padding=-1, groups=2)
+    jobs = jobs_of(SELECT, 2, key=[0, 2], rows=5, groups=2)
     assert select(bench, jobs, [0, 4, 99, 1, bad or 2], [[2], [1], [2]], trains=True)[0].check() == (
         bad is None
     )

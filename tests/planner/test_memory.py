@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from forerec import optim
+from forerec.handles import Handle
 from forerec.planner import Constraint, Topology
 from forerec.specs import DataType, EmbeddingBagConfig
 from forerec.tables import EmbeddingBagCollection, shard
@@ -27,7 +28,7 @@ def bytes_held(*roots):
     spans, seen, pending = set(), set(), list(roots)
     while pending:
         item = pending.pop()
-        if id(item) in seen or isinstance(item, type | types.ModuleType | types.FunctionType):
+        if id(item) in seen or isinstance(item, type | types.ModuleType | types.FunctionType | Handle):
             continue
         seen.add(id(item))
         if isinstance(item, torch.Tensor) and not item.is_meta:

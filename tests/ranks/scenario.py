@@ -13,7 +13,7 @@ from torch import nn
 
 from forerec.planner import Constraint
 from forerec.sparse import KeyedJaggedTensor
-from forerec.specs import EmbeddingBagConfig, EmbeddingConfig, PoolingType
+from forerec.specs import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 
 SHARDINGS = ("table", "row", "column", "grid", "replicated")
 EXCHANGES = ("rows", "pooled")
@@ -22,6 +22,7 @@ POOLINGS = ("sum", "mean", "weighted", "sequence")
 RULES = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 # Table "a" has two features, and feature "z" two tables. "d" has fewer rows and columns than ranks.
 FEATURES = {"a": ["x", "y"], "b": ["z"], "c": ["z", "w"], "d": ["v"]}
+KEYED = "ab"  # In a scenario with keyed tables. So "z" is read by a keyed table and a fixed one.
 DENSE_WIDTH = 3
 LEARNING_RATE = 0.1
 EPS = 1e-3  # Large, so that rounding in a gradient near zero does not become a whole step.
@@ -49,11 +50,22 @@ class Scenario:
     cache_rows: int = 4
     schedule: str | None = None  # With one, every lane is delayed at random.
     depth: int = 2
+    keyed: tuple[int, int | None] | None = None  # `admit_after` and `expire_after` of the tables in KEYED.
+    data_type: DataType = DataType.FP32
 
     def random(self, *purpose):
         return np.random.default_rng([self.seed, *purpose])
 
     def configs(self):
+        configs = self.fixed_configs()
+        if self.keyed is None:
+            return configs
+        options = {"num_embeddings": None, "admit_after": self.keyed[0], "expire_after": self.keyed[1]}
+        options |= {"weight_init_min": -0.5, "weight_init_max": 0.5, "expected_rows": 5 + self.world_size}
+        configs[0].padding_idx = int(scattered(np.array([0]))[0]) if self.padding else None
+        return [dataclasses.replace(c, **options) if c.name in KEYED else c for c in configs]
+
+    def fixed_configs(self):
         rng = self.random(0)
         rows = {"a": rng.integers(20, 60), "b": rng.integers(9, 15), "c": rng.integers(15, 300), "d": 3}
         widths = dict(zip("abc", rng.permutation([4, 6, 12]), strict=True), d=2)
@@ -62,6 +74,7 @@ class Scenario:
             shape = {"num_embeddings": int(rows[name]), "embedding_dim": int(widths[name])}
             common = {
                 "name": name,
+                "data_type": self.data_type,
                 "feature_names": features,
                 "padding_idx": {"a": 0, "c": 2}.get(name) if self.padding else None,
                 **shape,
@@ -88,12 +101,13 @@ class Scenario:
 
     def batches(self):
         """For each micro-batch of the run, every rank's samples."""
-        rng, configs = self.random(2), self.configs()
+        rng, configs = self.random(2), self.fixed_configs()
         limits = {f: min(c.num_embeddings for c in configs if f in c.feature_names) for f in "vwxyz"}
 
         def bag(feature, rank):
             length = 0 if rank == self.empty_rank else rng.choice([0, 1, 1, 2, 7])
             ids = (rng.random(length) ** 2 * limits[feature]).astype(np.int64)  # Skewed, so ids repeat.
+            ids = scattered(ids) if self.keyed and feature in FEATURES["a"] else ids
             return torch.from_numpy(ids), torch.from_numpy(rng.uniform(0.2, 1.5, length)).float()
 
         def sample(rank):
@@ -106,6 +120,12 @@ class Scenario:
             sizes[-1] += not any(sizes)
             batches.append([[sample(rank) for _ in range(size)] for rank, size in enumerate(sizes)])
         return batches
+
+
+def scattered(ids):
+    """Distinct ids from all over int64, for small ones. The first few are its ends and its middle."""
+    special = np.array([-1, 0, -(2**63), 2**63 - 1, 2**40, 2**41])
+    return np.where(ids < len(special), special[ids % len(special)], ids * 0x5851F42D4C957F2D)
 
 
 @dataclasses.dataclass

@@ -72,3 +72,30 @@ def on_ranks(group, sharding):
 @pytest.mark.parametrize("sharding", ["table", "row", "column", "replicated"])
 def test_each_rank_gives_its_own_ids_and_the_highest_wins(ranks, sharding):
     ranks.run(2, on_ranks, sharding)
+
+
+@pytest.mark.parametrize("device", [None, "meta"])
+@pytest.mark.parametrize("tier", ["device", "host", "disk"])
+def test_the_padding_ids_row_starts_and_stays_at_zero(tier, device, tmp_path):
+    model = placed(one_table(padding_idx=3, device=device), tmp_path, tier=tier)
+    train(model, fr.optim.SGD(model, 0.1, weight_decay=0.1), [features(x=[[3, 4]])])
+    assert weights_of(model).any(1).tolist() == [row != 3 for row in range(10)]
+
+
+@pytest.mark.parametrize("tier", ["device", "disk"])
+def test_a_checkpoint_loads_into_a_table_that_has_grown(tier, tmp_path):
+    bounds = {"weight_init_min": -1.0, "weight_init_max": 1.0}
+    small, large = (
+        placed(one_table(n, seed=n, device="meta", **bounds), tmp_path, tier=tier) for n in (6, 9)
+    )
+    reference = one_table(9, seed=6, **bounds)
+    optimizers = {model: fr.optim.Adam(model, 0.1) for model in (small, large, reference)}
+    for model, optimizer in optimizers.items():
+        train(model, optimizer, [features(x=[[8 if model is large else 1, 5]])])
+    fr.save(tmp_path / "saved", small, optimizers[small])
+    with pytest.raises(fr.InputError, match="6 × 4 FP32 in it, but 9 × 4"):
+        fr.load(tmp_path / "saved", large, optimizers[large])
+    fr.load(tmp_path / "saved", large, optimizers[large], grow=True)
+    for model in (large, reference):
+        train(model, optimizers[model], [features(x=[[5, 8]])])
+    assert torch.equal(weights_of(large), weights_of(reference))

@@ -12,21 +12,32 @@ from forerec.checkpoint.team import Team
 from forerec.comm import Channel, Message
 from forerec.errors import InputError
 from forerec.storage import DTYPES
-from forerec.tables import RowBlock, Table, unwrap
+from forerec.tables import RowBlock, Table, by_id, unwrap
 
 
 def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
-    """CPU copies of all weights under the unsharded keys. All ranks call it, and each gets every table."""
+    """CPU copies of all weights under the unsharded keys. All ranks call it, and each gets every table.
+
+    A keyed table gives its ascending `ids` beside its `weight`.
+    """
     team, (tables, dense) = Team(model), parts_of(model)
     team.check_in_step()
     whole: dict[Table, torch.Tensor] = {}
-    team.together("allocate", lambda: whole.update({table: _unwritten(table) for table in tables.values()}))
+    ids: dict[Table, torch.Tensor] = {}
+    fixed = [table for table in tables.values() if not table.spec.keyed]
+    team.together("allocate", lambda: whole.update({table: _unwritten(table) for table in fixed}))
     for key, table in tables.items():
         blocks = table.read_blocks(PIECE_BYTES)
-        for block in blocks if team.channel is None else _from_all_ranks(team.channel, key, blocks):
-            whole[table][block.rows, block.columns.start : block.columns.stop] = block.weight
+        blocks = blocks if team.channel is None else _from_all_ranks(team.channel, key, blocks)
+        if table.spec.keyed:
+            ids[table], whole[table] = by_id(blocks, table.spec)
+        else:
+            for block in blocks:
+                whole[table][block.rows, block.columns.start : block.columns.stop] = block.weight
     state = {name: tensor.to("cpu", copy=True) for name, tensor in dense.items()}
-    state |= {name: whole[table] for name, table in _weight_keys(model).items()}
+    for prefix, table in _prefixes(model).items():
+        state |= {f"{prefix}ids": ids[table]} if table in ids else {}
+        state[f"{prefix}weight"] = whole[table]
     order = {path: n for n, (path, _) in enumerate(unwrap(model).named_modules(remove_duplicate=False))}
     return dict(sorted(state.items(), key=lambda item: order.get(item[0].rpartition(".")[0], len(order))))
 
@@ -34,9 +45,10 @@ def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
 def load_full_state_dict(model: nn.Module, state: Mapping[str, torch.Tensor]) -> None:
     """Load an unsharded state dict, forerec's, TorchRec's or PyTorch's. All ranks call it with the same one.
 
-    Keys and shapes must match exactly; values take the model's types. Optimizer state stays as it is.
+    Keys and shapes must match exactly; values take the model's types. Optimizer state stays as it is. A
+    keyed table takes any number of distinct `ids`, and forgets all others.
     """
-    team, weights = Team(model), _weight_keys(model)
+    team, tables = Team(model), _prefixes(model)
 
     def check() -> None:
         for name, value in state.items():
@@ -49,25 +61,36 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, torch.Tensor]) ->
                     f"the state dict's {name!r} must be a whole, plain tensor with values: gather it first"
                 )
         shapes = {name: list(tensor.shape) for name, tensor in parts_of(model)[1].items()}
-        shapes |= {name: [table.spec.rows, table.spec.width] for name, table in weights.items()}
         given = {repr(name): str(list(value.shape)) for name, value in state.items()}
+        for prefix, table in tables.items():
+            shapes[f"{prefix}weight"] = [table.spec.rows, table.spec.width]
+            if table.spec.keyed:
+                shapes[f"{prefix}ids"] = [table.spec.rows]
+                if (ids := state.get(f"{prefix}ids")) is not None:
+                    shapes[f"{prefix}ids"], shapes[f"{prefix}weight"][0] = list(ids.shape), ids.numel()
         check_alike("the state dict", given, {repr(name): str(shape) for name, shape in shapes.items()})
+        for prefix, table in tables.items():
+            if table.spec.keyed:
+                table.check_rows(prefix, state[f"{prefix}ids"], state[f"{prefix}weight"])
 
     def write() -> None:
         for name, tensor in parts_of(model)[1].items():
             tensor.copy_(state[name].detach())
-        for name, table in weights.items():
+        for prefix, table in tables.items():
+            if table.spec.keyed:
+                table.replace_rows(state[f"{prefix}ids"], state[f"{prefix}weight"])
+                continue
             for rows, window in _windows(table):
-                values = state[name].detach()[window].to("cpu", DTYPES[table.spec.data_type])
+                values = state[f"{prefix}weight"].detach()[window].to("cpu", DTYPES[table.spec.data_type])
                 table.write_block(RowBlock(rows, range(table.spec.width), values, {}))
 
     team.together("check", check)
     team.together("load", write)
 
 
-def _weight_keys(model: nn.Module) -> dict[str, Table]:
+def _prefixes(model: nn.Module) -> dict[str, Table]:
     modules = unwrap(model).named_modules(remove_duplicate=False)
-    return {f"{path}.weight": module for path, module in modules if isinstance(module, Table)}
+    return {f"{path}.": module for path, module in modules if isinstance(module, Table)}
 
 
 def _windows(table: Table) -> Iterator[tuple[torch.Tensor, slice]]:

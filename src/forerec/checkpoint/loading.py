@@ -17,14 +17,18 @@ from forerec.checkpoint.team import Team
 from forerec.errors import MALFORMED, ForerecError, InputError, StorageError, UsageError
 
 
-def load(path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers = ()) -> dict[str, Any]:
+def load(
+    path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers = (), *, grow: bool = False
+) -> dict[str, Any]:
     """Load what `save` wrote, under any plan and number of ranks, and return its `extra`.
 
     All ranks call it together. Nothing changes until every rank has checked every piece that it needs.
     Optimizers may come in any order. One that is left out keeps its state, that of the tables too.
+
+    With `grow`, a table may have more rows than it was saved with. Those get their first values.
     """
     team = Team(model)
-    reader = _Reader(Path(path), model, team.rank)
+    reader = _Reader(Path(path), model, team.rank, grow)
     check = _blaming_manifest(Path(path), "Restore it from a copy")(reader.check)
     if len(set(team.together("check", lambda: check(optimizers)))) > 1:
         raise InputError(
@@ -46,8 +50,8 @@ def _blaming_manifest(folder: Path, remedy: str) -> Iterator[None]:
 
 
 class _Reader:
-    def __init__(self, folder: Path, model: nn.Module, rank: int) -> None:
-        self.folder, self.model, self.rank = folder, model, rank
+    def __init__(self, folder: Path, model: nn.Module, rank: int, grow: bool) -> None:
+        self.folder, self.model, self.rank, self.grow = folder, model, rank, grow
 
     def check(self, optimizers: Optimizers) -> str:
         """Read everything once, changing nothing. Returns what all ranks must agree on."""
@@ -55,6 +59,9 @@ class _Reader:
         self.extra = {**content["extra"]}
         self.tables, self.dense = parts_of(self.model)
         own_tables = {key: rows.describe(table) for key, table in self.tables.items()}
+        for key, own in own_tables.items() if self.grow else ():
+            if own["rows"] and (fewer := content["tables"].get(key, own)["rows"]):
+                own["rows"] = min(own["rows"], fewer)
         own_dense = {name: dense.describe(tensor) for name, tensor in self.dense.items()}
         given, wanted = _shapes(content["tables"], content["dense"]), _shapes(own_tables, own_dense)
         check_alike(f"the checkpoint at {self.folder}", given, wanted)
@@ -85,12 +92,12 @@ class _Reader:
         try:
             for key, table in self.tables.items():
                 saved = self.content["tables"][key]
-                if table.rule is not None and not self.with_state:
-                    state.reset_weights(table, saved)
-                else:
-                    rows.reset(table, saved)
-                for block in rows.read_table(self.folder, table, saved, self.rank, self.with_state):
-                    table.write_block(block)
+                keeps_state = table.rule is not None and not self.with_state
+                (state.reset_weights if keeps_state else rows.reset)(table, saved)
+                with table.replacing() if keeps_state else contextlib.nullcontext():
+                    for block in rows.read_table(self.folder, table, saved, self.rank, self.with_state):
+                        table.write_block(block)
+                table.loaded = True
                 if self.with_state:
                     table.steps = saved["steps"]
             dense.read_tensors(self.folder, self.content["pieces"], self.dense, write=True)
@@ -102,5 +109,6 @@ class _Reader:
 
 
 def _shapes(tables: Mapping[str, Record], tensors: Mapping[str, Record]) -> dict[str, str]:
-    shapes = {f"table {key!r}": f"{t['rows']:,} × {t['width']} {t['data_type']}" for key, t in tables.items()}
+    rows = {key: "keyed" if t["rows"] is None else f"{t['rows']:,}" for key, t in tables.items()}
+    shapes = {f"table {key!r}": f"{rows[key]} × {t['width']} {t['data_type']}" for key, t in tables.items()}
     return shapes | {f"tensor {name!r}": f"{t['dtype']} {t['shape']}" for name, t in tensors.items()}

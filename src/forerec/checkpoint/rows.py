@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from forerec.checkpoint import keyed
 from forerec.checkpoint.manifest import Record
 from forerec.checkpoint.pieces import PieceWriter, bad_piece, read_piece
 from forerec.errors import InputError
@@ -17,7 +18,8 @@ _PROBES = 4  # Rows whose first values are recorded, to notice another initialis
 
 
 def describe(table: Table) -> Record:
-    return {"rows": table.spec.rows, "width": table.spec.width, "data_type": table.spec.data_type.value}
+    """A keyed table has no number of rows."""
+    return {"rows": table.num_embeddings, "width": table.spec.width, "data_type": table.spec.data_type.value}
 
 
 def record(table: Table, with_state: bool, pieces: list[Record]) -> Record:
@@ -34,8 +36,9 @@ def record(table: Table, with_state: bool, pieces: list[Record]) -> Record:
 
 def unwritten(table: Table, complete: bool) -> Record:
     """What, with its seed, decides the rows that a stored table lacks."""
+    complete = complete and not table.spec.keyed
     return {
-        "first_values": None if complete else _probe(table, table.first).tolist(),
+        "first_values": None if complete else _probe(table.first, table.num_embeddings).tolist(),
         "init_by_block": not complete and table.first.by_block and table.config.init_fn is not None,
     }
 
@@ -46,11 +49,12 @@ def reset(table: Table, saved: Record) -> None:
     table.reset(saved["seed"])
 
 
-def _probe(table: Table, first: FirstValues) -> torch.Tensor:
-    rows, columns = range(table.spec.rows), range(min(table.spec.width, 8))
+def _probe(first: FirstValues, count: int | None) -> torch.Tensor:
+    """The first values of a few rows of a table that has `count` of them."""
+    rows, columns = range(count or _PROBES), range(min(first.config.embedding_dim, 8))
     ids = torch.tensor([n * rows[-1] // (_PROBES - 1) for n in range(_PROBES)], device="cpu")
     values = torch.empty(len(ids), len(columns), dtype=torch.float32, device="cpu")
-    first.fill(values, ids, rows, columns)
+    first.draw(values, ids, rows, columns)
     return values
 
 
@@ -59,7 +63,7 @@ def check_first_values(key: str, table: Table, saved: Record) -> None:
         expected = torch.tensor(saved["first_values"], dtype=torch.float32, device="cpu")
         first = FirstValues(table.config, saved["seed"])
         first.restore(saved["seed"], saved["init_by_block"])
-        if not torch.allclose(_probe(table, first), expected, rtol=1e-4, atol=1e-12):
+        if not torch.allclose(_probe(first, saved["rows"]), expected, rtol=1e-4, atol=1e-12):
             raise InputError(
                 f"the checkpoint holds only the written rows of table {key!r}, and the others would change: "
                 "give the table the weight_init_min, weight_init_max and init_fn that it was saved with"
@@ -67,6 +71,8 @@ def check_first_values(key: str, table: Table, saved: Record) -> None:
 
 
 def write_table(writer: PieceWriter, table: Table, with_state: bool) -> list[Record]:
+    if table.spec.keyed:
+        return keyed.write_table(writer, table, with_state)
     pieces = []
     for block in table.read_blocks(writer.max_bytes):
         if not len(block.rows):
@@ -88,6 +94,9 @@ def write_table(writer: PieceWriter, table: Table, with_state: bool) -> list[Rec
 def read_table(folder: Path, table: Table, saved: Record, rank: int, with_state: bool) -> Iterator[RowBlock]:
     """The saved blocks that may hold some of this rank's shards, each checked."""
     shards = [shard for shard in table.placement.shards if shard.rank == rank]
+    if table.spec.keyed:
+        yield from keyed.read_table(folder, table, saved, shards, with_state)
+        return
     for piece in saved["pieces"]:
         span, columns, count = range(*piece["rows"]), range(*piece["columns"]), piece["count"]
         if not any(_meet(shard.rows, span) and _meet(shard.columns, columns) for shard in shards):

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from forerec.checkpoint.parts import parts_of
 from forerec.checkpoint.pieces import PIECE_BYTES, PieceWriter
 from forerec.checkpoint.team import Team
 from forerec.errors import InputError, writing
+from forerec.paths import local_path
 from forerec.tables import named_tables
 
 _REMEDY = "It needs free space, and a writable folder that all ranks share"
@@ -37,7 +37,7 @@ def save(
     that is already at `path` stays whole until the new one replaces it. Rows stream out in pieces of about
     `piece_bytes`.
     """
-    folder, team = Path(path).absolute(), Team(model)
+    folder, team = local_path(path).absolute(), Team(model)
     what = f"a checkpoint to {folder}"
     draft = Draft(folder) if team.rank == 0 else None
 

@@ -14,7 +14,9 @@ from forerec.tables import RowBlock, Table
 
 def reset_weights(table: Table, saved: Record) -> None:
     """Prepare a table for a checkpoint's rows. Those that the checkpoint lacks get their first values."""
-    if saved["first_values"] is None:  # It has every row.
+    if table.spec.keyed or (
+        saved["first_values"] is None and saved["rows"] == table.spec.rows
+    ):  # None is left.
         table.first.restore(saved["seed"], saved["init_by_block"])
         return
     # Only a reset clears a cache of its old first values. The state, which may exceed memory, waits on disk.

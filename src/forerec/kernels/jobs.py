@@ -28,9 +28,10 @@ def job_record(integers: str, floats: str = "") -> np.dtype[Any]:
 
 
 # One feature's ids, checked and copied for one table. `key` is the feature's place in the batch. Ids from
-# 0 to `rows` pass, and `padding` (or -1) is dropped. With `groups` above 1, an id is renumbered as
-# (id % groups) * ceil(rows / groups) + id // groups, so that sorting gathers each strided row group.
-SELECT = job_record("key rows padding groups table")
+# 0 to `rows` pass, or all if `rows` is 0. With `pads`, the id `padding` is dropped. With `groups` above 1, an
+# id is renumbered as (id % groups) * ceil(rows / groups) + id // groups, so that sorting gathers each strided
+# row group.
+SELECT = job_record("key rows pads padding groups table")
 
 # The sums of one segment's bags, for the `Vectors` numbered `place`. Id i stands for the row at
 # source + i * source_stride. With a `length`, the ids are not read: bag b is the rows from b * length to

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from forerec.comm import Message
-from forerec.kernels.jobs import Jobs, Vectors
+from forerec.kernels.jobs import Bags, Jobs, Vectors
 from forerec.kernels.streams import Tensors
 from forerec.lookup.gradients import Received
 from forerec.lookup.inbox import Inbox
-from forerec.lookup.owner import grouped
+from forerec.lookup.owner import bounds_of, grouped
 from forerec.lookup.requester import Requester
 from forerec.lookup.tickets import Lookup, Ticket
 from forerec.lookup.wire import converted
@@ -22,6 +22,7 @@ from forerec.sparse import KeyedJaggedTensor
 
 
 class ExchangedTicket(Ticket):
+    bags: Bags  # The selection's, with numbers for the ids of keyed tables.
     requester: Requester
     inboxes: list[Inbox]
 
@@ -36,9 +37,15 @@ class ExchangedTicket(Ticket):
     def _id_message(self, features: KeyedJaggedTensor) -> Message:
         super().send(features)
         super().receive()
-        owner, bags = self.program.owner, self.selection.bags
-        groups = grouped(bags, self.program.grouper, self.trains and not owner.layout.pooled.all(), True)
-        self.requester = Requester(owner.layout, bags, groups, owner.device)
+        owner, numbered, self.bags = self.program.owner, None, self.selection.bags
+        if owner.layout.any_keyed:
+            from forerec.lookup.keyed import Numbered  # It loads Numba.
+
+            self.bags = (numbered := Numbered(owner.layout, self.bags, owner.device)).bags
+        groups = grouped(self.bags, self.program.grouper, self.trains and not owner.layout.pooled.all(), True)
+        if numbered is not None:
+            groups = numbered.with_ids(groups, bounds_of(groups, owner.streams))
+        self.requester = Requester(owner.layout, self.bags, groups, owner.device)
         return self.requester.id_message(self.learns_weights)
 
     def receive(self) -> None:
@@ -52,7 +59,12 @@ class ExchangedTicket(Ticket):
         self.request, self.turn = self.inboxes[owners.index(self.program.owner)].request, None
 
     def tensors(self) -> Tensors:
-        return *super().tensors(), *self.requester.tensors(), *self.request.bags.all_tensors()
+        return (
+            *super().tensors(),
+            *self.bags.all_tensors(),
+            *self.requester.tensors(),
+            *self.request.bags.all_tensors(),
+        )
 
 
 class ExchangedLookup(Lookup):
@@ -98,7 +110,7 @@ class ExchangedLookup(Lookup):
         )
         replies = weights = None
         if self._rows is not None:
-            partial = program.owner.weight_gradients(inbox.request.bags, self._rows, receive())
+            partial = program.owner.weight_gradients(self._rows, receive())
             replies = program.swap("weights", inbox.weight_gradient_message(partial))
         if self._combined is not None and gradients is not None:
             weights = requester.weight_gradients(self._combined[0], gradients, replies)
@@ -108,7 +120,7 @@ class ExchangedLookup(Lookup):
         program, layout = self._program, self._program.layout
         if gradients is None:
             return Message(program.owner.kernels.empty((0,), torch.uint8), [0] * layout.world_size)
-        groups = grouped(self.ticket.selection.bags, program.grouper, not layout.pooled.all(), True)
+        groups = grouped(self.ticket.bags, program.grouper, not layout.pooled.all(), True)
         return converted(
             self.ticket.requester.gradient_message(gradients, groups), torch.float32, program.wire_dtype
         )

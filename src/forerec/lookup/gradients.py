@@ -146,9 +146,10 @@ class Gradients:
         )
         edges = np.searchsorted([segment[0] for segment in segments], np.arange(len(shards) + 1))
         shards["first"], shards["last"] = edges[:-1], edges[1:]
-        bags.groups = owner.kernels.grouper(shards)(bags, True, owner.caches)
+        if not owner.keyed:  # Keyed ids are grouped once they have rows.
+            bags.groups = owner.kernels.grouper(shards)(bags, True, owner.caches)
         tensors = [tensor for _, vectors, _ in heard for tensor in vectors.tensors]
         addresses, strides = np.array(places, np.int64).reshape(-1, 2).T
         gradients = vectors_at(owner.kernels, addresses, strides, tensors)
         tables = tuple(map(any, zip(*(each.tables for each, _, _ in heard), strict=True)))
-        return Total(Request(bags, False), gradients, scales[0] if uniform else 1.0, tables)
+        return Total(Request(bags, False, shards=shards), gradients, scales[0] if uniform else 1.0, tables)

@@ -5,14 +5,15 @@ exchange, one lookup's partial bags; with `rows`, the unique rows of all lookups
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from forerec.kernels.jobs import GROUP, SELECT, Ints, jobs_of, starts_of
+from forerec.kernels.jobs import GROUP, MAX_IDS, SELECT, Ints, jobs_of, starts_of
 from forerec.specs import Placement, PoolingType, Shard, TableSpec
-from forerec.storage import store_key
+from forerec.storage import FirstValues, Part, store_key
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,11 @@ class Layout:
         self, specs: list[TableSpec], placements: list[Placement], rank: int, world_size: int
     ) -> None:
         self.rank, self.world_size = rank, world_size
-        order = sorted(
-            range(len(specs)), key=lambda t: store_key(placements[t].shards[0], specs[t].data_type)
-        )
+        order = sorted(range(len(specs)), key=lambda t: _store_of(specs[t], placements[t].shards[0]))
         self.specs, self.placements = [specs[t] for t in order], [placements[t] for t in order]
         self.number = {spec.name: table for table, spec in enumerate(self.specs)}
+        self.keyed = np.array([spec.keyed for spec in self.specs])
+        self.any_keyed = bool(self.keyed.any())
         self.sequence, self.weighted = specs[0].pooling is None, specs[0].weighted
         # With one whole shard a table, requester and owner are one: nothing is packed, sent or combined.
         self.direct = world_size == 1 and all(len(placement.shards) == 1 for placement in placements)
@@ -80,6 +81,11 @@ class Layout:
         strides, limits = [], []
         for spec, placement in zip(self.specs, self.placements, strict=True):
             groups = placement.row_groups
+            if spec.keyed:  # Its ids are numbered for each batch, and travel as they are.
+                self.bases.append(np.zeros(len(groups), np.int64))
+                strides.append(1)
+                limits.append(MAX_IDS)
+                continue
             strided = groups != [range(g.start, g.start + len(g)) for g in groups]
             span = -(-spec.rows // len(groups))
             self.bases.append(np.array([i * span if strided else g.start for i, g in enumerate(groups)]))
@@ -93,8 +99,9 @@ class Layout:
         self.select_jobs = jobs_of(
             SELECT,
             len(self.table),
-            rows=self._by_lookup([spec.rows for spec in self.specs]),
-            padding=self._by_lookup([-1 if spec.padding is None else spec.padding for spec in self.specs]),
+            rows=self._by_lookup([0 if spec.keyed else spec.rows for spec in self.specs]),
+            pads=self._by_lookup([spec.padding is not None for spec in self.specs]),
+            padding=self._by_lookup([spec.padding or 0 for spec in self.specs]),
             groups=self._by_lookup(strides),
             table=self.table,
         )
@@ -109,7 +116,7 @@ class Layout:
         records: list[tuple[Any, ...]] = []
         first_piece = [0]
         for rank, shards in enumerate(self.held):
-            shards.sort(key=lambda entry: store_key(entry[2], self.specs[entry[0]].data_type))
+            shards.sort(key=lambda entry: _store_of(self.specs[entry[0]], entry[2]))
             for number, (table, group, shard) in enumerate(shards):
                 placement, carrier = self.placements[table], len(records) - first_piece[-1]
                 pooled, first = placement.exchange == "pooled", self.first_lookup[table]
@@ -125,8 +132,20 @@ class Layout:
         own = slice(*first_piece[self.rank : self.rank + 2])
         self.own_pieces = Pieces(*(values[own] for values in vars(self.pieces).values()))
 
+    def parts(self, first: Mapping[str, FirstValues]) -> list[Part]:
+        """This rank's shards, in the order of its stores. `first` is by the tables' names."""
+        groups = np.diff(self.first_edge).tolist()
+        return [
+            Part(shard, first[self.specs[table].name], (group, groups[table]))
+            for table, group, shard in self.held[self.rank]
+        ]
+
     def _by_lookup(self, by_table: list[Any]) -> Any:
         return np.array(by_table)[self.table]
+
+
+def _store_of(spec: TableSpec, shard: Shard) -> Any:
+    return store_key(shard, spec.data_type, spec.keyed)
 
 
 def _answering_shards(placement: Placement) -> int:

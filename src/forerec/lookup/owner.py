@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,8 +30,11 @@ from forerec.kernels.jobs import (
 )
 from forerec.kernels.streams import Streams
 from forerec.lookup.layout import Layout
-from forerec.lookup.vectors import vectors_at
+from forerec.lookup.vectors import floats_of
 from forerec.storage import Store
+
+if TYPE_CHECKING:
+    from forerec.lookup.keyed import Found
 
 
 def bounds_of(groups: Groups, streams: Streams) -> Ints:
@@ -54,13 +58,18 @@ def grouped(bags: Bags, grouper: Grouper, trains: bool, with_inverse: bool) -> G
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """Bags of rows, numbered within their shards, and the caches' promises to hold those rows."""
+    """Bags of rows, numbered within their shards, and the caches' promises to hold those rows.
+
+    A keyed shard's bags have ids. `Owner.by_row` gives a request that has their rows instead.
+    """
 
     bags: Bags
     keeps_rows: bool  # Whether backward needs the rows as they were read, for the gradients of weights.
     fill_error: Exception | None = None  # Of a cache fill ahead. The lookup raises it, so all ranks hear.
     announced: dict[Store, Any] = field(default_factory=dict)
     leases: dict[Store, Any] = field(default_factory=dict)
+    shards: Jobs | None = None  # `GROUP` jobs, unless the segments are the owner's own.
+    found: "Found | None" = None  # The rows of keyed shards' ids, as they were last looked up.
 
     def release(self) -> None:
         while self.leases:
@@ -68,10 +77,15 @@ class Request:
 
 
 class Snapshot(NamedTuple):
-    """A float32 copy of a request's unique rows, with the jobs that pool from it by `Groups.inverse`."""
+    """A float32 copy of a request's unique rows, with the jobs and the bags that pool from it."""
 
     data: torch.Tensor
     jobs: Jobs
+    bags: Bags
+    found: "Found | None"  # It holds the stand-ins that the bags point to.
+
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return self.data, self.bags.ids, *(self.found.kept if self.found else ())
 
 
 class Span(NamedTuple):
@@ -94,6 +108,7 @@ class Owner:
         edges = starts_of(np.array([len(store.parts) for store in stores], np.int64)).tolist()
         self.spans = list(map(Span, stores, edges, edges[1:]))
         self.caches = any(store.capacity is not None for store in stores)
+        self.keyed: list[Any] = [span for span in self.spans if span.store.parts[0].keyed]
         parts, own = [part for store in stores for part in store.parts], layout.own_pieces
         self.width = np.array([part.width for part in parts], np.int64)
         self.format = np.array([FORMATS[part.data_type] for part in parts], np.int64)
@@ -106,13 +121,16 @@ class Owner:
             # A replica hears every rank's ids, to apply their gradients, but answers only its own.
             self.answered = (own.replicated[piece] == 0) | (senders.start + sender == layout.rank)
         first, every = self.shard.searchsorted(np.arange(len(parts) + 1)), np.arange(len(self.shard))
-        rows = [len(part.shard.rows) for part in parts]
+        rows = [0 if part.keyed else len(part.shard.rows) for part in parts]
         self.group_jobs = jobs_of(GROUP, len(parts), first=first[:-1], last=first[1:], rows=rows)
-        self._grouper = self.kernels.grouper(self.group_jobs)
+        self._grouper, self.keyed_rows = self.kernels.grouper(self.group_jobs), 0
+        self._widening = threading.Lock()
         self._jobs = jobs_of(
             POOL, len(every), segment=every, place=every, width=self.width[self.shard],
             format=self.format[self.shard], mean=layout.mean if layout.direct else 0,
         )  # fmt: skip
+        # Whether each shard's table is not frozen.
+        self.learning: Callable[[], np.ndarray] = lambda: np.ones(len(parts), bool)
         self.prepared: dict[Any, tuple[Ints, Any]] = {}
 
     def kernel(self, name: Any, addresses: Ints, prepare: Callable[..., Any], *arguments: Any) -> Any:
@@ -131,6 +149,30 @@ class Owner:
     def grouped(self, bags: Bags, trains: bool, with_inverse: bool = False) -> Groups:
         return grouped(bags, self._grouper, trains, with_inverse or self.caches)
 
+    def find(self, request: Request, for_step: bool) -> "Found":
+        """The rows that a request's keyed ids have now."""
+        from forerec.lookup.keyed import find  # It loads Numba, which a GPU's fixed tables do without.
+
+        return find(
+            self.keyed, request.bags, self.group_jobs if request.shards is None else request.shards, for_step
+        )
+
+    def by_row(self, request: Request, rows: Ints) -> Request:
+        """The request with these rows for its ids, which is all that later phases see of keyed shards."""
+        most = max(int(span.store.directories.records["used"].max()) for span in self.keyed) + len(rows)
+        if most > self.keyed_rows:  # A sort takes longer the more rows it allows for.
+            with self._widening:
+                limit, jobs = max(self.keyed_rows, 1 << most.bit_length()), copy_of(self.group_jobs)
+                jobs["rows"][self.keyed[0].low :] = limit
+                self._grouper = self.kernels.grouper(jobs)
+                self.streams.finish()  # So that any stream may use its jobs.
+                self.group_jobs, self.keyed_rows = jobs, limit
+        bags = dataclasses.replace(request.bags, ids=self.streams.upload(rows), groups=None)
+        if request.shards is not None:
+            request.shards["rows"] = self.group_jobs["rows"]
+            bags.groups = self.kernels.grouper(request.shards)(bags, True, self.caches)
+        return Request(bags, request.keeps_rows, leases=request.leases, found=request.found)
+
     def visit(
         self, span: Span, groups: Groups, visitor: Callable[[Window], None], lease: Any, write: bool
     ) -> None:
@@ -138,9 +180,16 @@ class Owner:
         span.store.visit(groups.rows, bounds, visitor, lease, write)
 
     def announce(self, request: Request, trains: bool, fills: bool) -> None:
-        """Learn a coming request's counts of rows and, if it `fills` the caches, tell them of those rows."""
+        """Group a coming request's rows and, if it `fills` the caches, tell them of those rows."""
+        bags = request.bags
+        if self.keyed:  # Steps may give these ids other rows before their turn, so this is only a hint.
+            if not (fills and self.caches):
+                return
+            bags, trains = self.by_row(request, self.find(request, False).rows).bags, False
+        elif trains or request.keeps_rows:
+            self.grouped(bags, trains, request.keeps_rows)
         if self.caches or request.keeps_rows:
-            bounds = bounds_of(groups := self.grouped(request.bags, trains), self.streams)
+            bounds = bounds_of(groups := self.grouped(bags, trains), self.streams)
             for store, low, high in self.spans if fills else ():
                 request.announced[store] = store.announce(groups.rows, bounds[low : high + 1])
 
@@ -155,16 +204,24 @@ class Owner:
         """Write each answered bag's vector. Returns the rows as they were read, if the request keeps them."""
         if request.fill_error is not None:
             raise request.fill_error
-        bags = request.bags
+        if self.keyed:
+            request.found = self.find(request, trains)
+            if trains:  # Now, since all ranks hear of an error in forward, and none has begun the step.
+                request.found.make_room(self.learning())
+            request = self.by_row(request, request.found.rows)
+        bags, found = request.bags, request.found
         if request.keeps_rows or (self.caches and not self._fits(self.grouped(bags, trains))):
             snapshot = self._snapshot(request, self.grouped(bags, trains, with_inverse=True))
-            self.kernels.pooler(snapshot.jobs[self.answered])(self._by_unique_row(bags), outputs)
+            self.kernels.pooler(snapshot.jobs[self.answered])(snapshot.bags, outputs)
             return snapshot if request.keeps_rows else None
         for span in self.spans:
             if span.store.capacity is None:
-                self.kernel(span.low, span.store.addresses(), self._pooler, span)(bags, outputs)
+                addresses, own = span.store.addresses(), bags
+                if found is not None:
+                    own = dataclasses.replace(bags, ids=found.with_stand_ins(span.store, bags.ids, addresses))
+                self.kernel(span.low, addresses, self._pooler, span)(own, outputs)
             else:
-                visitor = functools.partial(self._pool_slots, span, bags, outputs)
+                visitor = functools.partial(self._pool_slots, span, request, outputs)
                 self.visit(span, self.grouped(bags, trains), visitor, request.leases.get(span.store), False)
         return None
 
@@ -180,50 +237,48 @@ class Owner:
             s.capacity is None or bounds[high] - bounds[low] <= s.capacity for s, low, high in self.spans
         )
 
-    def _by_unique_row(self, bags: Bags) -> Bags:
-        return dataclasses.replace(bags, ids=self.grouped(bags, False, True).inverse)  # type: ignore[arg-type]
+    def _inverse(self, bags: Bags) -> torch.Tensor:
+        return self.grouped(bags, False, True).inverse  # type: ignore[return-value]
 
-    def _pool_slots(self, span: Span, bags: Bags, outputs: Vectors, window: Window) -> None:
+    def _pool_slots(self, span: Span, request: Request, outputs: Vectors, window: Window) -> None:
+        bags = request.bags
         own = slice(*bags.first_id[self.shard.searchsorted(span[1:])])
-        rows, slots = self._by_unique_row(bags).ids[own], self.kernels.empty(bags.ids.shape, torch.int64)
+        rows, slots = self._inverse(bags)[own], self.kernels.empty(bags.ids.shape, torch.int64)
         torch.index_select(window.slots, 0, rows - window.first if window.first else rows, out=slots[own])
+        if request.found is not None:
+            slots = request.found.with_stand_ins(span.store, slots, window.addresses)
         self.kernel(span.low, window.addresses, self._pooler, span)(
             dataclasses.replace(bags, ids=slots), outputs
         )
 
     def _snapshot(self, request: Request, groups: Groups) -> Snapshot:
-        kernels, bounds, stride = self.kernels, bounds_of(groups, self.streams), 4 * self.width
-        starts = starts_of(np.diff(bounds) * stride)
-        data = kernels.empty((int(starts[-1]),), torch.uint8)
+        bounds, stride = bounds_of(groups, self.streams), 4 * self.width
+        starts, places = starts_of(np.diff(bounds) * stride), self._inverse(request.bags)
+        data = self.kernels.empty((int(starts[-1]),), torch.uint8)
         origin = address(data) + starts[:-1] - bounds[:-1] * stride  # Row u of shard k is u strides past it.
 
-        def copy(own: slice, window: Window) -> None:
-            edges = bounds[own.start : own.stop + 1].clip(window.first, window.last)
-            cuts, every = edges - window.first, np.arange(len(edges) - 1)
-            offsets = torch.arange(len(window.slots) + 1, device=self.device)
-            jobs = jobs_of(
-                POOL, len(every), segment=every, place=every, width=self.width[own], format=self.format[own],
-                source=window.addresses[:, 0], source_stride=window.addresses[:, 1],
-            )  # fmt: skip
-            targets = vectors_at(kernels, origin[own] + edges[:-1] * stride[own], stride[own], [data])
-            kernels.pooler(jobs)(
-                Bags(window.slots, offsets, None, kernels.put(cuts), cuts, cuts, True), targets
+        def copy(span: Span, window: Window) -> None:
+            own, edges = slice(*span[1:]), bounds[span.low : span.high + 1].clip(window.first, window.last)
+            targets = origin[own] + edges[:-1] * stride[own], stride[own]
+            floats_of(
+                span.store.parts, self.device, np.diff(edges), window.addresses.T, targets, window.slots
             )
 
         for span in self.spans:
-            self.visit(
-                span, groups, functools.partial(copy, slice(*span[1:])), request.leases.get(span.store), False
-            )
+            self.visit(span, groups, functools.partial(copy, span), request.leases.get(span.store), False)
+            if request.found is not None:
+                addresses = np.stack([origin, stride], 1)[span.low : span.high]
+                places = request.found.with_stand_ins(span.store, places, addresses, floats=True)
         jobs = copy_of(self._jobs)
         jobs["source"], jobs["source_stride"], jobs["format"] = origin[self.shard], stride[self.shard], FP32
-        return Snapshot(data, jobs)
+        return Snapshot(data, jobs, dataclasses.replace(request.bags, ids=places), request.found)
 
     def weight_gradients(
-        self, bags: Bags, snapshot: Snapshot, received: tuple[Vectors, np.ndarray | None] | None
+        self, snapshot: Snapshot, received: tuple[Vectors, np.ndarray | None] | None
     ) -> torch.Tensor:
         """The gradient of each id's weight, or zero in a segment that has no gradient."""
-        result = self.kernels.zeros((int(bags.first_id[-1]),))
+        result = self.kernels.zeros((int(snapshot.bags.first_id[-1]),))
         if received is not None:
             jobs = snapshot.jobs if received[1] is None else snapshot.jobs[received[1]]
-            self.kernels.dots(jobs, self._by_unique_row(bags), received[0], result)
+            self.kernels.dots(jobs, snapshot.bags, received[0], result)
         return result

@@ -2,13 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from forerec.comm import Communicator, Message
 from forerec.errors import InputError, UsageError
+from forerec.kernels.jobs import Ints
 from forerec.kernels.streams import NOT_CAPTURABLE
 from forerec.lookup.exchange import ExchangedLookup, ExchangedTicket
 from forerec.lookup.gradients import Contribution, Gradients, Total
@@ -69,11 +70,14 @@ class Program:
         self.ticket_type = Ticket if layout.direct else ExchangedTicket
         self.lookup_type: Any = Lookup if layout.direct else ExchangedLookup
         self.updates, self.gradients = Updates(owner), Gradients(owner)
-        # Whether a lookup needs nothing but its own kernels: no exchange, and no cache to fill.
-        self.resident = layout.direct and not owner.caches
+        # Whether a lookup needs nothing but its own kernels: no exchange, no cache to fill, and no way
+        # from a GPU to the directory of a keyed table, which is on the host.
+        self.resident = layout.direct and not owner.caches and (device.type == "cpu" or not owner.keyed)
         self.steps = self.rewrites = 0  # The changes of rows so far: by an optimizer, and otherwise.
         self.trains = True  # Whether the last call had gradients. The next are expected to be like it.
         self.watchers: list[Watcher] = []
+        # By table: told the ids that an update writes on this rank, for as long as it answers True.
+        self.loggers: dict[int, Callable[[Ints], bool]] = {}
         self._in_graphs: list[Any] = []  # What CUDA graphs point to, which must outlive being built anew.
 
     def turn(self, what: str, label: str = "", channel: str = "step") -> Turn:
@@ -131,12 +135,28 @@ class Program:
         with self.rows_lock:
             self.steps += 1
             if total is not None:
+                if self.loggers:
+                    self._log(total)
                 self.updates.apply(rule, total, self.settings.step, self.swap)
                 self.settings.count(total.tables, total.request.bags.halt)
                 if captured:
                     self._keep_for_graph()
+            elif self.owner.keyed:
+                self.updates.pass_step()
         for watcher in () if captured else self.watchers:
             watcher.after_change(self, True)
+
+    def _log(self, total: Total) -> None:
+        request, layout = total.request, self.layout
+        shards = self.owner.group_jobs if request.shards is None else request.shards
+        ids, first_id = self.owner.streams.download(request.bags.ids), request.bags.first_id
+        for (table, _, shard), job in zip(layout.held[layout.rank], shards, strict=True):
+            if table in self.loggers and total.tables[table]:
+                own = ids[first_id[job["first"]] : first_id[job["last"]]]
+                if not self.loggers[table](
+                    own if layout.keyed[table] else shard.rows.start + own * shard.rows.step
+                ):
+                    del self.loggers[table]
 
     def dense_gradients(self, contribution: Contribution) -> list[torch.Tensor | None]:
         """What plain PyTorch would give each table of an unsharded collection, in place of an update."""

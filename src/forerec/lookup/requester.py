@@ -27,6 +27,7 @@ from forerec.lookup import wire
 from forerec.lookup.layout import Layout
 from forerec.lookup.owner import bounds_of
 from forerec.lookup.vectors import vectors_at
+from forerec.storage import row_groups_of
 
 
 class Requester:
@@ -53,7 +54,10 @@ class Requester:
         for table in divided:
             first, last = bounds[table : table + 2]
             own = slice(*layout.first_edge[table : table + 2])
-            edges[own] = first + rows[first:last].searchsorted(layout.bases[table])
+            keys, bases = rows[first:last], layout.bases[table]
+            if layout.keyed[table]:
+                keys, bases = row_groups_of(keys, len(bases)), np.arange(len(bases))
+            edges[own] = first + keys.searchsorted(bases)
         return edges
 
     def id_message(self, learns_weights: bool) -> Message:

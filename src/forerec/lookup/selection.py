@@ -73,8 +73,9 @@ class Selecting:
                 f"the batch has {len(lengths):,} lengths, but {stride:,} samples of the features {keys} "
                 f"need {len(keys) * stride:,}"
             )
+        groups = trains and not self._layout.any_keyed  # Keyed ids are grouped once they have numbers.
         selection = selector(
-            values, lengths, first, weights, stride, trains, borrows, features._length_per_key
+            values, lengths, first, weights, stride, groups, borrows, features._length_per_key
         )
         if shared is not None:
             shared[name] = selection
@@ -102,7 +103,7 @@ class Selecting:
             return InputError(f"one call takes at most {MAX_IDS:,} ids: use smaller batches")
         for feature, table in zip(layout.features, layout.table, strict=True):
             spec, ids = layout.specs[table], by_key[feature]
-            if len(wrong := ids[(ids < 0) | (ids >= spec.rows)]):
+            if not spec.keyed and len(wrong := ids[(ids < 0) | (ids >= spec.rows)]):
                 return InputError(
                     f"feature {feature!r} has id {int(wrong[0])}, but table {spec.name!r} has "
                     f"{spec.rows} rows: its ids run from 0 to {spec.rows - 1}"

@@ -67,7 +67,7 @@ class Lookup:
 
     def tensors(self) -> Tensors:
         """All that forward and backward read."""
-        return *(self.outputs.tensors if self.outputs else ()), self._rows and self._rows.data
+        return *(self.outputs.tensors if self.outputs else ()), *(self._rows.tensors() if self._rows else ())
 
     def answer(self) -> None:
         """Pool what this rank was asked for."""
@@ -101,7 +101,5 @@ class Lookup:
             return gradients, None
 
         if self._rows is not None:
-            weights = self.ticket.program.owner.weight_gradients(
-                self.ticket.request.bags, self._rows, receive()
-            )
+            weights = self.ticket.program.owner.weight_gradients(self._rows, receive())
         return receive, weights

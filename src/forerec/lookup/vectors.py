@@ -5,14 +5,40 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from forerec.kernels import kernels_for
 from forerec.kernels.interface import Kernels
-from forerec.kernels.jobs import Bags, Ints, Vectors
+from forerec.kernels.jobs import FORMATS, POOL, Bags, Ints, Vectors, jobs_of, starts_of
 from forerec.lookup.layout import Layout
+from forerec.storage import Part
 
 
 def vectors_at(kernels: Kernels, addresses: Ints, strides: Ints, tensors: Sequence[torch.Tensor]) -> Vectors:
     places = np.stack([addresses, strides], 1)
     return Vectors(0, 0, places, kernels.put(places), tensors)
+
+
+def floats_of(
+    parts: Sequence[Part],
+    device: torch.device,
+    counts: Ints,
+    sources: Sequence[Ints] | Ints,
+    targets: Sequence[Ints],
+    slots: torch.Tensor | None = None,
+) -> None:
+    """Copy counts[k] stored rows of part k as float32, with the lookup's own kernel and so with its bits.
+
+    `sources` and `targets` each have the parts' addresses, then their strides. `slots` are the rows to take,
+    part after part. Without them, each part's first rows are taken.
+    """
+    kernels, cuts, every = kernels_for(device), starts_of(counts), np.arange(len(parts))
+    if slots is None:
+        slots = torch.from_numpy(np.arange(cuts[-1]) - cuts[:-1].repeat(counts)).to(device)
+    jobs = jobs_of(
+        POOL, len(parts), segment=every, place=every, width=[part.width for part in parts],
+        format=[FORMATS[part.data_type] for part in parts], source=sources[0], source_stride=sources[1],
+    )  # fmt: skip
+    bags = Bags(slots, torch.arange(len(slots) + 1, device=device), None, kernels.put(cuts), cuts, cuts, True)
+    kernels.pooler(jobs)(bags, vectors_at(kernels, targets[0], targets[1], ()))
 
 
 class Outputs:

@@ -202,8 +202,10 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, for unsharded tables. `forerec.save` stores any."""
-        if any(collection.sharded for collection in self._collections):
-            raise UsageError("a state dict cannot hold the state of sharded tables: use forerec.save")
+        if any(table.is_handle for table in self._tables.values()):
+            raise UsageError(
+                "a state dict cannot hold the state of sharded or keyed tables: use forerec.save"
+            )
         states = [
             {
                 "step": table.steps,

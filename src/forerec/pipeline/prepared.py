@@ -67,8 +67,6 @@ class Prepared:
         """Find out now what forward and the update would have to ask the device for."""
         owner, ticket = self.program.owner, self._ticket
         if not self.program.resident and self.receive():
-            if ticket.trains or ticket.request.keeps_rows:
-                owner.grouped(ticket.request.bags, ticket.trains, ticket.request.keeps_rows)
             owner.announce(ticket.request, ticket.trains, announce)
 
     def reserve(self, cancelled: Callable[[], bool]) -> None:

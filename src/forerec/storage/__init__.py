@@ -6,18 +6,22 @@ from pathlib import Path
 import torch
 
 from forerec.specs import DataType, Shard
+from forerec.storage.allowance import Allowance
 from forerec.storage.first_values import FirstValues, derive_seed
 from forerec.storage.formats import DTYPES, pack, stored_as, take_columns
 from forerec.storage.resident import ResidentStore, allocate
 from forerec.storage.sparse import SparseStore, StoredRows
-from forerec.storage.store import Part, RowBlock, Store, Usage
+from forerec.storage.store import SPARE_ROW, Part, RowBlock, RowCounts, Store, Usage, row_groups_of
 
 __all__ = [
     "DTYPES",
+    "SPARE_ROW",
+    "Allowance",
     "FirstValues",
     "Part",
     "ResidentStore",
     "RowBlock",
+    "RowCounts",
     "SparseStore",
     "Store",
     "StoredRows",
@@ -26,26 +30,40 @@ __all__ = [
     "build_stores",
     "derive_seed",
     "pack",
+    "row_groups_of",
     "store_key",
     "stored_as",
     "take_columns",
 ]
 
 
-def store_key(shard: Shard, data_type: DataType) -> tuple[str, int, str]:
-    """Shards with the same key share a store: all resident ones, and cached ones whose rows are alike."""
-    return (shard.tier, 0, "") if shard.tier == "device" else (shard.tier, len(shard.columns), data_type.name)
+def store_key(shard: Shard, data_type: DataType, keyed: bool) -> tuple[bool, str, int, str]:
+    """Shards with the same key share a store: all resident ones, and cached ones whose rows are alike.
+
+    Keyed shards come after the fixed ones, in stores of their own.
+    """
+    alike = (0, "") if shard.tier == "device" else (len(shard.columns), data_type.name)
+    return keyed, shard.tier, *alike
 
 
-def build_stores(parts: list[Part], device: torch.device, folder: Path | None) -> list[Store]:
-    """Stores for parts that are sorted by `store_key`."""
+def build_stores(
+    parts: list[Part], device: torch.device, folder: Path | None, allowance: Allowance
+) -> list[Store]:
+    """Stores for parts that are sorted by `store_key`. Keyed shards may grow as far as the allowance."""
     stores: list[Store] = []
-    for _, group in itertools.groupby(parts, lambda part: store_key(part.shard, part.data_type)):
+    for (keyed, tier, *_), group in itertools.groupby(
+        parts, lambda p: store_key(p.shard, p.data_type, p.keyed)
+    ):
         alike = list(group)
-        if alike[0].shard.tier == "device":
+        if keyed:
+            from forerec.storage.keyed import KeyedStore  # It loads Numba, as the cache does.
+
+            together = [alike] if tier == "device" else [[part] for part in alike]
+            stores += [KeyedStore.new(each, device, folder, allowance) for each in together]
+        elif tier == "device":
             stores.append(ResidentStore(alike, device, [allocate(part, device) for part in alike]))
         else:
-            from forerec.storage.cached import CachedStore  # It loads Numba.
+            from forerec.storage.cached import CachedStore
 
             stores.append(CachedStore(alike, device, folder))
     return stores

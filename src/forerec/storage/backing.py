@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from forerec.kernels.cpu import zeros
+from forerec.kernels.cpu.buffers import Growing
 from forerec.kernels.jobs import Ints
 from forerec.kernels.pinning import PinnedMemory
-from forerec.storage.places import Places
+from forerec.storage.places import GrowingPlaces, Places
 
 
 class Backing(abc.ABC):
@@ -27,6 +28,12 @@ class Backing(abc.ABC):
 
     @abc.abstractmethod
     def _vacate(self, places: Ints) -> None: ...
+
+    def reach(self, keys: int) -> None:
+        """Take keys below this number from now on. Only a backing that was built with None for them can."""
+        if not isinstance(self.places, GrowingPlaces):
+            raise TypeError("this backing has a fixed number of keys")
+        self.places.reach(keys)
 
     @property
     def disk_bytes(self) -> int:
@@ -53,10 +60,16 @@ def _zeroed(size: int) -> np.ndarray:
 class HostBacking(Backing):
     """Records in host memory, packed in the order of their first writing, so untouched rows cost nothing."""
 
-    def __init__(self, keys: int, size: int, allocate: Callable[[int], np.ndarray] = _zeroed) -> None:
-        self.places = Places(keys, _zeroed)
-        self._records = allocate(keys * size).reshape(keys, size)
+    def __init__(self, keys: int | None, size: int, allocate: Callable[[int], np.ndarray] = _zeroed) -> None:
+        self.places = GrowingPlaces() if keys is None else Places(keys, _zeroed)
+        self._records, self._growing = allocate((keys or 0) * size).reshape(-1, size), Growing()
         self._used, self._free = 0, np.empty(0, np.int64)
+
+    def reach(self, keys: int) -> None:
+        size = self._records.shape[1]
+        self._growing.reach(keys * size)
+        self._records = self._growing.array(np.uint8)[: keys * size].reshape(keys, size)
+        super().reach(keys)
 
     def read(self, places: Ints, keys: Ints) -> np.ndarray:
         return self._records.take(places, 0)

@@ -25,12 +25,18 @@ _SEGMENT_BYTES = (16 << 10, 4 << 20)  # The least and the most. Between them, 1/
 
 
 class CachedStore(Store):
-    """Its shards' rows are alike, and pool their `cache_rows`. A row's key is its place among them all."""
+    """Its shards' rows are alike, and pool their `cache_rows`. A row's key is its place among them all.
+
+    It can also hold the numbered rows of one keyed shard. Then it grows, and its leases only keep rows in the
+    cache: by the time of their visit, the same ids may have other rows.
+    """
 
     capacity: int
 
     def __init__(self, parts: list[Part], device: torch.device, folder: Path | None) -> None:
         super().__init__(parts, device)
+        self._keyed = parts[0].keyed
+        self._rows = self._reached = 1  # Of a keyed shard: its rows now, and the most that it has had.
         self._folder = folder if parts[0].shard.tier == "disk" else None
         self.capacity = sum(min(part.shard.cache_rows, len(part.shard.rows)) for part in parts)
         if self.capacity > MAX_SLOTS or sum(len(part.shard.rows) for part in parts) >= 2**63 - 1:
@@ -56,12 +62,16 @@ class CachedStore(Store):
         """Start an empty backing, for records of the weights and the present state."""
         self._transfers = Transfers([self._weights, *self._state.values()])
         self._addresses = np.broadcast_to(addresses_of(self._weights, self._state), (len(self.parts), 4))
-        self._backing = self._new_backing(int(self._first_key[-1]), self._transfers.record_bytes)
+        keys = None if self._keyed else int(self._first_key[-1])
+        self._backing = self._new_backing(keys, self._transfers.record_bytes)
+        if self._keyed:
+            self._backing.reach(self._reached)
 
-    def _new_backing(self, keys: int, size: int) -> Backing:
+    def _new_backing(self, keys: int | None, size: int) -> Backing:
         if self._folder is None:
-            pinned = reaches_host_memory(self.device)
-            return PinnedBacking(keys, size, self.device) if pinned else HostBacking(keys, size)
+            if keys is None or not reaches_host_memory(self.device):  # Pinned memory cannot move to grow.
+                return HostBacking(keys, size)
+            return PinnedBacking(keys, size, self.device)
         with self._disk_errors(loses_rows=False):
             self._folder.mkdir(parents=True, exist_ok=True)
             return DiskBacking(
@@ -131,13 +141,13 @@ class CachedStore(Store):
         cache, first = self._cache, int(bounds[0])
         with cache.using:
             self._check()
-            if lease is not None and lease.slots is not None:
+            if lease is not None and lease.slots is not None and not self._keyed:
                 lease.dirty |= write
                 self._use(visitor, first, lease.slots, lease.ready)
                 return
             keys = self._keys(rows, bounds)
             for start in range(0, max(len(keys), 1), self.capacity):
-                slots = cache.pin(keys[start : start + self.capacity], counted=not write)
+                slots = cache.pin(keys[start : start + self.capacity], counted=not write and lease is None)
                 try:
                     self._use(visitor, first + start, slots, self._order.moved)
                 finally:
@@ -152,7 +162,8 @@ class CachedStore(Store):
             self._cache.saved()
             places = self._backing.places.get(coming)
             if (new := places < 0).any():
-                self._transfers.start(self.parts, self._first_key, coming[new], slots[new])
+                if not self._keyed:  # A keyed row is written before its values count.
+                    self._transfers.start(self.parts, self._first_key, coming[new], slots[new])
                 places, coming, slots = places[~new], coming[~new], slots[~new]
             with self._disk_errors(loses_rows=False):
                 self._transfers.read(self._backing, places, coming, slots)
@@ -164,13 +175,29 @@ class CachedStore(Store):
 
     def set_rule(self, rule: Rule) -> None:
         with self._cache.using, self._cache.filling, self._order.moving(), self._disk_errors(loses_rows=True):
-            self.rule, widths, old = rule, state_widths(rule, self.parts[0].width), self._backing
+            self.rule, widths = rule, state_widths(rule, self.parts[0].width)
             self._state = {name: self._kernels.zeros((self.capacity, w)) for name, w in widths.items()}
-            self._lay_out()
-            self._streams.finish()  # Before the host reads what kernels have written.
-            for keys in old.written(0, int(self._first_key[-1]), self._transfers.batch_rows):
-                records = old.read(old.places.get(keys), keys)
-                self._backing.write(keys, self._transfers.with_zero_state(records))
+            self._renew_backing(self._backing.places.keys, keeps_state=False)
+
+    def _renew_backing(self, keys: int, keeps_state: bool) -> None:
+        """Move the records of the first `keys` keys to a new backing, and drop the old one."""
+        old = self._backing
+        self._lay_out()
+        self._streams.finish()  # Before the host reads what kernels have written.
+        for some in old.written(0, keys, self._transfers.batch_rows):
+            records = old.read(old.places.get(some), some)
+            self._backing.write(some, records if keeps_state else self._transfers.with_zero_state(records))
+
+    def resize(self, part: int, rows: int) -> None:
+        with self._cache.using, self._cache.filling:
+            if rows > self._reached:
+                self._backing.reach(rows)
+                self._reached = rows
+            elif rows < self._rows:  # Its keys stay valid, for the batches that were announced with them.
+                with self._order.moving(), self._disk_errors(loses_rows=True):
+                    self._cache.forget(rows, self._reached)
+                    self._renew_backing(rows, keeps_state=True)
+            self._rows = rows
 
     def reset(self, part: int) -> None:
         low, high = self._first_key[part : part + 2].tolist()

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from forerec.kernels.jobs import Ints
 from forerec.storage.backing import Backing
 from forerec.storage.files import PAGE, DirectFile, mapped_zeros, page_buffer
-from forerec.storage.places import Places
+from forerec.storage.places import GrowingPlaces, Places
 
 # Bytes before each record. They tell the cleaner whose it is, and a reader that it has the right one.
 _KEY = 8
@@ -26,8 +26,10 @@ class DiskBacking(Backing):
     disk. So a row on its way out is never read stale.
     """
 
-    def __init__(self, keys: int, size: int, folder: Path, segment_bytes: int) -> None:
-        self.places = Places(keys, functools.partial(mapped_zeros, folder))
+    def __init__(self, keys: int | None, size: int, folder: Path, segment_bytes: int) -> None:
+        self.places = (
+            GrowingPlaces() if keys is None else Places(keys, functools.partial(mapped_zeros, folder))
+        )
         self._file, self._record = DirectFile(folder), _KEY + size
         self._segment_bytes = -(-max(segment_bytes, self._record) // PAGE) * PAGE
         self._per_segment = self._segment_bytes // self._record

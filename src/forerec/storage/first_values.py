@@ -47,8 +47,18 @@ class FirstValues:
         self.seed, self._seed_by_block = seed, seed if by_block else None
 
     def fill(self, out: torch.Tensor, rows: torch.Tensor, among: range, columns: range) -> None:
+        """As `draw`, but the padding id's row is zero, as in `nn.EmbeddingBag`."""
+        self.draw(out, rows, among, columns)
+        if (padding := self.config.padding_idx) is not None:
+            out.masked_fill_((among.start + rows * among.step == padding)[:, None], 0)
+
+    def draw(self, out: torch.Tensor, rows: torch.Tensor, among: range, columns: range) -> None:
         """Fill a contiguous float32 matrix, on the device of `rows`, with columns of rows `among[rows]`."""
         config = self.config
+        if config.init_fn is not None and config.num_embeddings is None:
+            for at, key in enumerate(rows.tolist()):
+                out[at] = self._run(key, 1, 1)[0, columns.start : columns.stop]
+            return
         if config.init_fn is not None:
             self._fill_by_blocks(out, among.start + rows * among.step, columns)
             return
@@ -77,7 +87,7 @@ class FirstValues:
 
     @torch.inference_mode(False)  # In that mode torch splits a function into other operations.
     def _block(self, number: int) -> torch.Tensor:
-        first, rows = number * INIT_BLOCK_ROWS, self.config.num_embeddings
+        first, rows = number * INIT_BLOCK_ROWS, self.config.num_embeddings or 0
         count = min(INIT_BLOCK_ROWS, rows - first)
         if self.by_block:
             return self._run(number, count, count)
@@ -88,7 +98,7 @@ class FirstValues:
 
     def _examine(self) -> torch.Tensor | None:
         """The whole table's first values, if `init_fn` cannot make them a block at a time."""
-        config, rows = self.config, self.config.num_embeddings
+        config, rows = self.config, self.config.num_embeddings or 0
         try:
             values = self._run(0, min(INIT_BLOCK_ROWS, rows), rows)
             whole = None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from forerec.kernels.cpu.buffers import Growing
 from forerec.kernels.cpu.places import probe
 from forerec.kernels.jobs import Ints
 
@@ -57,6 +58,18 @@ class Places:
             for start in range(low, high, _CHUNK):
                 keys = start + np.flatnonzero(self._array[start : min(start + _CHUNK, high)])
                 yield keys, self.get(keys)
+
+
+class GrowingPlaces(Places):
+    """For keys that are handed out from 0 up. It is an array from the start."""
+
+    def __init__(self) -> None:
+        self._memory = Growing()
+        self.reach(1)
+
+    def reach(self, keys: int) -> None:
+        self._memory.reach(4 * keys)
+        self.keys, self._array = keys, self._memory.array(np.uint32)
 
 
 def _pairs(table: Ints) -> Iterator[tuple[Ints, Ints]]:

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,16 @@ from forerec.storage.first_values import FirstValues
 from forerec.storage.formats import pack, stored_as, take_columns
 
 Visitor = Callable[[Window], None]  # The window's slots stay put until the visitor returns.
+SPARE_ROW = 0  # Of a keyed shard. No id has it: the gradients of ids that wait for admission go there.
+
+
+def row_groups_of(ids: Ints, groups: int) -> Ints:
+    """The row group that owns each id of a keyed table: a fixed mix of its bits, modulo the groups."""
+    from forerec.kernels.cpu.directory import owners  # It loads Numba.
+
+    found = np.empty(len(ids), np.int64)
+    owners(1, np.ascontiguousarray(ids), len(ids), groups, found)
+    return found
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,8 @@ class RowBlock:
     columns: range
     weight: torch.Tensor  # [n, len(columns)]; for writing, also whole rows as `formats.pack` codes them
     state: dict[str, torch.Tensor]  # float32 [n, k], as `specs.state_widths` says
+    ages: torch.Tensor | None = None  # Of a keyed table, int64 [n]: the steps since each id was last in one.
+    counts: torch.Tensor | None = None  # Of ids that wait for admission: the steps that each has been in.
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,11 @@ class Part:
 
     shard: Shard
     first: FirstValues
+    row_group: tuple[int, int] = (0, 1)  # The shard's, and the table's number of them.
+
+    @property
+    def keyed(self) -> bool:
+        return self.first.config.num_embeddings is None
 
     @property
     def width(self) -> int:
@@ -51,12 +68,19 @@ class Part:
         """Whether only the CPU gives its first values bit for bit: others draw and divide differently."""
         return self.data_type.coded or self.first.config.init_fn is not None
 
+    def holds(self, ids: torch.Tensor) -> torch.Tensor:
+        """Which of a table's ids, on the host, belong to this shard."""
+        if self.keyed:
+            return torch.from_numpy(row_groups_of(ids.numpy(), self.row_group[1]) == self.row_group[0])
+        rows = self.shard.rows
+        return (ids >= rows.start) & (ids < rows.stop) & ((ids - rows.start) % rows.step == 0)
+
     def first_rows(self, rows: torch.Tensor) -> torch.Tensor:
-        """The first values of these rows of the shard, as they are stored, on the rows' device."""
+        """The first values of these rows of the shard, or ids if it is keyed, as stored, on their device."""
         whole = self.first.config.embedding_dim
         columns = range(whole) if self.data_type.coded else self.shard.columns  # A scale is of the whole row.
         values = kernels_for(rows.device).empty((len(rows), len(columns)))
-        self.first.fill(values, rows, self.shard.rows, columns)
+        self.first.fill(values, rows, range(1) if self.keyed else self.shard.rows, columns)
         stored = pack(values, self.data_type, self.shard.table)
         return take_columns(stored, self.data_type, len(columns), self.shard.columns)
 
@@ -71,6 +95,15 @@ class Usage:
     bytes_written: int = 0
     pinned_rows: int = 0
     disk_bytes: int = 0
+
+
+class RowCounts(NamedTuple):
+    """A keyed table's ids. `admitted` and `expired` count from when the table was built, reset or loaded."""
+
+    held: int  # Those that have a row.
+    waiting: int  # For admission.
+    admitted: int  # Those that have been given a row: by training, loading or `write_rows`.
+    expired: int  # Those that have lost it again.
 
 
 class Store(abc.ABC):
@@ -112,6 +145,10 @@ class Store(abc.ABC):
 
     def addresses(self) -> Ints:
         """As a `Window` has them, for a store in which every row is its own slot."""
+        raise NotImplementedError
+
+    def resize(self, part: int, rows: int) -> None:
+        """Give a part room for this many rows, and drop those past them. Only a keyed table's stores can."""
         raise NotImplementedError
 
     def usage(self) -> Usage:

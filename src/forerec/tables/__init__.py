@@ -17,7 +17,7 @@ from forerec.tables.modules import EmbeddingBagCollection, EmbeddingCollection
 from forerec.tables.planning import plan
 from forerec.tables.quantizing import data_types, quantize
 from forerec.tables.sharding import shard
-from forerec.tables.table import Table
+from forerec.tables.table import Table, by_id
 
 __all__ = [
     "Collection",
@@ -26,6 +26,7 @@ __all__ = [
     "EmbeddingCollection",
     "RowBlock",
     "Table",
+    "by_id",
     "communicator_of",
     "data_types",
     "dense_parameters",

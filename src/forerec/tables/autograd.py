@@ -48,7 +48,9 @@ class Tracked(torch.autograd.Function):
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.lookup = None  # A kept loss must not keep its batch's ids.
         deferred = collection.deferred_to() is not None
-        if not deferred and any(trained) and (collection.sharded or ctx.deferred):
+        if not deferred and any(
+            table.is_handle or ctx.deferred for table in itertools.compress(collection.routed, trained)
+        ):
             raise UsageError(
                 f"nothing would train the tables {[table.spec.name for table in collection.tables]}: build a "
                 "forerec.optim optimizer for the model and keep it, or freeze them with requires_grad_(False)"

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -15,8 +16,9 @@ from forerec.lookup import Layout, Program, key_places, output_names
 from forerec.sparse import KeyedJaggedTensor
 from forerec.sparse.foreign import adopted
 from forerec.specs import DataType, EmbeddingConfig, PoolingType, Rule, TableSpec, whole_placement
-from forerec.storage import ResidentStore
+from forerec.storage import Allowance, ResidentStore, Store, build_stores
 from forerec.tables.autograd import Tracked
+from forerec.tables.budgets import machine_allowance
 from forerec.tables.gradient import have_gradients
 from forerec.tables.table import Table, weights_of
 
@@ -31,6 +33,7 @@ class Collection(nn.Module):
     routed_weights: Any = None  # Gives the weights of `routed`.
     _loaded: bool = False  # Whether all tables are known to have their weights.
     rule: Rule | None = None
+    allowance: Allowance | None = None  # For its keyed tables, if it is unsharded but has a plan.
     routed: Sequence[Table] = ()  # The tables, in the order of the program's layout.
     tied: Sequence["Collection"] = ()  # Those that share a weight with this one.
     calls: list[torch.Tensor] | None = None  # While a sharded model runs, an output of each call.
@@ -51,13 +54,14 @@ class Collection(nn.Module):
         for config, pooling in zip(configs, poolings, strict=True):
             spec = TableSpec(
                 name=config.name,
-                rows=config.num_embeddings,
+                rows=config.num_embeddings or config.expected_rows,
                 width=config.embedding_dim,
                 features=tuple(config.feature_names or [config.name]),
                 data_type=config.data_type,
                 pooling=pooling,
                 weighted=weighted,
                 padding=config.padding_idx,
+                keyed=config.num_embeddings is None,
             )
             self.tables.append(Table(self, config, spec, where))
         self._attribute = attribute
@@ -109,12 +113,21 @@ class Collection(nn.Module):
             raise UsageError("tables cannot move inside a prefetch loop, or before zero_grad() ends a step")
         if self.optimizer is not None:
             kernels_for(target)  # Refuses a device on which the optimizer could not go on.
+        rows = {table: table.read_all() for table in self.tables if table.spec.keyed}
         super()._apply(fn, recurse)
         self.install(None)
+        self.allowance = None
         if self.optimizer is None:
             self.rule = None
         else:
-            self.program().owner.stores[0].take_state(old.owner.stores[0])  # type: ignore[attr-defined]
+            for store, before in zip(self.program().owner.stores, old.owner.stores, strict=True):
+                if isinstance(store, ResidentStore) and isinstance(before, ResidentStore):
+                    store.take_state(before)
+                elif self.rule is not None:
+                    store.set_rule(self.rule)
+        for table, blocks in rows.items() if target.type != "meta" else ():
+            for block in blocks:
+                table.write_block(block if self.rule else dataclasses.replace(block, state={}))
         return self
 
     def reset_parameters(self) -> None:
@@ -148,10 +161,21 @@ class Collection(nn.Module):
                     f"the tables {[table.spec.name for table in self.tables]} are still on the meta device: "
                     "pass the model through forerec.shard first"
                 )
-            weights = weights_of(self.tables)
-            store = ResidentStore([table.whole_part() for table in self.tables], self.device, weights)
-            return self.install(Program((self._whole_layout(), [store], self.device)))
+            self.install(program := Program((self._whole_layout(), self._whole_stores(), self.device)))
+            for table in self.tables:
+                while table.carried:
+                    table.write_block(table.carried.pop())
+            return program
         return self._program
+
+    def _whole_stores(self) -> list[Store]:
+        fixed = [table for table in self.tables if not table.spec.keyed]
+        stores: list[Store] = [ResidentStore([t.whole_part() for t in fixed], self.device, weights_of(fixed))]
+        keyed = [table.whole_part() for table in self.tables if table.spec.keyed]
+        if keyed:
+            unplanned = machine_allowance() if self.device.type == "cpu" else Allowance({})
+            stores += build_stores(keyed, self.device, None, self.allowance or unplanned)
+        return stores if fixed else stores[1:]
 
     def _whole_layout(self) -> Layout:
         return Layout(
@@ -165,7 +189,11 @@ class Collection(nn.Module):
         if program is not None:
             self.routed = sorted(self.tables, key=lambda table: program.layout.number[table.spec.name])
             self.routed_weights = weights_of(self.routed)
+            if program.owner.keyed:
+                held = weights_of([self.routed[table] for table in program.layout.own_tables])
+                program.owner.learning = lambda: np.array([weight.requires_grad for weight in held()])
         for table, count in zip(self.tables, steps, strict=True):
+            table.changes.forget()
             if count or program is None:
                 table.steps = count
         return program
@@ -240,7 +268,7 @@ class Collection(nn.Module):
         counts = features.length_per_key()
         return [
             torch.empty(counts[key], width, device="meta")
-            for key, width in zip(places, self._widths, strict=True)
+            for key, width in zip(places[layout.declared], self._widths, strict=True)
         ]
 
 

@@ -26,7 +26,7 @@ class DeviceReplicas(nn.Module):
     """A replica of the dense layers on each device, all sharing one copy of the tables.
 
     Calling it calls the first replica. Each replica takes inputs on its own device, from any thread.
-    `shards` has each table's shards with their matrices, or None for one that is read row by row.
+    `shards` has each table's shards with their matrices, or None for one that is keyed or read row by row.
     """
 
     def __init__(
@@ -89,6 +89,9 @@ def spread(
         if on_meta:
             columns, dtype = stored_as(spec.data_type, spec.width)
             return StoredRows(torch.empty(spec.rows, columns, dtype=dtype, device="meta"))
+        if spec.keyed and not read:
+            ids, rows = tables[spec.key].stored_rows()
+            return StoredRows(rows, ids)
         return read(spec.key) if read else StoredRows(tables[spec.key].stored.detach())
 
     sources = {spec.key: rows_of(spec) for spec in specs}
@@ -102,8 +105,10 @@ def spread(
 
     def held(own: list[TableSpec], placements: list[Placement], rank: int, alone: bool = False) -> Any:
         layout = Layout(own, placements, *((0, 1) if alone else (rank, len(targets))))
-        shards = [dataclasses.replace(shard, rank=rank) for _, _, shard in layout.held[layout.rank]]
-        parts = [Part(shard, tables[shard.table].first) for shard in shards]
+        parts = layout.parts({spec.name: tables[spec.key].first for spec in own})
+        parts = [
+            dataclasses.replace(each, shard=dataclasses.replace(each.shard, rank=rank)) for each in parts
+        ]
         return layout, _stores(parts, targets[rank], matrices, sources), targets[rank]
 
     twins: list[dict[Collection, Collection]] = [{} for _ in targets]
@@ -127,7 +132,11 @@ def spread(
 
 
 def _matrix(spec: TableSpec, shard: Shard, source: StoredRows, device: torch.device) -> torch.Tensor | None:
-    if source.ids is not None or (shard.tier != "device" and device.type not in ("cpu", "meta")):
+    if (
+        spec.keyed
+        or source.ids is not None
+        or (shard.tier != "device" and device.type not in ("cpu", "meta"))
+    ):
         return None
     rows = source.matrix[shard.rows.start : shard.rows.stop : shard.rows.step]
     columns, dtype = stored_as(spec.data_type, len(shard.columns))
@@ -156,9 +165,17 @@ def _stores(
     parts: list[Part], device: torch.device, matrices: dict[Shard, Any], sources: dict[str, StoredRows]
 ) -> list[Store]:
     stores: list[Store] = []
-    for by_row, group in itertools.groupby(parts, lambda part: matrices[part.shard] is None):
+
+    def kind(part: Part) -> tuple[bool, Any]:
+        return part.keyed, part.shard.tier if part.keyed else matrices[part.shard] is None
+
+    for (keyed, by_row), group in itertools.groupby(parts, kind):
         alike = list(group)
-        if by_row:
+        if keyed:
+            from forerec.storage.keyed_inference import read_only_store  # It loads Numba.
+
+            stores.append(read_only_store(alike, device, [sources[part.shard.table] for part in alike]))
+        elif by_row:
             stores.append(SparseStore(alike, device, [sources[part.shard.table] for part in alike]))
         else:
             stores.append(ResidentStore(alike, device, [matrices[part.shard] for part in alike]))

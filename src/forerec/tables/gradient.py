@@ -10,7 +10,7 @@ from forerec.handles import Handle
 
 
 class Elsewhere:
-    """The rows of a table that is "sharded" or "quantised", which no one tensor of floats holds."""
+    """The rows of a table that is "sharded", "keyed" or "quantised", which no one tensor of floats holds."""
 
     def __init__(self, name: str, form: str) -> None:
         self._name, self._form = name, form
@@ -61,9 +61,10 @@ class Gradient:
         self.values, self.looked_up = None, []
 
     def tensor(self) -> torch.Tensor:
-        if self.tables[0].sharded:
+        if self.tables[0].is_handle:
+            form = "sharded" if self.tables[0].sharded else "kept by id"
             raise UsageError(
-                f"{self} is sharded: multiply or divide it by a number, zero it, or use "
+                f"{self} is {form}: multiply or divide it by a number, zero it, or use "
                 "forerec.clip_grad_norm_, which also measures it"
             )
         values = torch.zeros_like(self.tables[0].weight) if self.values is None else self.values.to_dense()

@@ -12,7 +12,7 @@ from forerec.specs import DataType
 from forerec.storage import RowBlock
 from forerec.tables.collection import Collection
 from forerec.tables.model import communicator_of, named_collections, table_specs, unwrap
-from forerec.tables.table import Table
+from forerec.tables.table import Table, by_id
 
 PRECISIONS = {"fp32": DataType.FP32, "fp16": DataType.FP16, "int8": DataType.INT8, "int4": DataType.INT4}
 _BLOCK_BYTES = 16 << 20
@@ -31,7 +31,7 @@ def quantize(model: nn.Module, precision: str | Mapping[str, str]) -> nn.Module:
     for collection, twin in twins.items():
         if collection.device.type != "meta":
             for table in twin.tables:
-                table.weight = nn.Parameter(table.new_weights(collection.device), requires_grad=False)
+                table._parameters["weight"] = table.new_weight(collection.device, False)
             for source, table in zip(collection.tables, twin.tables, strict=True):
                 _copy_rows(source, table)
     return copy_around(unwrap(model), twins, {}).requires_grad_(False).eval()
@@ -64,7 +64,10 @@ def _copy_rows(source: Table, target: Table) -> None:
         for block in source.read_blocks(_BLOCK_BYTES):
             target.write_block(RowBlock(block.rows, block.columns, block.weight, {}))
         return
-    rows = torch.arange(spec.rows, device="cpu")  # A row's scale depends on all its columns.
+    if spec.keyed:  # Here and below: a row's scale depends on all its columns.
+        target.replace_rows(*by_id(source.read_blocks(_BLOCK_BYTES), spec))
+        return
+    rows = torch.arange(spec.rows, device="cpu")
     whole = source.first_values(rows)
     for block in source.read_blocks(_BLOCK_BYTES):
         whole[block.rows, block.columns.start : block.columns.stop] = block.weight

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from forerec.meta import materialise
 from forerec.paths import local_path
 from forerec.planner import Plan
 from forerec.specs import whole_placement
-from forerec.storage import Part, RowBlock, build_stores
+from forerec.storage import Allowance, RowBlock, build_stores
+from forerec.tables.budgets import allowance_of
 from forerec.tables.collection import Collection
 from forerec.tables.devices import spread
 from forerec.tables.model import dense_tensors, named_collections, named_tables, table_specs
@@ -89,8 +90,9 @@ def shard(
     named = [each for at, m in model.named_modules() for each in m.named_parameters(at, recurse=False)]
     ties = {key: [name for name, p in named if p is table.stored] for key, table in tables.items()}
     folder = None if storage_dir is None else Path(storage_dir)
+    allowance = allowance_of(plan, table_specs(model), 0 if comm is None else comm.rank)
     for path, collection in collections.items():
-        _place(collection, path, plan, comm, device, folder, wire_dtype)
+        _place(collection, path, plan, comm, device, folder, wire_dtype, allowance)
     for key, tied in ties.items():
         if tables[key].sharded and len(tied) > 1:
             raise PlanError(f"{tied} are one weight, which sharding would split in two: untie them")
@@ -140,6 +142,7 @@ def _place(
     device: torch.device,
     folder: Path | None,
     wire_dtype: torch.dtype,
+    allowance: Allowance,
 ) -> None:
     tables = collection.tables
     specs = [dataclasses.replace(table.spec, collection=path) for table in tables]
@@ -148,12 +151,13 @@ def _place(
         p.shards == whole_placement(s).shards for p, s in zip(placements, specs, strict=True)
     )
     existing = [table.stored.detach() for table in tables]
+    keyed = {table: table.read_all() for table in tables if table.spec.keyed and not table.stored.is_meta}
     for table, spec, placement in zip(tables, specs, placements, strict=True):
         table.loaded = spec.data_type.trains or not table.stored.is_meta
         if not whole:
             table.hand_over(spec, placement, device)
         elif table.stored.is_meta:  # It stays a plain parameter.
-            weight = nn.Parameter(table.new_weights(device), table.stored.requires_grad)
+            weight = table.new_weight(device, table.stored.requires_grad)
             torch.utils.swap_tensors(table.stored, weight)  # In place, for the layers that are tied to it.
         else:
             table.to(device)
@@ -161,16 +165,38 @@ def _place(
     program = None
     if not whole:
         layout = Layout(specs, placements, 0 if comm is None else comm.rank, plan.topology.world_size)
-        first = {table.spec.name: table.first for table in tables}
-        parts = [Part(each, first[layout.specs[table].name]) for table, _, each in layout.held[layout.rank]]
-        stores: list[Any] = []
-        on_all_ranks(_channel(comm), "allocate", lambda: stores.extend(build_stores(parts, device, folder)))
+        parts, stores = layout.parts({table.spec.name: table.first for table in tables}), []
+        on_all_ranks(
+            _channel(comm), "allocate", lambda: stores.extend(build_stores(parts, device, folder, allowance))
+        )
         program = Program((layout, stores, device), comm, wire_dtype)
     collection.install(program)
-    collection.rule = None
+    collection.rule, collection.allowance = None, allowance
     for table, values in zip(tables, existing, strict=True):
-        if not whole and not values.is_meta:
+        if table in keyed:
+            for block in keyed[table] if comm is None else _from_rank_0(keyed[table], table, comm):
+                table.write_block(dataclasses.replace(block, state={}))
+        elif not whole and not values.is_meta:
             _carry_over(table, values, comm)
+
+
+def _from_rank_0(blocks: Iterator[RowBlock], table: Table, comm: Communicator) -> Iterator[RowBlock]:
+    """The rows that rank 0 wrote into a keyed table, and the ids that it has counted."""
+
+    def shared(given: torch.Tensor | None, *shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        own = torch.zeros(shape, dtype=dtype, device="cpu") if given is None else given.to(dtype)
+        return comm.channel("step").broadcast(f"start {table.spec.key}", own.contiguous()).result()
+
+    while True:
+        block: Any = None if comm.rank else next(blocks, None)
+        rows, width = shared(block and torch.tensor(block.weight.shape, device="cpu"), 2).tolist()
+        if not (rows or width):
+            return
+        ids, ages = shared(block and block.rows, rows), shared(block and block.ages, rows)
+        weight = shared(block and block.weight, rows, width, dtype=torch.float32)
+        yield RowBlock(
+            ids, range(width), weight, {}, ages, None if width else shared(block and block.counts, rows)
+        )
 
 
 def _carry_over(table: Table, values: torch.Tensor, comm: Communicator | None) -> None:

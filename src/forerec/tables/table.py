@@ -1,18 +1,26 @@
 """One table of a collection."""
 
+import contextlib
+import dataclasses
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from forerec.errors import InputError, UsageError
 from forerec.handles import Handle
+from forerec.kernels.jobs import Ints
 from forerec.specs import EmbeddingConfig, Placement, Rule, TableSpec, state_widths, whole_placement
-from forerec.storage import DTYPES, FirstValues, Part, RowBlock, Store, allocate, stored_as
+from forerec.storage import DTYPES, FirstValues, Part, RowBlock, RowCounts, allocate, stored_as
+from forerec.tables.changes import Changes
 from forerec.tables.gradient import Elsewhere, Gradient, have_gradients, mark_gradients
+
+_BLOCK_BYTES = 16 << 20
 
 
 def new_seed() -> int:
@@ -39,18 +47,24 @@ class Table(nn.Module):
         self.first = FirstValues(config, new_seed() if seed is None else seed)
         self._steps = 0  # While the collection has no program.
         self.sharded = False
-        self._parameters["weight"] = nn.Parameter(self.new_weights(device), spec.data_type.trains)
+        self._parameters["weight"] = self.new_weight(device, spec.data_type.trains)
         self.loaded = True  # False while a quantised table from the meta device waits for its rows.
-        self.gradient = Gradient(self)
+        self.gradient, self.changes = Gradient(self), Changes(self)
+        self.carried: list[RowBlock] = []  # A copy's keyed rows, until its collection builds a program.
+
+    @property
+    def is_handle(self) -> bool:
+        """Whether the rows are only in the stores of the collection's program."""
+        return self.sharded or self.spec.keyed
 
     @property
     def stored(self) -> Any:
-        """The parameter: the rows as they are stored or, once the table is sharded, a handle."""
+        """The parameter: the rows as they are stored or, if the table is sharded or keyed, a handle."""
         return self._parameters["weight"]
 
     @property
     def weight(self) -> Any:
-        """The rows. If they are sharded or packed into bytes, a handle that only has their shape."""
+        """The rows. If they are sharded, keyed or packed into bytes, a handle that only has their shape."""
         stored: Any = self._parameters["weight"]
         if stored.dtype is torch.uint8:
             return self._handle(stored.device, False)
@@ -63,7 +77,7 @@ class Table(nn.Module):
     def _handle(self, device: torch.device, requires_grad: bool) -> nn.Parameter:
         spec = self.spec
         shape = min(spec.rows, 2**60 // spec.width), spec.width  # Torch counts a tensor's bytes in 64 bits.
-        source = Elsewhere(spec.name, "sharded" if self.sharded else "quantised")
+        source = Elsewhere(spec.name, "sharded" if self.sharded else "keyed" if spec.keyed else "quantised")
         return nn.Parameter(Handle.of(source, shape, torch.float32, device), requires_grad)
 
     @property
@@ -88,24 +102,31 @@ class Table(nn.Module):
         return self._collection.rule
 
     @property
-    def num_embeddings(self) -> int:
-        return self.spec.rows
+    def num_embeddings(self) -> int | None:
+        return self.config.num_embeddings
 
     @property
     def embedding_dim(self) -> int:
         return self.spec.width
 
     def extra_repr(self) -> str:
-        return f"{self.spec.rows}, {self.spec.width}" + f", sharding={self.placement.sharding}" * self.sharded
+        return (
+            f"{self.num_embeddings}, {self.spec.width}"
+            + f", sharding={self.placement.sharding}" * self.sharded
+        )
 
     def whole_part(self) -> Part:
         return Part(whole_placement(self.spec).shards[0], self.first)
 
-    def new_weights(self, device: torch.device) -> torch.Tensor:
+    def new_weight(self, device: torch.device, requires_grad: bool) -> nn.Parameter:
+        """An unsharded table's parameter, with first values."""
         if device.type == "meta":
             columns, dtype = stored_as(self.spec.data_type, self.spec.width)
-            return torch.empty(self.spec.rows, columns, dtype=dtype, device=device)
-        return allocate(self.whole_part(), device)
+            rows = 0 if self.spec.keyed else self.spec.rows
+            return nn.Parameter(torch.empty(rows, columns, dtype=dtype, device=device), requires_grad)
+        if self.spec.keyed:
+            return self._handle(device, requires_grad)
+        return nn.Parameter(allocate(self.whole_part(), device), requires_grad)
 
     def hand_over(self, spec: TableSpec, placement: Placement, device: torch.device) -> None:
         """Give up the weights: from now on they are in the stores of the collection's program."""
@@ -113,12 +134,17 @@ class Table(nn.Module):
         self._parameters["weight"] = self._handle(device, self.stored.requires_grad)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        if self.sharded and name == "weight":
-            self.weight.source.tensor()
+        if self.is_handle and name == "weight":
+            self._handle(self.stored.device, False).source.tensor()  # type: ignore[attr-defined]
         super().register_parameter(name, param)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """Handles are kept from `fn`: they have no memory to share or convert."""
+        if self.spec.keyed and not self.sharded:
+            if (target := fn(torch.empty(0, device=self.stored.device)).device) != self.stored.device:
+                self.stored.grad = None
+                torch.utils.swap_tensors(self.stored, self.new_weight(target, self.stored.requires_grad))
+            return self
         if self.sharded or not have_gradients([self])[0]:
             return self if self.sharded else super()._apply(fn, recurse)
         self.weight.grad = self.gradient.values
@@ -128,9 +154,19 @@ class Table(nn.Module):
             mark_gradients([self])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "gradient": Gradient(self), "_steps": self.steps}
+        state = {**super().__getstate__(), "_steps": self.steps}
+        state["gradient"], state["changes"] = Gradient(self), Changes(self)
+        if self.spec.keyed and not self.sharded and not self.stored.is_meta:
+            state["_parameters"] = self.stored.device, self.stored.requires_grad
+            state["carried"] = [dataclasses.replace(b, state={}) for b in self.read_all()]
+        return state
 
-    def _local_parts(self) -> list[tuple[Store, int]]:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(handle := state["_parameters"], tuple):
+            vars(self)["_parameters"] = {"weight": self.new_weight(*handle)}
+
+    def _local_parts(self) -> list[tuple[Any, int]]:
         (program := self._collection.program()).check_graphs()
         stores = program.owner.stores
         return [
@@ -142,19 +178,92 @@ class Table(nn.Module):
 
         Of a replicated table only rank 0 gives any, unless `replicas` is set.
         """
-        if replicas or self.placement.sharding != "replicated" or not self._collection.program().layout.rank:
-            for store, part in self._local_parts():
-                yield from store.read_blocks(part, max_bytes)
+        parts = self._local_parts() if replicas or not self._is_spare_replica() else []
+        return itertools.chain(*(store.read_blocks(part, max_bytes) for store, part in parts))
+
+    def _is_spare_replica(self) -> bool:
+        return self.placement.sharding == "replicated" and self._collection.program().layout.rank > 0
+
+    def read_all(self, max_bytes: int = _BLOCK_BYTES) -> Iterator[RowBlock]:
+        """As `read_blocks`, and then a keyed table's ids that wait for admission.
+
+        They come from the stores that the table has now, also if it is given others before they are read.
+        """
+        waiting = [store.read_waiting(part) for store, part in self._counted_parts()]
+        return itertools.chain(self.read_blocks(max_bytes), *waiting)
+
+    def _counted_parts(self) -> list[tuple[Any, int]]:
+        """Those of a keyed table's parts on this rank that, over all ranks, have each id once."""
+        if not self.spec.keyed or self._is_spare_replica():
+            return []
+        return [(s, part) for s, part in self._local_parts() if not s.parts[part].shard.columns.start]
+
+    def row_counts(self) -> RowCounts:
+        """This rank's share of a keyed table's counts."""
+        counts = [store.counts(part) for store, part in self._counted_parts()]
+        return RowCounts(*map(sum, zip(RowCounts(0, 0, 0, 0), *counts, strict=True)))
+
+    def stored_rows(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """An unsharded keyed table's ascending ids, and copies of their rows as they are stored."""
+        ((store, part),) = self._local_parts()
+        return store.stored_rows(part)
+
+    def held_ids(self) -> Ints:
+        """A keyed table's ids that have a row on this rank, in any order."""
+        found = [store.held_ids(part) for store, part in self._local_parts()]
+        return np.concatenate([np.zeros(0, np.int64), *found])
+
+    def holds(self, ids: torch.Tensor) -> torch.Tensor:
+        """Which of a keyed table's ids, int64 on the CPU, have a row on this rank."""
+        held = torch.zeros(len(ids), dtype=torch.bool, device="cpu")
+        for store, part in self._local_parts():
+            held |= torch.from_numpy(store.directories.rows_of(part, ids.numpy()) >= 0)
+        return held
+
+    @contextlib.contextmanager
+    def replacing(self) -> Iterator[None]:
+        """Afterwards a keyed table has only the ids that were written meanwhile, with their old state."""
+        with contextlib.ExitStack() as stack:
+            if self.spec.keyed:
+                self.changes.forget()
+                stack.enter_context(self._collection.program().changing())
+                for store, part in self._local_parts():
+                    stack.enter_context(store.replacing(part))
+            yield
+        self.loaded = True
+
+    def replace_rows(self, ids: torch.Tensor, values: torch.Tensor) -> None:
+        """Give a keyed table exactly these ids, with these rows. Each rank keeps its share."""
+        step, columns = max(1, _BLOCK_BYTES // (4 * self.spec.width)), range(self.spec.width)
+        with self.replacing():
+            for some, rows in zip(ids.split(step), values.detach().split(step), strict=True):
+                rows = rows.to("cpu", DTYPES[self.spec.data_type] if rows.is_floating_point() else None)
+                self.write_block(RowBlock(some.to("cpu", torch.int64), columns, rows, {}))
+
+    def check_rows(self, key: str, ids: torch.Tensor, values: torch.Tensor) -> None:
+        """Raise unless a state dict's entries under this key suit `replace_rows`."""
+        if ids.dim() != 1 or ids.is_floating_point() or len(ids.unique()) < len(ids):
+            raise InputError(f"{key}ids must be a vector of distinct integers")
+        packed = self.spec.data_type.coded and values.dtype is torch.uint8
+        width = self.spec.data_type.row_bytes(self.spec.width) if packed else self.spec.width
+        if values.shape != (len(ids), width) or not (packed or values.is_floating_point()):
+            raise InputError(
+                f"{key}weight must be floats of shape {[len(ids), self.spec.width]}, a row for each of "
+                f"{key}ids, not {values.dtype} {list(values.shape)}"
+            )
 
     def write_block(self, block: RowBlock) -> None:
         """Keep this rank's share of a block. State that the block lacks stays as it is."""
         self._check(block)
         with self._collection.program().changing():
+            self.changes.note(block.rows.cpu().numpy())
             for store, part in self._local_parts():
                 store.write_block(part, block)
         self.loaded = True
 
     def _check(self, block: RowBlock) -> None:
+        if block.counts is not None:
+            return
         rows, columns, spec = block.rows, block.columns, self.spec
         shapes = {name: (len(rows), width) for name, width in state_widths(self.rule, len(columns)).items()}
         coded = block.weight.dtype == torch.uint8 and spec.data_type.coded
@@ -169,7 +278,7 @@ class Table(nn.Module):
             or any(values.shape != shapes[name] for name, values in block.state.items())
             or not 0 <= columns.start < columns.stop <= spec.width
             or (spec.data_type.coded and len(columns) < spec.width)  # A row is quantised as a whole.
-            or (len(rows) and not 0 <= rows.min() <= rows.max() < spec.rows)
+            or (len(rows) and not spec.keyed and not 0 <= rows.min() <= rows.max() < spec.rows)
         ):
             raise InputError(
                 f"a block of {len(rows):,} rows, {columns} and weights {list(block.weight.shape)} "
@@ -183,6 +292,7 @@ class Table(nn.Module):
             return
         with self._collection.program().changing():
             self.first.seed, self.steps = seed, 0
+            self.changes.forget()
             for store, part in self._local_parts():
                 store.reset(part)
 
@@ -205,7 +315,11 @@ class Table(nn.Module):
                 f"table {self.spec.name!r} is sharded, so state_dict() cannot hold it: "
                 "use forerec.save or forerec.full_state_dict"
             )
-        if not isinstance(destination, DenseState):
+        if isinstance(destination, DenseState):
+            return
+        if self.spec.keyed and not self.stored.is_meta:
+            destination[f"{prefix}ids"], destination[f"{prefix}weight"] = self.stored_rows()
+        else:
             super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
@@ -214,6 +328,13 @@ class Table(nn.Module):
                 f"table {self.spec.name!r} is sharded: use forerec.load or forerec.load_full_state_dict"
             )
         given = state.get(f"{prefix}weight")
+        if self.spec.keyed:
+            missing = [key for key in (f"{prefix}ids", f"{prefix}weight") if key not in state]
+            rest[2].extend(missing)
+            if not missing:
+                self.check_rows(prefix, state[f"{prefix}ids"], given)
+                self.replace_rows(state[f"{prefix}ids"], given)
+            return
         if given is not None and self.spec.data_type.coded == given.is_floating_point():
             raise UsageError(
                 f"table {self.spec.name!r} is {self.spec.data_type.name}, but the state dict has "
@@ -225,6 +346,19 @@ class Table(nn.Module):
 
 class DenseState(dict[str, Any]):
     """A state dict that tables leave themselves out of."""
+
+
+def by_id(blocks: Iterable[RowBlock], spec: TableSpec) -> tuple[torch.Tensor, torch.Tensor]:
+    """The ascending ids of a keyed table's blocks, and their whole rows."""
+    found = [(block.rows, block.columns, block.weight) for block in blocks]
+    ids = torch.cat(
+        [torch.zeros(0, dtype=torch.int64, device="cpu"), *(rows for rows, _, _ in found)]
+    ).unique()
+    whole = torch.empty(len(ids), spec.width, dtype=DTYPES[spec.data_type], device="cpu")
+    while found:
+        rows, columns, weight = found.pop()
+        whole[torch.searchsorted(ids, rows), columns.start : columns.stop] = weight
+    return ids, whole
 
 
 def weights_of(tables: Sequence[Table]) -> Callable[[], Iterator[Any]]:

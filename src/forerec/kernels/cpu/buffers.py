@@ -5,6 +5,7 @@ malloc hands large blocks back to the system, so each step would fault all their
 
 import collections
 import contextlib
+import ctypes
 import itertools
 import math
 import mmap
@@ -61,6 +62,39 @@ def put(words: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
     return torch.from_numpy(words) if into is None else into.copy_(torch.from_numpy(words))
 
 
+class Growing:
+    """Zeroed bytes whose number can change without a copy: the system moves their pages to new addresses.
+
+    So a view lasts only until the next `resize`. Pages cost nothing until they are touched.
+    """
+
+    def __init__(self) -> None:
+        self._block = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        self.resize(0)
+
+    def resize(self, size: int) -> None:
+        """Raises MemoryError, and stays as it is, if the system refuses."""
+        unit = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
+        try:
+            self._block.resize(max(-(-size // unit), 1) * unit)
+        except OSError as error:
+            raise MemoryError(f"the system refuses {size:,} bytes") from error
+        _prefer_huge_pages(self._block)
+        self.size, self.address = len(self._block), ctypes.addressof(ctypes.c_char.from_buffer(self._block))
+
+    def reach(self, size: int) -> bool:
+        """Grow to at least `size` bytes, with some to spare. Tells whether that took a `resize`."""
+        if size <= self.size:
+            return False
+        self.resize(max(size, self.size + self.size // 4))
+        return True
+
+    def array(self, dtype: Any) -> np.ndarray:
+        memory: Any = (ctypes.c_char * self.size).from_address(self.address)
+        memory.block = self._block  # Exporting the block's own buffer would forbid resizing it.
+        return np.frombuffer(memory, dtype, self.size // np.dtype(dtype).itemsize)
+
+
 def _take_back(
     reference: Any,
     lent: Any = _lent,
@@ -83,7 +117,11 @@ def _map(size: int) -> mmap.mmap:
         raise MemoryError(
             f"cannot allocate {size:,} bytes. Build large tables on the meta device, and shard them."
         ) from error
-    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    _prefer_huge_pages(block)
+    return block
+
+
+def _prefer_huge_pages(block: mmap.mmap) -> None:
+    if len(block) >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # Only advice: a kernel may be built without huge pages.
             block.madvise(mmap.MADV_HUGEPAGE)
-    return block

@@ -52,25 +52,25 @@ def _select(
     job, edges = jobs[task], int64s(address_of(counts) + 8 * (2 * lookups + 3))
     rows, padding, groups, bag0 = job.rows, job.padding, job.groups, job.key * stride
     first, last, ends = edges[job.key], edges[job.key + 1], int64s(address_of(offsets) + 8 * counts[task] + 8)
-    count = last - first
-    if padding >= 0:
+    count, pads = last - first, job.pads
+    if pads:
         for j in range(first, last):
             count -= values[j] == padding
     start = at = claim(int64s(address_of(counts) + 8 * (lookups + 1)), task, count)
 
     flags = 0  # Negative once an id is below 0 or above the last row.
-    if address_of(ids) == address_of(values) or padding >= 0:
+    if address_of(ids) == address_of(values) or pads:
         for j in range(first, last):
             flags |= values[j] | (rows - 1 - values[j])
     else:
         for j in range(first, last):
             ids[j + start - first] = values[j]
             flags |= values[j] | (rows - 1 - values[j])
-    if flags < 0:
+    if flags < 0 and rows:
         counts[2 * lookups + 2] = -1
     if task == 0:
         offsets[0] = 0
-    if padding < 0:
+    if not pads:
         for bag in range(count if sequence else stride):
             at += 1 if sequence else _length(lengths, wide, bag0 + bag)
             ends[bag] = at
@@ -87,7 +87,7 @@ def _select(
     if address_of(weights):
         at = start
         for j in range(first, last):
-            if padding < 0 or values[j] != padding:
+            if not pads or values[j] != padding:
                 kept_weights[at], origin[at] = weights[j], j
                 at += 1
     if groups > 1:
@@ -108,9 +108,7 @@ class Selector:
         self._jobs, self._keys, self._sequence = copy_of(jobs), keys, sequence
         self._address = address_in(self._jobs)
         self._in_order = (
-            jobs["key"].tolist() == list(range(keys))
-            and jobs["padding"].max() < 0
-            and jobs["groups"].max() == 1
+            jobs["key"].tolist() == list(range(keys)) and not jobs["pads"].any() and jobs["groups"].max() == 1
         )
 
     def __call__(

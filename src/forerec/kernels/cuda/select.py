@@ -72,12 +72,12 @@ def _select(
     at, padding = span(task * BLOCK, BLOCK), tl.load(job + _SELECT.padding)
     live = (at < size) & (start + at < room)
     own = tl.load(integers(values) + first + at, live, 0)
-    keep = live & ((padding < 0) | (own != padding))
+    keep = live & ((tl.load(job + _SELECT.pads) == 0) | (own != padding))
     if counting:
         tl.store(integers(before) + start + at + 1, keep.to(tl.int64), live)
     else:
         rows, groups = tl.load(job + _SELECT.rows), tl.load(job + _SELECT.groups)
-        bad = any_of(live & ((own < 0) | (own >= rows)))
+        bad = any_of(live & (rows != 0) & ((own < 0) | (own >= rows)))
         if groups > 1:
             own = own % groups * ((rows - 1) // groups + 1) + own // groups
         to, bag0 = _kept_before(before, start + at, keep, room), tl.load(job + _SELECT.key) * stride
@@ -153,7 +153,7 @@ class Selector:
     ) -> None:
         self._launcher, self._sequence, self._halt = launcher, sequence, halt
         self._jobs, self._keys = launcher.upload(words_of(jobs)), jobs["key"].copy()
-        self._uses, self._pads = int(np.bincount(jobs["key"]).max()), bool(jobs["padding"].max() >= 0)
+        self._uses, self._pads = int(np.bincount(jobs["key"]).max()), bool(jobs["pads"].any())
         self._grouper = Grouper(launcher, tables)
         self._constants = {
             "most": 1 << len(jobs).bit_length(),

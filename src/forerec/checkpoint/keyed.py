@@ -1,0 +1,70 @@
+"""A keyed table's ids in pieces: those that have rows, and those that wait for admission."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from forerec.checkpoint.manifest import Record
+from forerec.checkpoint.pieces import PieceWriter, bad_piece, read_piece
+from forerec.specs import MAX_KEYED_STEPS, Shard, state_widths
+from forerec.storage import DTYPES, row_groups_of
+from forerec.tables import RowBlock, Table
+
+
+def write_table(writer: PieceWriter, table: Table, with_state: bool) -> list[Record]:
+    """A piece names the row group of its ids, so that a rank with other ids need not read it."""
+    pieces, groups = [], len(table.placement.row_groups)
+    for block in table.read_all(writer.max_bytes):
+        tensors = {"rows": block.rows, "ages": block.ages}
+        if block.counts is None:
+            tensors |= {"weight": block.weight, **(block.state if with_state else {})}
+        else:
+            tensors["counts"] = block.counts
+        place = {
+            "row_group": [int(row_groups_of(block.rows[:1].numpy(), groups)[0]), groups],
+            "columns": [block.columns.start, block.columns.stop],
+        }
+        pieces.append(writer.write(tensors) | place | {"count": len(block.rows)})  # type: ignore[arg-type]
+    return pieces
+
+
+def read_table(
+    folder: Path, table: Table, saved: Record, shards: list[Shard], with_state: bool
+) -> Iterator[RowBlock]:
+    """The saved blocks that may hold ids of these shards, each checked."""
+    groups = table.placement.row_groups
+    for piece in saved["pieces"]:
+        (group, of), columns, count = piece["row_group"], range(*piece["columns"]), piece["count"]
+        if not any(
+            (groups.index(shard.rows) - group) % math.gcd(len(groups), of) == 0
+            and (not columns or (columns.start < shard.columns.stop and shard.columns.start < columns.stop))
+            for shard in shards
+        ):
+            continue
+        tensors, widths = read_piece(folder, piece), state_widths(saved["rule"], len(columns))
+        expected = dict.fromkeys(["rows", "ages"] + ["counts"] * (not columns), (torch.int64, (count,)))
+        matrices = {
+            "weight": (DTYPES[table.spec.data_type], (count, len(columns))),
+            **{name: (torch.float32, (count, width)) for name, width in widths.items()},
+        }
+        ages, counts = tensors.get("ages"), tensors.get("counts")
+        if (
+            {name: (each.dtype, each.shape) for name, each in tensors.items()}
+            != ({**expected, **matrices} if columns else expected)
+            or not 0 <= columns.start <= columns.stop <= saved["width"]
+            or len(tensors["rows"].unique()) < count
+            or not _within(ages, 0)
+            or not _within(counts, 1)
+        ):
+            raise bad_piece(
+                folder, piece, f"does not hold the rows of {table.spec.name!r} that the manifest says"
+            )
+        state = {name: tensors[name] for name in widths if with_state and columns}
+        weight = tensors["weight"] if columns else torch.empty(count, 0, device="cpu")
+        yield RowBlock(tensors["rows"], columns, weight, state, ages, counts)
+
+
+def _within(steps: torch.Tensor | None, least: int) -> bool:
+    return steps is None or bool(((steps >= least) & (steps <= MAX_KEYED_STEPS)).all())

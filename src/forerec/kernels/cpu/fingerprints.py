@@ -1,0 +1,32 @@
+"""Tells blocks of memory apart, about as fast as they can be read."""
+
+import numpy as np
+import torch
+
+from forerec.kernels.cpu.launch import I64, kernel, threads_for
+from forerec.kernels.cpu.memory import int64s
+from forerec.kernels.jobs import Ints
+
+BLOCK_BYTES = 1024
+_WORDS, _BLOCKS_A_TASK = BLOCK_BYTES // 8, 1024
+_FACTORS = np.random.default_rng(0).integers(-(2**63), 2**63, _WORDS) | 1
+
+
+@kernel()
+def _fingerprint(task: int, worker: int, data: int, blocks: int, factors: I64, results: I64) -> None:
+    for block in range(task * _BLOCKS_A_TASK, min((task + 1) * _BLOCKS_A_TASK, blocks)):
+        words, total = int64s(data + BLOCK_BYTES * block), 0
+        for at in range(_WORDS):  # A product carries a change only upwards, so both halves go in low.
+            total += (words[at] ^ (words[at] >> 32 & 0xFFFFFFFF)) * factors[at]
+        results[block] = total
+
+
+def fingerprints(data: torch.Tensor) -> Ints:
+    """64 bits for each block of a vector of bytes on the CPU. The last block may be short."""
+    whole, rest = divmod(len(data), BLOCK_BYTES)
+    results, tasks = np.empty(whole + bool(rest), np.int64), -(-whole // _BLOCKS_A_TASK)
+    _fingerprint(tasks, data, whole, _FACTORS, results, threads=threads_for(whole))
+    if rest:
+        last = torch.nn.functional.pad(data[-rest:], (0, BLOCK_BYTES - rest))
+        _fingerprint(1, last, 1, _FACTORS, results[whole:], threads=1)
+    return results

@@ -1,0 +1,138 @@
+"""The phases that keyed tables add: ids become numbers on the requester, and rows on the owner.
+
+What follows either phase is the same as for fixed tables.
+"""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from forerec.kernels import kernels_for, streams_for
+from forerec.kernels.cpu import directory as loops
+from forerec.kernels.cpu import empty
+from forerec.kernels.cpu.launch import threads_for
+from forerec.kernels.jobs import MOVE, Bags, Groups, Ints, Jobs, address, jobs_of, starts_of
+from forerec.lookup.layout import Layout
+from forerec.lookup.vectors import floats_of
+from forerec.storage import Store
+from forerec.storage.directory import SALT, Search
+from forerec.storage.keyed import KeyedStore
+
+
+class Numbered:
+    """A requester's bags, in which each keyed table's distinct ids are numbered row group by row group.
+
+    Sorting those numbers groups the ids by owner, as sorting a fixed table's rows does.
+    """
+
+    def __init__(self, layout: Layout, bags: Bags, device: torch.device) -> None:
+        self._streams, self._tables = streams_for(device), np.flatnonzero(layout.keyed)
+        ids, edges = self._streams.download(bags.ids), bags.first_id[layout.first_lookup]
+        work = np.stack([edges[:-1], edges[1:], np.diff(layout.first_edge)], 1)[self._tables]
+        numbers, self._unique, self._first = ids.copy(), np.empty_like(ids), work[:, 0]
+        threads = threads_for(len(ids))
+        room = 4 * int((work[:, 1] - work[:, 0]).max()) + 65 + int(work[:, 2].max())
+        scratch = empty((threads, room), torch.int32)
+        loops.number(len(work), work, SALT, ids, numbers, self._unique, scratch, room, threads=threads)
+        self.bags = dataclasses.replace(bags, ids=self._streams.upload(numbers), groups=None)
+
+    def with_ids(self, groups: Groups, bounds: Ints) -> Groups:
+        """The groups of these bags, with the ids in place of their numbers."""
+        rows = self._streams.download(groups.rows).copy()
+        for table, first in zip(self._tables.tolist(), self._first.tolist(), strict=True):
+            rows[bounds[table] : bounds[table + 1]] = self._unique[first:][
+                : bounds[table + 1] - bounds[table]
+            ]
+        return dataclasses.replace(groups, rows=self._streams.upload(rows))
+
+
+@dataclass(eq=False, slots=True)
+class Found:
+    """An owner's ids and their rows, on the host. An id that has no row has the spare one."""
+
+    ids: Ints
+    rows: Ints
+    searches: dict[KeyedStore, Search]
+    shards: dict[KeyedStore, slice]  # Each store's among the owner's.
+    kept: list[torch.Tensor] = field(default_factory=list)  # The stand-ins, for as long as kernels read them.
+
+    def is_current(self) -> bool:
+        return all(store.directories.version == search.version for store, search in self.searches.items())
+
+    def make_room(self, wanted: np.ndarray) -> None:
+        """For all ids that a step could add to those of the owner's shards that are `wanted`."""
+        for store, search in self.searches.items():
+            if (
+                len(search.missed)
+                and (more := np.diff(search.missed_edges) * wanted[self.shards[store]]).any()
+            ):
+                if not store.fits(more):  # Only now is it worth counting each id once.
+                    parts = np.split(self.ids[search.missed], search.missed_edges[1:-1])
+                    more = np.minimum(more, [len(np.unique(ids)) for ids in parts])
+                store.make_room(more)
+
+    def step(self, trained: np.ndarray, learning: np.ndarray) -> None:
+        """Count a step of the shards that are `learning`, with these ids in those that are `trained`.
+
+        Afterwards `rows` has a row for every id that trains in this step.
+        """
+        states = np.where(trained, 2, learning.astype(np.int64))
+        for store, search in self.searches.items():
+            store.step(states[self.shards[store]], self.ids, self.rows, search)
+
+    def provisional_rows(self) -> Ints:
+        """The rows as if the ids that would train in a step had been given theirs. Nothing is stored."""
+        rows = self.rows.copy()
+        for store, search in self.searches.items():
+            for part, places in enumerate(np.split(search.missed, search.missed_edges[1:-1])):
+                if len(places) and not store.reads_zeros[part]:
+                    numbers = np.unique(self.ids[places], return_inverse=True)[1]
+                    rows[places] = store.directories.records["used"][part] + numbers
+        return rows
+
+    def with_stand_ins(
+        self, store: Store, slots: torch.Tensor, addresses: Ints, floats: bool = False
+    ) -> torch.Tensor:
+        """A copy of the ids' slots, in which a store's unknown ids read their first values, or zeros.
+
+        Part k's slot i lies at addresses[k, 0] + i * addresses[k, 1]. The stand-ins are laid out in step with
+        that, somewhere else in memory, so that a slot far out of range leads there. `floats` tells that the
+        slots hold float32, whatever the table's type.
+        """
+        if not isinstance(store, KeyedStore) or not len((search := self.searches[store]).missed):
+            return slots
+        kernels, streams = kernels_for(store.device), streams_for(store.device)
+        missed, zeros = np.diff(search.missed_edges), store.reads_zeros
+        counts, (sources, strides) = missed * ~zeros, addresses[:, :2].T
+        starts = starts_of((counts + 2) * strides)
+        data = kernels.zeros((int(starts[-1]),), torch.uint8)
+        first = -((sources - address(data) - starts[:-1]) // strides)  # Each part's first slot within `data`.
+        part = np.arange(len(counts)).repeat(missed)
+        within = (np.arange(len(part)) - search.missed_edges[part]) * ~zeros[part]
+        if counts.any():
+            stored, origins = store.first_rows(self.ids[search.missed[~zeros[part]]], starts_of(counts))
+            targets, sizes = sources + first * strides, store.weight_bytes
+            if floats:
+                floats_of(store.parts, store.device, counts, (origins, sizes), (targets, strides))
+            else:
+                jobs = jobs_of(
+                    MOVE, len(counts), count=counts, bytes=sizes, source=origins, source_stride=sizes,
+                    target=targets, target_stride=strides,
+                )  # fmt: skip
+                kernels.move_rows(jobs[counts > 0])
+            del stored
+        self.kept.append(data)
+        return slots.index_copy(0, streams.upload(search.missed), streams.upload(first[part] + within))
+
+
+def find(stores: list[tuple[KeyedStore, int, int]], bags: Bags, shards: Jobs, for_step: bool) -> Found:
+    """Look ids up in these stores, each with its span of shards. `shards` are the bags' `GROUP` jobs."""
+    ids, searches = streams_for(stores[0][0].device).download(bags.ids), {}
+    edges = bags.first_id[np.append(shards["first"], shards["last"][-1])]
+    rows, fixed = empty(ids.shape, torch.int64).numpy(), edges[stores[0][1]]
+    rows[:fixed] = ids[:fixed]  # Keyed stores come last.
+    for store, low, high in stores:
+        searches[store] = store.directories.find(ids, edges[low : high + 1], rows, for_step)
+    return Found(ids, rows, searches, {store: slice(low, high) for store, low, high in stores})

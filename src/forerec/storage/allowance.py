@@ -1,0 +1,23 @@
+"""How much memory and disk keyed tables may grow into."""
+
+import math
+import weakref
+from collections.abc import Mapping
+
+from forerec.specs import Tier
+
+
+class Allowance:
+    """The bytes on each tier that one rank's keyed shards share. A store's part ends with the store."""
+
+    def __init__(self, limits: Mapping[Tier, float]) -> None:
+        self._limits = dict(limits)
+        self._taken: weakref.WeakKeyDictionary[object, tuple[Tier, int]] = weakref.WeakKeyDictionary()
+
+    def left_for(self, store: object, tier: Tier) -> float:
+        """All that this store may take, with what it has."""
+        taken = [size for other, (where, size) in self._taken.items() if other is not store and where == tier]
+        return self._limits.get(tier, math.inf) - sum(taken)
+
+    def note(self, store: object, tier: Tier, size: int) -> None:
+        self._taken[store] = tier, size

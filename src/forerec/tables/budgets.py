@@ -1,0 +1,48 @@
+"""What a plan leaves for keyed tables to grow into."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from forerec.planner import Plan, Topology
+from forerec.specs import TableSpec, Tier, shard_bytes
+from forerec.storage import Allowance
+
+
+@functools.cache
+def machine_allowance() -> Allowance:
+    """For all keyed tables of this process that have no plan."""
+    topology = Topology()
+    return Allowance({"device": topology.host_memory * (1 - topology.headroom)})
+
+
+def allowance_of(plan: Plan, specs: Sequence[TableSpec], rank: int) -> Allowance:
+    """A rank's keyed shards may take what was planned for them, and what the budgets have to spare.
+
+    The spare part of a host's budget is divided evenly among its ranks that have keyed shards there.
+    """
+    topology, on_cpu = plan.topology, plan.topology.device_type == "cpu"
+    planned: Counter[tuple[int, Tier]] = Counter()  # Bytes by rank and tier, on this rank's host.
+    keyed: Counter[tuple[int, Tier]] = Counter()
+    for spec in specs:
+        for shard in plan.placements[spec.key].shards:
+            if shard.rank // topology.ranks_per_host == rank // topology.ranks_per_host:
+                for tier, size in shard_bytes(spec, shard, plan.optimizer).items():
+                    planned[shard.rank, tier] += size
+                    if spec.keyed and tier == shard.tier:
+                        keyed[shard.rank, tier] += size
+
+    def share(budget: float, *tiers: Tier) -> float:
+        spare = budget - sum(size for (_, tier), size in planned.items() if tier in tiers)
+        return max(spare, 0) / max(sum(tier in tiers for _, tier in keyed), 1)
+
+    usable = 1 - topology.headroom
+    memory = share(topology.host_memory * usable, "host", "device" if on_cpu else "host")
+    device = (topology.device_memory or math.inf) * usable - planned[rank, "device"]
+    spare: dict[Tier, float] = {
+        "device": min(max(device, 0), memory if on_cpu else math.inf),
+        "host": memory,
+        "disk": share(topology.disk, "disk"),
+    }
+    return Allowance({tier: keyed[rank, tier] + size for tier, size in spare.items()})
