@@ -134,7 +134,7 @@ class Collection(nn.Module):
         for table in self.tables:
             table.reset_parameters()
 
-    def meta_twin(self, data_types: list[DataType], rows: Sequence[int] = ()) -> "Collection":
+    def meta_twin(self, data_types: list[DataType], rows: Sequence[int | None] = ()) -> "Collection":
         """A frozen, unsharded collection like this one, on the meta device, with the same first values.
 
         `rows` may give each table another number of rows.
