@@ -63,9 +63,10 @@ class Format(Generic[M]):
     def version(self) -> int:
         return len(self.migrations) + 1
 
-    def seal(self, content: M) -> Record:
+    def seal(self, content: M | Record) -> Record:
         """A document that holds the content under its checksum, for a format with `content=unseal`."""
-        record = content.model_dump(mode="json")
+        plain = content.model_dump(mode="json") if isinstance(content, BaseModel) else content
+        record = json.loads(json.dumps(plain))  # As a reader will see it.
         return {"format": self.name, "version": self.version, "sha256": checksum(record), "content": record}
 
     def read(self, file: Path) -> M:

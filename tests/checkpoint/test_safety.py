@@ -44,10 +44,10 @@ def test_every_missing_or_damaged_piece_is_named_before_anything_changes(tmp_pat
 @pytest.mark.parametrize(
     ("change", "text"),
     [
-        (lambda text: text[:50], "damaged or unreadable"),
+        (lambda text: text[:50], "is not JSON"),
         (lambda text: text.replace('"steps": 1', '"steps": 7'), "checksum does not match"),
         (lambda text: text.replace('"version": 2', '"version": 3'), "version 3.*upgrade forerec"),
-        (lambda text: "[]", "not the manifest"),
+        (lambda text: "[]", "not a JSON object"),
     ],
 )
 def test_a_damaged_or_newer_manifest_is_refused(tmp_path, change, text):
@@ -111,7 +111,7 @@ def test_extra_that_json_would_lose_is_refused_and_leaves_nothing(tmp_path, extr
         ("target", "a file"),
         ("target/notes.txt", "mine"),
         ("target/checkpoint.json", "{}"),
-        ("target/checkpoint.json", json.dumps({"format": manifest.FORMAT, "version": 3})),
+        ("target/checkpoint.json", json.dumps({"format": manifest.CHECKPOINT.name, "version": 3})),
     ],
 )
 def test_what_is_not_a_checkpoint_is_never_overwritten(tmp_path, name, text):

@@ -53,11 +53,11 @@ def test_a_plan_made_by_hand_prints_and_round_trips():
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        (("version",), 2, "version 2 .* upgrade forerec"),
-        (("format",), "other", "not a plan"),
+        (("version",), 2, "version 2.* upgrade forerec"),
+        (("format",), "other", "not in the format 'forerec-plan'"),
         (("topology", "host_memory"), None, "host_memory must be a resolved value"),
         (("topology", "disk"), KeyError, "lacks the field 'disk'"),
-        (("tables", 0, "extra"), 1, "unknown field 'extra'"),
+        (("tables", 0, "extra"), 1, "tables.0.extra.*not permitted"),
         (("tables", 1, "table"), "tables.item", "listed twice"),
         (("tables", 0, "shards", 1), KeyError, "rows once"),
         (("tables", 0, "shards", 1, "rank"), 2, "rank 2 is not one"),

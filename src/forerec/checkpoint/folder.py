@@ -131,7 +131,7 @@ def _check_replaceable(folder: Path, is_draft: bool) -> None:
         raise StorageError(f"will not overwrite {folder}, which no save left there: move it away")
     if (folder / manifest.NAME).exists():
         try:
-            manifest.read_envelope(folder)
+            manifest.read(folder)
         except StorageError as error:
             raise StorageError(f"will not overwrite {folder}: {error}. Save to another path") from error
     elif folder.exists() and not _holds_only(folder, LOCK):

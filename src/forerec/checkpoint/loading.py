@@ -15,6 +15,7 @@ from forerec.checkpoint.optimizers import Optimizers
 from forerec.checkpoint.parts import check_alike, parts_of
 from forerec.checkpoint.team import Team
 from forerec.errors import MALFORMED, ForerecError, InputError, StorageError, UsageError
+from forerec.manifests import checksum
 
 
 def load(
@@ -74,10 +75,6 @@ class _Reader:
         dense.read_tensors(self.folder, content["pieces"], self.dense, write=False)
         for key, table in self.tables.items():
             saved = content["tables"][key]
-            if not all(
-                type(saved[count]) is int and saved[count].bit_length() < 64 for count in ("seed", "steps")
-            ):
-                raise ValueError(f"the seed or step count of table {key!r}")
             if self.with_state and saved["rule"] != table.rule:
                 raise UsageError(
                     f"table {key!r} was saved with the optimizer {saved['rule']} and now has {table.rule}: "
@@ -86,7 +83,7 @@ class _Reader:
             rows.check_first_values(key, table, saved)
             for _ in rows.read_table(self.folder, table, saved, self.rank, self.with_state):
                 pass
-        return f"{manifest.checksum(content)} {sorted(saved['kind'] for _, saved in self.optimizers)}"
+        return f"{checksum(content)} {sorted(saved['kind'] for _, saved in self.optimizers)}"
 
     def load(self) -> None:
         try:

@@ -1,85 +1,123 @@
 """The manifest: the one file that says what a checkpoint holds. Replacing it is the commit."""
 
-import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from forerec.errors import StorageError
+from forerec.manifests import Format, Manifest, Record, unseal
+from forerec.specs import Rule
 
 NAME = "checkpoint.json"
-FORMAT = "forerec-checkpoint"
-VERSION = 2
 PIECES_FOLDER = re.compile(r"pieces-[0-9a-f]{16}")
 PIECE_FILE = re.compile(r"\d+-\d+\.safetensors")
-_PIECE = re.compile(f"{PIECES_FOLDER.pattern}/{PIECE_FILE.pattern}")
 
-Record = dict[str, Any]
-
-
-def checksum(content: Record) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+Precision = Literal["FP32", "BF16", "FP16", "INT8", "INT4"]
+_Pair = Annotated[list[NonNegativeInt], Field(min_length=2, max_length=2)]
 
 
-def envelope(kind: str, version: int, content: Record) -> Record:
-    """The content under its format, version and checksum. An export's manifest has this form too."""
-    content = json.loads(json.dumps(content))  # As a reader will see it.
-    return {"format": kind, "version": version, "sha256": checksum(content), "content": content}
+class File(Manifest):
+    bytes: NonNegativeInt
+    sha256: Digest
+
+
+class Tensor(Manifest):
+    dtype: str
+    shape: list[NonNegativeInt]
+
+
+class _Piece(File):
+    file: str
+
+    @field_validator("file")
+    @classmethod
+    def _is_inside(cls, file: str) -> str:
+        if not re.fullmatch(f"{PIECES_FOLDER.pattern}/{PIECE_FILE.pattern}", file):
+            raise ValueError(f"{file!r} is not a piece inside the checkpoint")
+        return file
+
+
+class _DensePiece(_Piece):
+    offsets: dict[str, NonNegativeInt]  # Where its part of each tensor starts.
+
+
+class _RowsPiece(_Piece):
+    rows: Annotated[list[NonNegativeInt], Field(min_length=3, max_length=3)] | None = None
+    row_group: _Pair | None = None  # A keyed table's, in place of `rows`.
+    columns: _Pair
+    count: NonNegativeInt
+
+
+class _Table(Manifest):
+    rows: PositiveInt | None  # None for a keyed table.
+    width: PositiveInt
+    data_type: Precision
+    seed: Annotated[int, Field(gt=-(2**63), lt=2**63)]
+    steps: Annotated[int, Field(ge=0, lt=2**63)]
+    rule: Rule | None
+    first_values: list[list[float]] | None
+    init_by_block: bool
+    pieces: list[_RowsPiece]
+
+    @model_validator(mode="after")
+    def _pieces_have_places(self) -> Self:
+        for piece in self.pieces:
+            if not (place := piece.rows if self.rows else piece.row_group) or not place[-1]:
+                raise ValueError(f"the piece {piece.file} does not say which rows it holds")
+        return self
+
+
+class _Group(Manifest):
+    parameters: list[str]
+    options: Record
+
+
+class _State(Manifest):
+    shape: list[NonNegativeInt]
+    values: Record
+
+
+class _Optimizer(Manifest):
+    kind: str
+    groups: list[_Group]
+    state: dict[str, _State]
+
+
+class _Checkpoint(Manifest):
+    extra: Record
+    optimizers: list[_Optimizer]
+    optimizer_tensors: dict[str, Tensor]
+    dense: dict[str, Tensor]
+    pieces: list[_DensePiece]
+    tables: dict[str, _Table]
+
+
+def mark_first_values_by_block(content: Record) -> None:
+    """In version 1, the `init_fn` of unwritten rows took each block of rows for a whole table."""
+    for table in content["tables"].values():
+        table["init_by_block"] = table["first_values"] is not None
+
+
+CHECKPOINT = Format(
+    _Checkpoint, "Restore it from a copy", "forerec-checkpoint", [mark_first_values_by_block], unseal
+)
 
 
 def encode(content: Record) -> bytes:
-    return json.dumps(envelope(FORMAT, VERSION, content)).encode() + b"\n"
+    return json.dumps(CHECKPOINT.seal(content)).encode() + b"\n"
 
 
 def all_pieces(content: Record) -> list[Record]:
     return [piece for holder in (content, *content["tables"].values()) for piece in holder["pieces"]]
 
 
-def check_version(file: Path, manifest: Record, newest: int) -> None:
-    if manifest.get("version") not in range(1, newest + 1):
-        raise StorageError(
-            f"{file} has format version {manifest.get('version')!r}, and this forerec reads versions up to "
-            f"{newest}: upgrade forerec"
-        )
-
-
-def migrate(version: int, content: Record) -> None:
-    """Bring the tables of a checkpoint or an export up to date, in place."""
-    if version == 1:  # The `init_fn` of its unwritten rows took each block of rows for a whole table.
-        for table in content["tables"].values():
-            table["init_by_block"] = table.get("first_values") is not None
-
-
-def read_envelope(folder: Path) -> Record:
-    """The manifest, if it is in a format and version that this code knows."""
-    file = folder / NAME
-    try:
-        manifest = json.loads(file.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+def read(folder: Path) -> Record:
+    if not (folder / NAME).exists():
         raise StorageError(
             f"there is no committed checkpoint at {folder}: give a folder that save() has finished writing"
-        ) from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise StorageError(f"{file} is damaged or unreadable: {error}") from error
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise StorageError(f"{file} is not the manifest of a forerec checkpoint")
-    check_version(file, manifest, VERSION)
-    return manifest
-
-
-def read(folder: Path) -> Record:
-    manifest = read_envelope(folder)
-    content = manifest.get("content")
-    if not isinstance(content, dict) or checksum(content) != manifest.get("sha256"):
-        raise StorageError(f"{folder / NAME} is damaged: its checksum does not match. Restore it from a copy")
-    try:
-        migrate(manifest["version"], content)
-        strays = [piece["file"] for piece in all_pieces(content) if not _PIECE.fullmatch(piece["file"])]
-    except (KeyError, TypeError, AttributeError) as error:
-        raise StorageError(
-            f"{folder / NAME} is damaged: its list of pieces is malformed ({error!r})"
-        ) from error
-    if strays:
-        raise StorageError(f"{folder / NAME} names {strays[0]!r}, which is not a piece inside the checkpoint")
-    return content
+        )
+    return CHECKPOINT.read(folder / NAME).model_dump(exclude_unset=True)

@@ -1,17 +1,13 @@
 """The planner's result."""
 
-import dataclasses
-import json
 from dataclasses import dataclass
 from typing import Self
 
-from forerec.errors import InputError, PlanError
-from forerec.planner import checks, records, render
+from forerec.errors import PlanError
+from forerec.planner import records, render
 from forerec.planner.estimate import RankEstimate
 from forerec.planner.topology import Topology
 from forerec.specs import Placement, Rule
-
-FORMAT, VERSION = "forerec-plan", 1
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,34 +48,11 @@ class Plan:
         return "\n\n".join(part for part in parts if part)
 
     def to_json(self) -> str:
-        return json.dumps(
-            {
-                "format": FORMAT,
-                "version": VERSION,
-                "topology": dataclasses.asdict(self.topology),
-                "tables": [records.write_placement(placement) for placement in self.placements.values()],
-                "optimizer": self.optimizer,
-                "batch_size": self.batch_size,
-                "estimates": [dataclasses.asdict(estimate) for estimate in self.estimates],
-                "warnings": self.warnings,
-            }
-        )
+        return records.write(self)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """The plan that `to_json` wrote, on any machine. Anything else raises a `PlanError`."""
-        try:
-            record = json.loads(text)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise PlanError(f"a plan must be the JSON text that Plan.to_json() gives: {error}") from None
-        if not isinstance(record, dict) or record.get("format") != FORMAT:
-            raise PlanError(f'this JSON is not a plan: it lacks "format": "{FORMAT}"')
-        if checks.integer("a plan's version", record.get("version"), 1) > VERSION:
-            raise PlanError(
-                f"this plan has version {record['version']} and this forerec reads up to {VERSION}; "
-                "upgrade forerec, or plan again"
-            )
-        try:
-            return cls(**records.read_plan(record))
-        except InputError as error:
-            raise PlanError(f"the plan is damaged: {error}") from None
+        if not isinstance(text, str | bytes):
+            raise PlanError(f"a plan must be the JSON text that Plan.to_json() gives, not {text!r:.40}")
+        return cls(**records.read(text))
