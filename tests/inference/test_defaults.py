@@ -21,11 +21,15 @@ def test_an_export_gives_the_models_own_scores(tmp_path, data_type):
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-6)
 
 
-def test_a_quantised_models_export_gives_its_scores(tmp_path):
-    model = fr.quantize(seeded(), {"a": "int4", "b": "int8"})
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_quantised_model_keeps_its_scores_in_an_export_and_a_checkpoint(tmp_path, precision):
+    model, other = (fr.quantize(one_table(3000, 6, seed=seed), precision) for seed in (0, 1))
     fr.export(tmp_path / "model", model)
-    found = fr.Predictor.load(tmp_path / "model", model=Model("meta"))(batch_of(0))
-    torch.testing.assert_close(found, model(batch_of(0)), rtol=1e-6, atol=1e-6)
+    fr.save(tmp_path / "saved", model)
+    fr.load(tmp_path / "saved", other)
+    batch = features(x=[[row] for row in range(3000)])
+    for copy in (other, fr.Predictor.load(tmp_path / "model", model=one_table(3000, 6, "meta"))):
+        assert torch.equal(copy(batch).values(), model(batch).values())
 
 
 def test_an_export_that_is_overwritten_in_place_changes_no_answer(tmp_path):

@@ -39,8 +39,22 @@ def pack(values: torch.Tensor, data_type: DataType, table: str) -> torch.Tensor:
     scale = (high - low) / levels
     if not scale.isfinite().all():
         raise InputError(f"table {table!r} has values that are not finite, so it cannot be quantised")
-    codes = ((values - low) / torch.where(scale > 0, scale, 1)).round_().clamp_(0, levels).to(torch.uint8)
-    return _joined(torch.cat([scale, low], 1).view(torch.uint8), codes, data_type)
+    steps = (values - low) / torch.where(scale > 0, scale, 1)
+    codes = steps.round().clamp_(0, levels)
+    if len(near := ((steps[:, :4] - codes[:, :4]).abs() < 0.01).all(1).nonzero()[:, 0]):
+        scale[near] = _exact_scale(values[near], codes[near], scale[near], low[near])
+    return _joined(torch.cat([scale, low], 1).view(torch.uint8), codes.to(torch.uint8), data_type)
+
+
+def _exact_scale(
+    values: torch.Tensor, codes: torch.Tensor, scale: torch.Tensor, low: torch.Tensor
+) -> torch.Tensor:
+    """A row that was quantised before keeps its values, though rounding has moved its scale by a few bits."""
+    exact = scale
+    for bits in (3, -3, 2, -2, 1, -1, 0):
+        other = (scale.view(torch.int32) + bits).view(torch.float32)
+        exact = torch.where((torch.addcmul(low, codes, other) == values).all(1, keepdim=True), other, exact)
+    return exact
 
 
 def unpack(stored: torch.Tensor, data_type: DataType, width: int) -> torch.Tensor:
