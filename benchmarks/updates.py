@@ -19,10 +19,12 @@ from benchmarks.serving_tasks import Served
 from benchmarks.sides import BenchmarkError
 from forerec.data import synth
 from forerec.inference.history import open_folder
+from forerec.models.description import build_model
 from forerec.training.exporting import open_run
 from forerec.training.folder import RunFolder
 
-CASES = {"4GB": 600_000}  # The rows of each of 26 float32 tables of width 64.
+ROWS = 600_000  # Of each of 26 float32 tables of width 64.
+CASES = {"4GB-sharded": True, "4GB-plain": False}  # Whether the model has been through `shard`.
 CHANGED = 0.001
 REQUESTS_A_SECOND, ROWS_A_REQUEST = 200, 32
 WINDOW = 1.0  # Seconds. Latencies in the window after an update's arrival are set against a quiet window's.
@@ -35,14 +37,15 @@ train = {{ epochs = 1, batch_size = 2048 }}
 
 def updates(options: Options) -> Iterator[Result]:
     """A training loop's update against its full export; then its arrival at a server with steady requests."""
-    for _, rows in options.chosen(CASES):
+    for case, sharded in options.chosen(CASES):
         with tempfile.TemporaryDirectory() as name:
-            folder, rows = Path(name), 5000 if options.tiny else rows
+            folder, rows = Path(name), 5000 if options.tiny else ROWS
             synth(log := folder / "log.tsv", 2000, criteo=True, ids=200_000)
             base = train_and_export(log, CONFIG.format(rows=rows), "fp32")
             written: list[Path] = []
-            yield from _writing(folder, base, rows, options.rounds, written)
-            yield from _arriving(folder, base, log, written, 0.2 if options.tiny else WINDOW)
+            yield from _writing(folder, base, rows, options.rounds, written, case, sharded)
+            if sharded:
+                yield from _arriving(folder, base, log, written, 0.2 if options.tiny else WINDOW)
 
 
 def _seconds(work: Callable[..., object], *arguments: object, **options: object) -> float:
@@ -51,10 +54,15 @@ def _seconds(work: Callable[..., object], *arguments: object, **options: object)
     return time.perf_counter() - start
 
 
-def _writing(folder: Path, base: Path, rows: int, rounds: int, written: list[Path]) -> Iterator[Result]:
+def _writing(
+    folder: Path, base: Path, rows: int, rounds: int, written: list[Path], case: str, sharded: bool
+) -> Iterator[Result]:
     run = RunFolder(folder / "run")
-    model, _, encoder = open_run(run)
-    model = fr.shard(model, fr.plan(model, fr.Topology(1, "cpu"), optimizer="sgd"))
+    model, description, encoder = open_run(run)
+    if sharded:
+        model = fr.shard(model, fr.plan(model, fr.Topology(1, "cpu"), optimizer="sgd"))
+    else:
+        model = build_model(description, "cpu")
     fr.load(run.model, model)
     optimizers = fr.optim.SGD(model, lr=0.1), torch.optim.SGD(fr.dense_parameters(model), lr=0.001)
     count, keys, seconds = int(CHANGED * rows), encoder.keys, []
@@ -83,7 +91,7 @@ def _writing(folder: Path, base: Path, rows: int, rounds: int, written: list[Pat
         "rows": sum(table.changed_rows for table in open_folder(path).content.tables.values()),
         "update MB": sum(file.stat().st_size for file in path.rglob("*")) / 1e6,
     }
-    yield Result("a full export's time over an update's", full / update, "×", 50, figures)
+    yield Result(f"{case}: a full export's time over an update's", full / update, "×", 50, figures)
 
 
 def _arriving(folder: Path, base: Path, log: Path, written: list[Path], window: float) -> Iterator[Result]:

@@ -19,7 +19,7 @@ from forerec.inference import checksums, deltas, exporting, folder, ordering, pa
 from forerec.inference.folder import ExportFolder, UpdateFolder
 from forerec.manifests import checksum
 from tests.inference.support import MIXED, SAMPLES, Model, batch_of, files_of, seeded
-from tests.support.tables import features, one_table, placed
+from tests.support.tables import features, one_table, placed, train
 
 PRECISIONS = ["fp32", "fp16", "int8", "int4", MIXED]
 
@@ -42,10 +42,11 @@ def every_row(rows):
     )
 
 
-def assert_same(first, second, batch):
+def assert_same(first, second, batch, method=None):
     assert first.checksum == second.checksum
     for _ in first.devices:
-        torch.testing.assert_close(first(batch), second(batch), rtol=0, atol=0)
+        outputs = [getattr(each(batch), method)() if method else each(batch) for each in (first, second)]
+        torch.testing.assert_close(*outputs, rtol=0, atol=0)
 
 
 def grown(model, rows, **options):
@@ -108,6 +109,63 @@ def test_a_base_and_its_updates_equal_a_full_export_bit_for_bit(seed, tmp_path, 
         )
         assert_same(predictor, full, every_row(rows))
         shutil.rmtree(tmp_path / f"full-{number}")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_ids_that_come_and_expire_in_a_keyed_table_reach_a_predictor(seed, tmp_path, monkeypatch):
+    chance, precision = random.Random(seed), PRECISIONS[seed % 4]
+    for module in (folder, patching):
+        monkeypatch.setattr(module, "MAPPED_FROM", chance.choice([64, 64, 1 << 20]))
+    monkeypatch.setattr(ordering, "BLOCK_BYTES", 300)
+    pool = [-(2**63), 2**63 - 1, -1, *range(20), *(chance.randrange(-(2**63), 2**63) for _ in range(30))]
+    options = {
+        "admit_after": seed // 4,
+        "expire_after": chance.choice([2, 4]),
+        "padding_idx": chance.choice([None, 0]),
+    }
+    model, skeleton = one_table(None, 6, **options), one_table(None, 6, "meta", seed=1, **options)
+    optimizer, everyone = fr.optim.SGD(model, lr=0.005), features(x=[[each] for each in [*pool, 99]])
+    train(model, optimizer, [features(x=[pool])] * (seed % 3))
+    fr.export(since := tmp_path / "base", model, precision)
+    constraints = {"t": fr.Constraint(sharding=chance.choice(["table", "row", "column"]))}
+    plan = fr.Predictor.make_plan(since, fr.Topology(2), constraints, model=skeleton)
+    predictor, removed = fr.Predictor.load(since, ["cpu"] * 2, plan, model=skeleton), 0
+    for number in range(6):
+        some = chance.sample(pool, chance.choice([4, 40]))
+        train(model, optimizer, [features(x=[some])] * chance.randint(1, 3))
+        fr.save(saved := tmp_path / "saved", model)
+        from_checkpoint = {"model": skeleton, "checkpoint": saved}
+        written, other = chance.sample([{"model": model}, from_checkpoint], 2)
+        fr.export(tmp_path / f"{number}", **written, since=since)
+        predictor.apply(since := tmp_path / f"{number}")
+        removed += UpdateFolder(since).content.tables["t"].removed_rows
+        fr.export(full := tmp_path / f"full-{number}", **other, precision=precision)
+        assert_same(predictor, fr.Predictor.load(full, ["cpu"] * 2, plan, model=skeleton), everyone, "values")
+        if precision == "fp32":
+            assert torch.equal(predictor(everyone).values(), model(everyone).values())
+    assert removed
+    fr.export(tmp_path / "quantised", quantised := fr.quantize(model, precision))
+    assert torch.equal(
+        fr.Predictor.load(tmp_path / "quantised", model=skeleton)(everyone).values(),
+        quantised(everyone).values(),
+    )
+    with pytest.raises(fr.InputError, match="another seed"):
+        fr.export(tmp_path / "other", one_table(None, 6, seed=2, **options), since=since)
+    with pytest.raises(fr.InputError, match="zero_if_unknown"):
+        fr.Predictor.load(full, model=one_table(None, 6, "meta", **options | {"admit_after": 1 - seed // 4}))
+
+
+@pytest.mark.parametrize("rows", [1000, None])
+def test_a_training_loop_s_update_reads_only_the_rows_that_changed(rows, tmp_path, monkeypatch):
+    model = one_table(rows, 64)
+    optimizer = fr.optim.SGD(model, lr=0.1)
+    fr.export(tmp_path / "0", model)
+    monkeypatch.delattr(type(model.tables[0]), "read_blocks")
+    for number in range(1, 5):
+        train(model, optimizer, [features(x=[[number, 900]])])
+        fr.export(tmp_path / f"{number}", model, since=tmp_path / f"{number - 1}")
+        assert UpdateFolder(tmp_path / f"{number}").content.tables["t"].changed_rows == 2
+        shutil.rmtree(tmp_path / f"{number - 1}" if number > 1 else tmp_path / "none", ignore_errors=True)
 
 
 @pytest.mark.filterwarnings("ignore:with every row written")

@@ -82,7 +82,7 @@ class Packer:
 
     def __init__(self, table: Table, data_type: DataType) -> None:
         self.table, self.data_type, self.spec = table, data_type, table.spec
-        self.hashed_whole = table.spec.rows * table.spec.width <= HASHED_WHOLE
+        self.hashed_whole = not self.spec.keyed and self.spec.rows * self.spec.width <= HASHED_WHOLE
 
     def pack(self, values: torch.Tensor) -> np.ndarray:
         """uint8 [rows, bytes]. A negative zero becomes the zero that a lookup makes of it."""
@@ -100,15 +100,17 @@ class Packer:
 
     def first_sum(self) -> int:
         """The sum before any row is added."""
-        return (
-            0
-            if self.hashed_whole
-            else total(hash_rows(np.array([-1]), self.first_rows(np.zeros(1, int)), None))
+        if self.hashed_whole:
+            return 0
+        return total(
+            hash_rows(np.array([-1]), self.first_rows(np.array([int(self.spec.padding == 0)])), None)
         )
 
     def share(self, ids: np.ndarray, hashes: np.ndarray) -> int:
         """What these rows add to the sum."""
-        return total(hashes) - (0 if self.hashed_whole else total(self.hashes(ids, self.first_rows(ids))))
+        if self.hashed_whole or self.spec.keyed:
+            return total(hashes)
+        return total(hashes) - total(self.hashes(ids, self.first_rows(ids)))
 
     def filled(self, blocks: Iterable[RowBlock], wanted: Ids) -> Iterator[Packed]:
         """The rows of ascending blocks, with the wanted ids that they lack between them at first values."""

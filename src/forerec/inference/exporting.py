@@ -104,16 +104,20 @@ def _write_table(blocks: Iterable[RowBlock], packer: Packer, rows_file: Path, id
                 rows_out.write((packed if written.all() else packed[written]).data)
                 stored += ids_out.write(ids[written].data) // 8
     size = packer.data_type.row_bytes(spec.width)
-    if stored < spec.rows and spec.rows * size <= max(2 * stored * (size + 8), FILLED_BYTES):
+    if (
+        not spec.keyed
+        and stored < spec.rows
+        and spec.rows * size <= max(2 * stored * (size + 8), FILLED_BYTES)
+    ):
         _fill_gaps(packer, rows_file, ids_file)
         stored = spec.rows
-    if stored == spec.rows:
+    if is_whole := stored == packer.table.num_embeddings:
         ids_file.unlink()
     return StoredTable(
         **dict(facts_of(packer.table, packer.data_type, spell(row_sum))),
         stored_rows=stored,
         seed=packer.table.seed,
-        **rows.unwritten(packer.table, stored == spec.rows),
+        **rows.unwritten(packer.table, is_whole),
     )
 
 

@@ -101,11 +101,11 @@ class OldRows:
         for layer in reversed(self._layers):
             places, found = find(layer.ids, ids[rest])
             hashes[rest[found]], rest = layer.hashes[places[found]], rest[~found]
-        rest = rest[ids[rest] < self._saved.rows]
+        rest = rest if self._saved.rows is None else rest[ids[rest] < self._saved.rows]
         places, stored = ids[rest], self._stored
         if stored.ids is not None:
             places, found = find(stored.ids.numpy(), places)
-            if self.starts_alike and len(unwritten := rest[~found]):
+            if self._saved.rows and self.starts_alike and len(unwritten := rest[~found]):
                 hashes[unwritten] = self._packer.hashes(
                     ids[unwritten], self._packer.first_rows(ids[unwritten])
                 )
@@ -123,10 +123,10 @@ def _starts_alike(saved: StoredTable, packer: Packer) -> bool:
         table.config.weight_init_min,
         table.config.weight_init_max,
     )
-    if not saved.first_values or (follows_size and spec.rows != saved.rows):
+    if not saved.first_values or (follows_size and table.num_embeddings != saved.rows):
         return False
     first = torch.empty(1, len(saved.first_values[0]), dtype=torch.float32, device="cpu")
-    table.first.fill(
+    table.first.draw(
         first, torch.zeros(1, dtype=torch.int64, device="cpu"), range(spec.rows), range(first.shape[1])
     )
     return table.seed == saved.seed and first.tolist() == saved.first_values[:1]

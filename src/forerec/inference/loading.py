@@ -19,7 +19,7 @@ from forerec.errors import InputError
 from forerec.inference.deltas import Files
 from forerec.inference.folder import CHANGED_IDS, CHANGED_ROWS, ExportFolder, UpdateFolder, table_files
 from forerec.inference.manifest import DENSE, ENCODER, Contents, TableFacts
-from forerec.inference.sources import facts_of, tensors_of
+from forerec.inference.sources import facts_of, shape_of, tensors_of
 from forerec.meta import check_attributes
 from forerec.models.description import build_model
 from forerec.storage import StoredRows, stored_as
@@ -97,7 +97,8 @@ def shapes(tables: Mapping[str, TableFacts], tensors: Mapping[str, Any], with_ro
     """For `check_alike`. A table's precision is no part of its shape."""
     found = {f"tensor {name!r}": f"{tensor.dtype} {tensor.shape}" for name, tensor in tensors.items()}
     for key, table in tables.items():
-        found[f"table {key!r}"] = f"{table.rows:,} × {table.width}" if with_rows else f"{table.width} wide"
+        is_told = with_rows or table.rows is None
+        found[f"table {key!r}"] = shape_of(table.rows, table.width) if is_told else f"{table.width} wide"
         found |= {f"`{fact}` of table {key!r}": repr(value) for fact, value in table.lookup}
     return found
 
@@ -168,7 +169,8 @@ def read_changes(update: UpdateFolder) -> dict[str, Changes]:
         changed, removed = ids[2 * number : 2 * number + 2]
         own, data = data[: sizes[number]].reshape(-1, table.row_bytes), data[sizes[number] :]
         ascend = (changed[1:] > changed[:-1]).all() and (removed[1:] > removed[:-1]).all()
-        if not ascend or len(removed) or (len(changed) and not 0 <= changed[0] <= changed[-1] < table.rows):
+        fit = table.rows is None or not (len(removed) or ((changed < 0) | (changed >= table.rows)).any())
+        if not (ascend and fit):
             raise update.damaged(CHANGED_IDS, f"holds ids that table {key!r} cannot have")
         changes[key] = Changes(changed, own, removed)
     return changes

@@ -6,18 +6,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from forerec.manifests import Format, Manifest, Record, checksum, unseal
+from forerec.checkpoint.manifest import Digest, File, Precision, Tensor, mark_first_values_by_block
+from forerec.manifests import Format, Manifest, Record, unseal
 from forerec.specs import DataType
 
 DENSE, ENCODER = "dense.safetensors", "encoder"
-Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 RowSum = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]  # See `checksums`.
 EncoderFile = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
-
-
-class File(Manifest):
-    bytes: NonNegativeInt
-    sha256: Digest
 
 
 class Lookup(Manifest):
@@ -26,20 +21,16 @@ class Lookup(Manifest):
     features: list[str]
     pooling: Literal["SUM", "MEAN"] | None
     weighted: bool
-    padding: NonNegativeInt | None
-
-
-class Tensor(Manifest):
-    dtype: str
-    shape: list[NonNegativeInt]
+    padding: int | None
+    zero_if_unknown: bool = False  # Of a keyed table. Otherwise an unknown id reads its first values.
 
 
 class TableFacts(Manifest):
     """What is the same however a table is stored."""
 
-    rows: PositiveInt
+    rows: PositiveInt | None  # None for a keyed table.
     width: PositiveInt
-    data_type: Literal["FP32", "BF16", "FP16", "INT8", "INT4"]
+    data_type: Precision
     lookup: Lookup
     row_sum: RowSum | None = None  # Version 1 has none.
 
@@ -114,12 +105,17 @@ def logical_checksum(contents: Contents) -> str:
     facts = {
         "description": contents.description,
         "tables": {
-            key: table.model_dump(include=set(TableFacts.model_fields))
+            key: table.model_dump(include=set(TableFacts.model_fields), exclude_defaults=True)
             for key, table in contents.tables.items()
         },
         "dense": contents.files[DENSE].sha256,
         "encoder": {name: file.sha256 for name, file in contents.encoder.items()},
     }
+    return _digest(facts)
+
+
+def _digest(facts: Record) -> str:
+    """Callers leave out fields at their defaults, so that a field that is added later changes no checksum."""
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
@@ -127,16 +123,10 @@ def checksum_of(export: Export) -> str:
     """An export without row sums is known by its manifest, which has the digest of each of its files."""
     if all(table.row_sum for table in export.tables.values()):
         return logical_checksum(export)
-    return checksum(export.model_dump(mode="json"))
-
-
-def _mark_first_values_by_block(content: Record) -> None:
-    """In version 1, the `init_fn` of unwritten rows took each block of rows for a whole table."""
-    for table in content["tables"].values():
-        table["init_by_block"] = table["first_values"] is not None
+    return _digest(export.model_dump(exclude_defaults=True))
 
 
 EXPORT = Format(
-    Export, "Copy or export the model again", "forerec-export", [_mark_first_values_by_block], unseal
+    Export, "Copy or export the model again", "forerec-export", [mark_first_values_by_block], unseal
 )
 UPDATE = Format(Update, "Copy or write the update again", "forerec-update", content=unseal)

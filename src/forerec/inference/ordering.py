@@ -19,6 +19,9 @@ _BUCKETS = 32
 def whole_rows(blocks: Iterable[RowBlock], table: Table, scratch: Path) -> Iterator[RowBlock]:
     """No two blocks hold the same value. Columns that a written row lacks get their first values."""
     done, rest = 0, (block for block in blocks if len(block.rows))
+    if table.spec.keyed:
+        yield from _sorted(rest, range(-(2**63), 2**63), table, scratch)
+        return
     for block in rest:
         following = torch.arange(done, done + len(block.rows), device="cpu")
         if len(block.columns) == table.spec.width and torch.equal(block.rows, following):
@@ -34,21 +37,22 @@ def block_rows(table: Table) -> int:
 
 def _sorted(blocks: Iterator[RowBlock], span: range, table: Table, scratch: Path) -> Iterator[RowBlock]:
     """What does not fit in memory is dealt into files by ranges of ids, and each is sorted in turn."""
-    held, count, limit = [], 0, block_rows(table)
+    held, count, limit, size = [], 0, block_rows(table), span.stop - span.start
     for block in blocks:
         held.append(block)
         count += len(block.rows)
-        if count > limit and len(span) > limit:
+        if count > limit and size > limit:
             break
     else:
         if held:
             yield _joined(held, table)
         return
-    step = -(-len(span) // _BUCKETS)
+    step = -(-size // _BUCKETS)
     with contextlib.ExitStack() as stack:
         buckets = [_Bucket(stack.enter_context(tempfile.TemporaryFile(dir=scratch))) for _ in range(_BUCKETS)]
         for block in itertools.chain((held.pop() for _ in range(len(held))), blocks):
-            numbers, order = ((block.rows - span.start) // step).sort(stable=True)
+            offsets = block.rows.contiguous().numpy().view(np.uint64) - np.uint64(span.start % 2**64)
+            numbers, order = torch.from_numpy((offsets // np.uint64(step)).view(np.int64)).sort(stable=True)
             sizes = numbers.bincount(minlength=_BUCKETS).tolist()
             for bucket, own in zip(buckets, order.split(sizes), strict=True):
                 bucket.add(block.rows[own], block.columns, block.weight[own])
@@ -58,7 +62,10 @@ def _sorted(blocks: Iterator[RowBlock], span: range, table: Table, scratch: Path
 
 def _joined(blocks: list[RowBlock], table: Table) -> RowBlock:
     rows = torch.cat([block.rows for block in blocks]).unique()
-    values = table.first_values(rows).float()
+    if table.spec.keyed:  # Its rows never lack a column.
+        values = torch.empty(len(rows), table.spec.width, dtype=torch.float32, device="cpu")
+    else:
+        values = table.first_values(rows).float()
     for block in blocks:
         places = torch.searchsorted(rows, block.rows)
         values[places, block.columns.start : block.columns.stop] = block.weight.float()
@@ -76,7 +83,11 @@ class _Bucket:
             np.save(self._file, rows.numpy())
             np.save(self._file, values.float().numpy())
             self._columns.append(columns)
-            ends = [int(rows.min()), int(rows.max()), *self.span[:1], *self.span[-1:]]
+            ends = [
+                int(rows.min()),
+                int(rows.max()),
+                *((self.span.start, self.span.stop - 1) if self.span else ()),
+            ]
             self.span = range(min(ends), max(ends) + 1)
 
     def blocks(self) -> Iterator[RowBlock]:

@@ -29,7 +29,7 @@ from forerec.tables.model import dense_tensors
 from forerec.tables.quantizing import copy_around
 
 Marks = Mapping[str, Any]  # By table, a token for a moment in its training.
-_REMEMBERED = 8
+_REMEMBERED = 2  # The newest, and the one that it followed. A table logs its changes while a mark is kept.
 # For each live model, by checksum, the history and the marks of the last exports and updates made of it.
 _WRITTEN: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[Any, Marks]]] = weakref.WeakKeyDictionary()
 
@@ -49,22 +49,28 @@ class LiveModel:
         self.dense = _dense_of(model)
         self.files: list[Path] = []
         self._model, self._written = model, _WRITTEN.setdefault(unwrap(model), {})
-        self._marks: dict[str, Any] = {}
+        self._marks = {key: t.changes.mark() for key, t in self.tables.items() if t.spec.data_type.trains}
 
     def blocks(self, key: str) -> Iterator[RowBlock]:
         return self.tables[key].read_blocks(ordering.BLOCK_BYTES)
 
-    def rows(self, key: str, ids: np.ndarray) -> torch.Tensor:
-        return read_rows(self._model, key, torch.from_numpy(ids))
+    def rows(self, key: str, ids: np.ndarray) -> tuple[np.ndarray, torch.Tensor]:
+        """Which of these ids the table has, and their values."""
+        table = self.tables[key]
+        held = table.holds(torch.from_numpy(ids)).numpy() if table.spec.keyed else np.ones(len(ids), bool)
+        return held, read_rows(self._model, key, torch.from_numpy(ids[held]))
 
     def changed(self, key: str, marks: Marks) -> np.ndarray | None:
         """The ascending ids of the rows that may have changed since the marks, or None if any may have."""
-        return None
+        if key not in marks or key not in self._marks:
+            return None
+        ids = self.tables[key].changes.since(marks[key], self._marks[key])
+        return None if ids is None else ids.numpy()
 
     def remember(self, checksum: str, history: Any) -> None:
         """Note that the model, as it was when this object was made, has been written with this checksum."""
-        self._written.pop(checksum, None)
-        self._written[checksum] = history, self._marks
+        known, _ = self._written.pop(checksum, (None, {}))
+        self._written[checksum] = history or known, self._marks
         if len(self._written) > _REMEMBERED:
             del self._written[next(iter(self._written))]
 
@@ -104,7 +110,8 @@ class SavedModel:
             raise UsageError(f"a checkpoint lacks the buffers {empty}: build them on a real device, not meta")
 
     def blocks(self, key: str) -> Iterator[RowBlock]:
-        return rows.read_table(self._folder, self.tables[key], self._saved[key], 0, False)
+        blocks = rows.read_table(self._folder, self.tables[key], self._saved[key], 0, False)
+        return (block for block in blocks if block.columns)  # Ids that wait for admission have none.
 
     def changed(self, key: str, marks: Marks) -> None:
         """A checkpoint does not know what has changed, and remembers nothing."""
@@ -123,9 +130,10 @@ def facts_of(table: Table, data_type: DataType, row_sum: str | None = None) -> T
         pooling=spec.pooling.value if spec.pooling else None,
         weighted=bool(spec.weighted),
         padding=None if spec.padding is None else int(spec.padding),
+        zero_if_unknown=table.config.admit_after > 0,
     )
     return TableFacts(
-        rows=spec.rows, width=spec.width, data_type=data_type.value, lookup=lookup, row_sum=row_sum
+        rows=table.num_embeddings, width=spec.width, data_type=data_type.value, lookup=lookup, row_sum=row_sum
     )
 
 
@@ -133,9 +141,13 @@ def tensors_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Tensor]:
     return {name: Tensor(**dense.describe(tensor)) for name, tensor in tensors.items()}
 
 
+def shape_of(count: int | None, width: int) -> str:
+    return f"keyed and {width} wide" if count is None else f"{count:,} × {width}"
+
+
 def _shapes(tables: dict[str, manifest.Record], tensors: dict[str, manifest.Record]) -> dict[str, str]:
     """For `check_alike`. A table's precision is no part of its shape."""
-    described = {f"table {key!r}": f"{table['rows']:,} × {table['width']}" for key, table in tables.items()}
+    described = {f"table {key!r}": shape_of(table["rows"], table["width"]) for key, table in tables.items()}
     return described | {f"tensor {name!r}": f"{t['dtype']} {t['shape']}" for name, t in tensors.items()}
 
 

@@ -104,7 +104,7 @@ def _check_follows(
                 f"table {key!r} is {old.data_type.lower()} in {where}, and an update cannot make it "
                 f"{table.data_type.lower()}. Leave the precision out, or write a full export"
             )
-        if table.rows < old.rows:
+        if table.rows and old.rows and table.rows < old.rows:
             raise InputError(
                 f"table {key!r} has {table.rows:,} rows, and had {old.rows:,} in {where}, so this model did "
                 f"not go on from that one. {_ANEW}"
@@ -128,36 +128,41 @@ class _TableChange:
         assert isinstance(source, LiveModel) and self.before.row_sum
         self._row_sum = int(self.before.row_sum, 16)
         for ids in self.packer.parts(candidates):
-            rows = self.packer.pack(source.rows(key, ids))
-            hashes, old = self.packer.hashes(ids, rows), self.old.hashes(ids)
+            (held, values), old = source.rows(key, ids), self.old.hashes(ids)
+            hashes = self.packer.hashes(ids[held], rows := self.packer.pack(values))
             self._row_sum += total(hashes) - total(old)
-            self._write(ids, rows, hashes, old)
+            self._write(ids[held], rows, hashes, old[held])
+            self._removed.append(ids[~held & (old != 0)])
 
     def compare(self, source: LiveModel | SavedModel, key: str, scratch: Path) -> None:
         """Any row may have changed, even back to its first value."""
         packer, self._row_sum = self.packer, self.packer.first_sum()
         blocks = ordering.whole_rows(source.blocks(key), packer.table, scratch)
-        for ids, rows, _ in packer.filled(blocks, self._wanted(source, key)):
+        for ids, rows, written in packer.filled(blocks, self._wanted(source, key)):
+            old = self.old.hashes(ids)
+            if packer.spec.keyed:
+                self._removed.append(ids[~written & (old != 0)])
+                ids, rows, old = ids[written], rows[written], old[written]
             hashes = packer.hashes(ids, rows)
             self._row_sum += packer.share(ids, hashes)
-            self._write(ids, rows, hashes, self.old.hashes(ids))
+            self._write(ids, rows, hashes, old)
 
     def _wanted(self, source: LiveModel | SavedModel, key: str) -> Ids:
         """The rows to compare, even where the table has not written them."""
-        rows = self.packer.spec.rows
+        spec = self.packer.spec
         if self.packer.hashed_whole or self.old.is_whole:
-            return range(rows)
+            return range(spec.rows)
         if self.old.starts_alike:
-            return np.concatenate([self.old.ids(), np.arange(self.before.rows, rows)])
-        if sum(block.weight.numel() for block in source.blocks(key)) < rows * self.packer.spec.width:
+            return np.concatenate([self.old.ids(), np.arange(self.before.rows or spec.rows, spec.rows)])
+        if spec.keyed or sum(block.weight.numel() for block in source.blocks(key)) < spec.rows * spec.width:
             raise InputError(
-                f"table {key!r} has another seed or initialiser than before, so all of its {rows:,} rows "
-                f"have changed. {_ANEW}"
+                f"table {key!r} has another seed or initialiser than before, so the rows that it does not "
+                f"store have all changed. {_ANEW}"
             )
-        return range(rows)
+        return range(spec.rows)
 
     def _write(self, ids: np.ndarray, rows: np.ndarray, hashes: np.ndarray, old: np.ndarray) -> None:
-        changed = (hashes != old) | (ids >= self.before.rows)
+        changed = hashes != old if self.before.rows is None else (hashes != old) | (ids >= self.before.rows)
         self.file.write(rows[changed].data if changed.any() else b"")
         self._written.append(Layer(ids[changed], hashes[changed]))
 

@@ -117,7 +117,7 @@ class Version:
             skeleton, plan, model = self.skeleton, self.plan, self._with_dense_of(update)
         else:
             before, after = (
-                {key: t.rows for key, t in each.tables.items()} for each in (self.contents, content)
+                {key: t.rows or 0 for key, t in each.tables.items()} for each in (self.contents, content)
             )
             skeleton, plan = self._skeleton_for(update), plans.grown(self.plan, before, after)
             kept = {
@@ -166,9 +166,9 @@ class Version:
         before, after = self.contents.tables, update.content.tables
         for key in before.keys() | after.keys():
             was, now = before.get(key), after.get(key)
-            if not (was and now and now.rows >= was.rows) or any(
-                getattr(was, fact) != getattr(now, fact) for fact in ("width", "data_type", "lookup")
-            ):
+            if not (
+                was and now and (now.rows >= was.rows if now.rows and was.rows else now.rows == was.rows)
+            ) or any(getattr(was, fact) != getattr(now, fact) for fact in ("width", "data_type", "lookup")):
                 raise update.damaged(update.manifest, f"gives table {key!r} a shape that it cannot take")
 
     def _patches(self, update: UpdateFolder) -> dict[str, Patch]:
@@ -178,12 +178,19 @@ class Version:
             loading.read_changes(update).items(), key=lambda each: each[1].rows.nbytes
         ):
             facts, rows = update.content.tables[key], self.contents.tables[key].rows
-            if (changes.ids >= rows).sum() != facts.rows - rows:
+            if rows and facts.rows and (changes.ids >= rows).sum() != facts.rows - rows:
                 raise update.damaged(CHANGED_IDS, f"lacks some of the new rows of table {key!r}")
             if len(changes.ids) or len(changes.removed):
-                patches[key] = Patch(key, self.tables[key], changes, facts, changes.rows.nbytes <= room)
+                in_place = changes.rows.nbytes <= room and not self._has_keyed_copies(key)
+                patches[key] = Patch(key, self.tables[key], changes, facts, in_place)
                 room -= changes.rows.nbytes * patches[key].in_place
         return patches
+
+    def _has_keyed_copies(self, key: str) -> bool:
+        """Whether a keyed table's shards are copies of its rows. They are then made anew."""
+        table, is_split = self.contents.tables[key], len(self.plan.placements[key].column_groups) > 1
+        on_gpu = self.model.devices[0].type != "cpu"
+        return table.rows is None and (on_gpu or (table.precision.coded and is_split))
 
 
 @torch.inference_mode()  # Only in this mode can tensors that were made in it be written.

@@ -59,13 +59,13 @@ def export_run(run: Path, out: Path, precision: str | None, since: Path | None =
         return result | {
             "base": written.content.base,
             "changed_rows": sum(table.changed_rows for table in changed),
-            "rows": sum(table.rows for table in changed),
+            "rows": sum(table.rows or 0 for table in changed),
         }
     tables = written.content.tables
     return result | {
         "table_bytes": sum(t.stored_rows * t.row_bytes for t in tables.values()),
         "table_bytes_fp32": sum(t.stored_rows * DataType.FP32.row_bytes(t.width) for t in tables.values()),
-        "sparse_tables": [key for key, t in tables.items() if t.stored_rows < t.rows],
+        "sparse_tables": [key for key, t in tables.items() if t.stored_rows != t.rows],
     }
 
 
