@@ -26,6 +26,13 @@ def test_a_custom_model_learns_the_same_alone_and_on_two_ranks(name, monkeypatch
     assert ranked == pytest.approx(alone, abs=2e-4)
 
 
+def test_keyed_tables_learn_from_hashed_ids(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", ["hashed_ids.py", "--epochs=1"])
+    runpy.run_path(EXAMPLES / "hashed_ids.py", run_name="__main__")
+    assert float(re.search(r"AUC ([\d.]+)", capsys.readouterr().out)[1]) > 0.74
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_trains_and_resumes_to_the_weights_of_a_plain_loop(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
