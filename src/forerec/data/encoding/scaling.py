@@ -122,7 +122,15 @@ def fit_edges(numbers: np.ndarray, buckets: int) -> np.ndarray:
     distinct = np.append(values[:1], values[1:][values[1:] != values[:-1]])
     if len(distinct) <= buckets:
         return distinct[:-1]
-    edges = np.unique(values[(np.arange(1, buckets) / buckets * (len(values) - 1)).astype(int)])
+    # A value that would fill many buckets, as zero often does, counts for about one and gets it to itself.
+    counts = np.diff(np.searchsorted(values, distinct, "right"), prepend=0)
+    most = len(values) / buckets
+    for _ in range(buckets):
+        most = np.minimum(counts, most).sum() / buckets
+    passed = np.minimum(counts, most).cumsum()
+    heavy = np.flatnonzero(counts >= most)
+    even = np.searchsorted(passed, np.arange(1, buckets) / buckets * passed[-1])
+    edges = distinct[np.unique(np.concatenate([even, heavy, heavy[heavy > 0] - 1]))]
     return edges[edges < distinct[-1]]
 
 
