@@ -18,10 +18,11 @@ from benchmarks.harness import Options, check_agreement, cores
 from benchmarks.results import Result
 from benchmarks.sides import BenchmarkError, Side, Task
 from forerec.data import DataOptions, prepare, synth
-from forerec.models.description import build_model
-from forerec.training.learner import Learner
-from forerec.training.recipe import Recipe
-from forerec.training.trainer import LAST_RATE
+from forerec.data.batches.prepared import read_counts
+from forerec.models.description import Architecture, build_model
+from forerec.training.loop.learner import UNIT, Learner
+from forerec.training.loop.trainer import falling_rate
+from forerec.training.recipe.choice import Recipe
 
 CASES = {"criteo": 500_000}  # Rows.
 MOST_ROUNDS = 3  # A round is a whole command.
@@ -31,7 +32,7 @@ TARGET = 0.85
 CONFIG = """
 data = { valid_fraction = 0, buckets = 0, max_vocabulary = 0, hash_rows = 200_000 }
 model = { name = "dlrm", dim = 64, linear = false, activation = "relu" }
-train = { epochs = 1, batch_size = 2048, evaluate_every = 1_000_000, solve_linear = false }
+train = { epochs = 1, batch_size = 2048, evaluate_every = 1_000_000 }
 """
 
 
@@ -44,7 +45,9 @@ class InMemory(Task):
         self.description, self.recipe = config["description"], Recipe(**config["settings"]["train"])
         self.seed = data.seed
         self.log, self.data = log, data
-        self.rows = prepare([log], log.with_name("encoded"), data).train
+        prepared = prepare([log], log.with_name("encoded"), data)
+        self.rows, self.encoder = prepared.train, prepared.encoder
+        self.uses = read_counts(prepared.folder, prepared.counts, self.encoder).uses
         self.batches = list(self.rows.batches(self.recipe.batch_size, seed=self.seed))
 
     def preparation(self) -> float:
@@ -59,23 +62,19 @@ class InMemory(Task):
         torch.manual_seed(self.seed)
         model = build_model(self.description)
         model = fr.shard(model, fr.plan(model, fr.Topology(world_size=1, device_type="cpu")))
-        learner = Learner(model, self.recipe, self.seed)
-        odds = (self.rows.positives + 0.5) / (self.rows.rows - self.rows.positives + 0.5)
-        learner.restart(float(np.log(odds)), tables=False)
-        schedulers = [
-            torch.optim.lr_scheduler.LinearLR(optimizer, 1, LAST_RATE, len(self.batches))
-            for optimizer in learner.optimizers
-        ]
+        architecture = Architecture(**self.description["architecture"])
+        learner = Learner(model, architecture, self.recipe, self.encoder, self.uses, self.rows.rows, {})
+        learner.start(self.seed)
         total, start = 0.0, time.perf_counter()
-        for batch in self.batches:
+        for step, batch in enumerate(self.batches):
+            learner.set_pace(falling_rate(step, len(self.batches)), self.recipe.penalty_of(0))
             logits = model(batch.dense, batch.sparse)
-            loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, batch.labels)
-            loss.backward()
-            for scheduler in schedulers:
-                scheduler.optimizer.step()
-                scheduler.optimizer.zero_grad()
-                scheduler.step()
-            total += loss.item() * batch.total
+            loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, reduction="sum")
+            (loss / UNIT).backward()
+            for optimizer in learner.optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            total += loss.item()
         return time.perf_counter() - start, total / self.rows.rows
 
 

@@ -30,7 +30,7 @@ TARGETS = {"256-rows": 0.7}
 CONFIG = """
 data = { valid_fraction = 0 }
 model = { name = "dlrm", dim = 64 }
-train = { epochs = 1, batch_size = 2048, solve_linear = false }
+train = { epochs = 1, batch_size = 2048 }
 """
 _FOREREC = [sys.executable, "-m", "forerec"]
 

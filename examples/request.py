@@ -4,6 +4,7 @@ The client needs only the standard library.
 """
 
 import argparse
+import contextlib
 import csv
 import http.client
 import itertools
@@ -11,9 +12,24 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 ROWS = 3
+
+
+@contextlib.contextmanager
+def served(export: object, *flags: object) -> Iterator[str]:
+    """The address of a server that has this export under the name demo."""
+    arguments = ["serve", export, "--name", "demo", "--port", 0, "--json", *flags]
+    command = [sys.executable, "-m", "forerec", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            if not (ready := server.stdout.readline()):  # It prints one line, once it is warm.
+                sys.exit(server.wait())
+            yield json.loads(ready)["url"].removeprefix("http://")
+        finally:
+            server.terminate()
 
 
 def call(address: str, path: str, request: dict | None = None) -> Any:
@@ -32,7 +48,7 @@ def call(address: str, path: str, request: dict | None = None) -> Any:
 def tensor(described: dict, rows: list[dict]) -> dict:
     """A column as the model's metadata asks for it. An empty cell is a missing value."""
     name, datatype = described["name"], described["datatype"]
-    convert = float if datatype == "FP32" else str
+    convert = str if datatype == "BYTES" else float
     try:
         data = [convert(row[name]) if row[name] else None for row in rows]
     except (KeyError, ValueError) as error:
@@ -46,29 +62,11 @@ def main() -> None:
     parser.add_argument("csv", type=argparse.FileType(encoding="utf-8-sig"))
     given = parser.parse_args()
     rows = list(itertools.islice(csv.DictReader(given.csv), ROWS))
-    command = [
-        sys.executable,
-        "-m",
-        "forerec",
-        "serve",
-        given.export,
-        "--name",
-        "demo",
-        "--port",
-        "0",
-        "--json",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            if not (ready := server.stdout.readline()):  # It prints one line, once it is warm.
-                sys.exit(server.wait())
-            address = json.loads(ready)["url"].removeprefix("http://")
-            inputs = [tensor(described, rows) for described in call(address, "/v2/models/demo")["inputs"]]
-            print(f"POST http://{address}/v2/models/demo/infer")
-            print(json.dumps({"inputs": inputs}))
-            print(json.dumps(call(address, "/v2/models/demo/infer", {"inputs": inputs})))
-        finally:
-            server.terminate()
+    with served(given.export) as address:
+        inputs = [tensor(described, rows) for described in call(address, "/v2/models/demo")["inputs"]]
+        print(f"POST http://{address}/v2/models/demo/infer")
+        print(json.dumps({"inputs": inputs}))
+        print(json.dumps(call(address, "/v2/models/demo/infer", {"inputs": inputs})))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from forerec.errors import ForerecError
 from forerec.models.description import build_model
 from forerec.planner.described import Described
 from forerec.training.folder import RunFolder
+from forerec.training.records import NAME
 from forerec.training.settings import Settings
 from soak.processes import Failure
 from soak.workload import SETUPS, Workload
@@ -69,7 +70,7 @@ def mutate(record: Any, random: Random) -> Any:
 
 
 def checkpoints(run: RunFolder) -> Target:
-    model = build_model(run.read(run.config)["description"], "cpu")
+    model = build_model(run.read_config().described, "cpu")
     optimizers = [fr.optim.Adam(model, lr=0.1), torch.optim.Adam(fr.dense_parameters(model))]
     for parameter in fr.dense_parameters(model):
         parameter.grad = torch.ones_like(parameter)
@@ -104,15 +105,20 @@ def prepared_rows(run: RunFolder) -> Target:
 
 def descriptions(run: RunFolder) -> Target:
     def use(description: Any) -> None:
-        run.write(run.config, {"description": description})
-        with run.reading_config() as config:
-            build_model(config["description"])
+        content = config | {"description": description}
+        run.config.write_text(
+            json.dumps({"format": NAME, "version": 2, "sha256": digest(content), **content})
+        )
+        build_model(run.read_config().described)
 
-    return run.read(run.config)["description"], use
+    config = run.read_config().model_dump()
+    return config["description"], use
 
 
 def settings(run: RunFolder) -> Target:
-    return run.read(run.config)["settings"], lambda sections: Settings.from_sections(sections).sections()
+    return run.read_config().settings.model_dump(), lambda sections: Settings.from_sections(
+        sections
+    ).sections()
 
 
 def planning_configs(_: RunFolder) -> Target:
@@ -171,4 +177,4 @@ def _content(file: Path) -> dict[str, Any]:
 
 
 def _write(file: Path, content: Any, data: bytes = b"") -> None:
-    file.write_text(json.dumps({"version": 1, "sha256": digest(content, data), **content}))
+    file.write_text(json.dumps({"version": 2, "sha256": digest(content, data), **content}))

@@ -1,4 +1,4 @@
-"""The small run that the faults are aimed at: two trials and a refit, with a checkpoint every few steps."""
+"""The small run that the faults are aimed at: two epochs and a refit, with a checkpoint every few steps."""
 
 import contextlib
 import functools
@@ -25,7 +25,16 @@ data = { max_vocabulary = 0, hash_rows = %d, buckets = 0 }
 model = { dim = 4, top = [8] }
 train = { epochs = 2, batch_size = 256, table_lr = 0.3, penalties = [5, 1] }
 """
-FILES = {"config.json", "metrics.json", "report.html", "encoder", "model", "forerec.lock"}
+FILES = {
+    "config.json",
+    "metrics.json",
+    "report.html",
+    "encoder",
+    "model",
+    "counts.safetensors",
+    "kept",
+    "forerec.lock",
+}
 
 
 @dataclass(frozen=True)
@@ -107,7 +116,7 @@ def in_process(*arguments: object) -> tuple[int, str]:
 
 def _weights(run: Path) -> dict[str, torch.Tensor]:
     folder = RunFolder(run)
-    model = build_model(folder.read(folder.config)["description"], "cpu")
+    model = build_model(folder.read_config().described, "cpu")
     fr.load(folder.model, model)
     return model.state_dict()
 

@@ -20,7 +20,11 @@ def program(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("library", "keyed", "tiers", "schedules", "gpu"))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("library", "tasks", "keyed", "tiers", "schedules", "gpu")),
+    ],
 )
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -33,6 +33,15 @@ def test_keyed_tables_learn_from_hashed_ids(monkeypatch, capsys):
     assert float(re.search(r"AUC ([\d.]+)", capsys.readouterr().out)[1]) > 0.74
 
 
+def test_daily_updates_reach_a_server_under_load_and_equal_a_full_export(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", ["week.py", str(tmp_path), "--days=3"])
+    runpy.run_path(str(EXAMPLES / "week.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    second, third = map(float, re.findall(r"AUC ([\d.]+)", printed))
+    assert 0.7 < second < third and "by 3 versions" in printed and "full export: True" in printed
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_trains_and_resumes_to_the_weights_of_a_plain_loop(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)

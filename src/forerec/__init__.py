@@ -30,6 +30,7 @@ from forerec.version import VERSION as __version__  # noqa: F401
 if TYPE_CHECKING:
     from forerec import models, modules
     from forerec.inference import Predictor, export
+    from forerec.training.fitting import fit
 
 __all__ = [
     "Access",
@@ -59,6 +60,7 @@ __all__ = [
     "dense_parameters",
     "dot_interaction",
     "export",
+    "fit",
     "full_state_dict",
     "graphed",
     "load",
@@ -85,4 +87,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"forerec.{name}")
     if name in ("Predictor", "export"):
         return getattr(importlib.import_module("forerec.inference"), name)
+    if name == "fit":
+        return importlib.import_module("forerec.training.fitting").fit
     raise AttributeError(f"module 'forerec' has no attribute {name!r}")

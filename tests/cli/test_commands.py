@@ -10,23 +10,34 @@ import pandas as pd
 import pytest
 import torch
 
+from forerec import load
 from forerec.data.writers import TableWriter
 from forerec.models import DLRM
 from forerec.models.description import build_model
 from forerec.training.folder import RunFolder
+from forerec.training.loop.learner import Learner
 from tests.support.logs import read_scores
 
 SAMPLE = Path(__file__).parents[1] / "samples/run-v1"
 
 
-@pytest.mark.parametrize("model", ["deepfm", "dlrm", "dcn"])
+@pytest.mark.parametrize("model", ["deepfm", "dlrm", "dcn", "mmoe"])
 def test_a_synthetic_log_is_trained_on_evaluated_and_scored(forerec, model):
     forerec("synth --rows 1500 --ids 30 --sparse 2 --dense 1 --out made.parquet")
     trained = forerec(f"train made.parquet --out run --model {model} --dim 4 --epochs 1")
     pd.read_parquet("made.parquet").drop(columns="label").to_csv("unlabelled.csv", index=False)
 
     assert trained["rows"]["train"] + trained["valid"]["rows"] == 1500
-    kept = {"config.json", "metrics.json", "report.html", "encoder", "model", "forerec.lock"}
+    kept = {
+        "config.json",
+        "metrics.json",
+        "report.html",
+        "encoder",
+        "model",
+        "forerec.lock",
+        "counts.safetensors",
+        "kept",
+    }
     assert {path.name for path in Path("run").iterdir()} == kept
     assert forerec("evaluate run made.parquet")["auc"] > 0.7
     assert forerec("predict run unlabelled.csv --out scores.parquet")["rows"] == 1500
@@ -95,7 +106,7 @@ def test_bad_input_is_named_and_leaves_no_run(forerec, arguments, message):
         ("[train]\ntable_lr = nan", "table_lr"),
         ("[model]\nbottom = [4]", "no setting bottom"),
         ("[model]\ntop = 'wide'", "layer sizes"),
-        ("[model]\nlinear = false\n[train]\nsolve_linear = true", "needs a linear term"),
+        ("[data]\ntask = 'ranking'", "'binary', 'regression'"),
         ("[data]\nvalid_fraction = 0\n[train]\nrefit = true", "there are none"),
     ],
 )
@@ -144,7 +155,7 @@ def test_a_stored_run_keeps_its_scores_and_a_newer_one_is_refused(forerec):
 
     config = json.loads(Path("sample/run/config.json").read_text())
     for change, message in (
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
         ({"description": []}, "damaged"),
         ({"sha256": None}, "damaged"),
     ):
@@ -164,16 +175,18 @@ assert "torch._dynamo" not in sys.modules
     subprocess.run([sys.executable, "-c", script, *paths], check=True)
 
 
-def test_a_stored_unfinished_run_resumes_to_the_stored_scores(forerec):
+def test_a_stored_unfinished_run_goes_on_from_its_checkpoints_weights(forerec, monkeypatch):
     shutil.copytree(SAMPLE, "sample")
-    resume = "train sample/log.csv --config sample/settings.toml --out sample/unfinished --resume"
-    forerec(resume)
-    forerec("predict sample/unfinished sample/log.csv --out scores.csv")
+    monkeypatch.setattr(
+        Learner, "step", lambda *_: torch.ones(2, 1)
+    )  # So that the weights stay as they came.
+    forerec("train sample/log.csv --config sample/settings.toml --out sample/unfinished --resume")
 
-    np.testing.assert_allclose(read_scores("scores.csv"), read_scores("sample/scores.csv"), atol=1e-5)
-    saved = json.loads((SAMPLE / "unfinished/work/checkpoint/checkpoint.json").read_text())
-    history = json.loads(Path("sample/unfinished/metrics.json").read_text())["history"]
-    assert history[0] == saved["content"]["extra"]["history"][0]  # With its seconds: it did not start over.
+    description = json.loads((SAMPLE / "unfinished/config.json").read_text())["description"]
+    stored, finished = (build_model(description, "cpu") for _ in range(2))
+    load(SAMPLE / "unfinished/work/checkpoint", stored)
+    load("sample/unfinished/model", finished)
+    torch.testing.assert_close(finished.state_dict(), stored.state_dict(), rtol=0, atol=0)
 
 
 def test_doctor_describes_this_machine(forerec):

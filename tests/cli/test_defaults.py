@@ -195,12 +195,12 @@ def test_a_replaced_file_keeps_its_mode_as_far_as_the_log_allows(forerec, log_mo
 def test_a_replaced_file_of_a_run_keeps_its_mode(tmp_path):
     folder = RunFolder(tmp_path)
     folder.metrics.touch(0o600)
-    folder.write(folder.metrics, {})
+    folder.write(RunFolder(SAMPLE / "run").read_results())
     assert mode(folder.metrics) == 0o600
 
 
 def test_an_export_gives_the_runs_scores_and_says_what_quantising_costs(forerec):
-    Path("deep.toml").write_text("train = { solve_linear = false, epochs = 8, table_lr = 0.3 }")
+    Path("deep.toml").write_text("train = { epochs = 8, table_lr = 0.3 }")
     forerec("train log.csv --out run --config deep.toml")
     forerec("export run --out exact")
     guessed = forerec("export run --out guessed --precision int4")

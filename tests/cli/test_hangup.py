@@ -14,7 +14,7 @@ from tests.support.logs import write_log
 SCRIPT = """
 import fcntl, os, sys, termios
 from forerec.cli import main
-from forerec.cli.output import Display
+from forerec.training.display import Display
 fcntl.ioctl(2, termios.TIOCSCTTY, 0)
 advance = Display.advance
 def pause(self, task, done, total=None):

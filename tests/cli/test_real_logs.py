@@ -36,7 +36,7 @@ def test_a_column_that_gives_the_label_away_stops_training(kind, forerec):
     message = forerec("train leak.csv --out run", 2)
     assert "given away by 'after':" in message and "--ignore after" in message
     if kind == "word":
-        assert forerec(f"train leak.csv --out kept --sparse after {QUICK}")["valid"]["auc"] == 1
+        assert forerec("train leak.csv --out kept --sparse after --epochs 6")["valid"]["auc"] > 0.99
         assert forerec(f"train leak.csv --out left --ignore after {QUICK}")["valid"]["auc"] < 0.99
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from forerec.training import threads
-from forerec.training.learner import Learner
+from forerec.training.loop.learner import Learner
 from tests.support.logs import read_scores
 
 CORES = 4
@@ -49,7 +49,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     before = torch.get_num_threads()
     torch.set_num_threads(2)
-    Path(tmp_path, "short.toml").write_text("train = { solve_linear = false, epochs = 2 }")
+    Path(tmp_path, "short.toml").write_text("train = { epochs = 2 }")
     yield machine
     assert torch.get_num_threads() == 2
     torch.set_num_threads(before)

@@ -33,7 +33,6 @@ def test_every_epoch_holds_every_row_once_in_a_new_order(data, clean_path):
     assert first not in (second, contents(data.train.batches(32, seed=2)))
     assert sorted(first) == sorted(second)
     assert sorted(first + contents(data.valid.batches(32))) == sorted(streamed(data.encoder, clean_path))
-    assert data.train.positives == sum(row[2] for row in first)
 
 
 @pytest.mark.parametrize(("batch_size", "world_size"), [(32, 2), (50, 3), (2, 3)])

@@ -48,12 +48,10 @@ def test_a_value_that_is_often_missing_gets_a_row_for_that(tmp_path):
     assert ids(encoder, ["a", None, "", "b", "c"]) == [1, 2, 2, 3, 0]
 
 
-def test_held_out_rows_do_not_shape_the_vocabulary(tmp_path):
+def test_held_out_ids_get_rows_too_since_the_refit_trains_on_them(tmp_path):
     data = one_column(tmp_path, [f"v{i}" for i in range(500)], min_count=1, sparse=["x"], valid_fraction=0.3)
-    assert {row[1] for row in contents(data.valid.batches(99))} == {((0,),)}
-    assert sorted(row[1][0][0] for row in contents(data.train.batches(99))) == [
-        *range(1, data.train.rows + 1)
-    ]
+    rows = contents(data.train.batches(99)) + contents(data.valid.batches(99))
+    assert sorted(row[1][0][0] for row in rows) == [*range(1, 501)]
     assert 120 < data.valid.rows < 180
 
 
@@ -185,7 +183,7 @@ def test_a_vocabulary_is_counted_alike_however_often_its_counter_grows(tmp_path,
 def test_a_newer_format_is_refused(name, tmp_path):
     path = shutil.copytree(SAMPLE, tmp_path / "copy") / name
     path.write_text(json.dumps({**json.loads(path.read_text()), "version": 3}))
-    with pytest.raises(StorageError, match=r"version 3.*Upgrade"):
+    with pytest.raises(StorageError, match=r"version 3.*upgrade"):
         Prepared.open(path.parent)
 
 

@@ -83,9 +83,9 @@ def test_sequences_train_as_nn_embedding_does(gpu, tier):
     ids=["fp32", "bf16", "int8", "init_fn"],
 )
 def test_a_seed_gives_the_same_first_values_as_on_the_cpu(gpu, options):
-    table = one_table(device="cuda", **options).tables[0]
-    assert table.weight.device == torch.device("cuda", 0)
-    assert torch.equal(table.weight.cpu(), one_table(**options).tables[0].weight)
+    on_gpu, ids = one_table(device="cuda", **options), range(one_table().tables[0].num_embeddings)
+    assert on_gpu.tables[0].weight.device == torch.device("cuda", 0)
+    assert torch.equal(fr.read_rows(on_gpu, "t", ids), fr.read_rows(one_table(**options), "t", ids))
 
 
 def test_a_collection_takes_its_optimizer_state_along_to_the_gpu_and_back(gpu):

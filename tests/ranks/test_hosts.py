@@ -74,7 +74,7 @@ def torchrun(hosts, *arguments):
 def test_the_command_trains_across_two_hosts_as_in_one_process(hosts, tmp_path):
     log = write_log(tmp_path / "log.csv", 1000)
     config = tmp_path / "config.toml"
-    config.write_text("train = { epochs = 1, solve_linear = false }")
+    config.write_text("train = { epochs = 1 }")
     train = ["train", str(log), "--config", str(config), "--out"]
     torchrun(hosts, "-m", "forerec", "--", *train, tmp_path / "two")
     assert main([*train, str(tmp_path / "one")]) == 0

@@ -10,7 +10,7 @@ from tests.support.logs import read_scores, write_log
 CONFIG = """
 data = { max_vocabulary = 0, hash_rows = 40000, valid_fraction = 0 }
 model = { dim = 16 }
-train = { epochs = 1, solve_linear = false }
+train = { epochs = 1 }
 """
 
 

@@ -26,6 +26,7 @@ INTERNAL = {
     *("send_options", "follows_groups"),
     *("covered", "coverage", "rank_rows", "table_rows", "slow_links"),
     *("settings_dict", "load_settings_dict", "rule", "common_width", "deep", "layers", "through"),
+    *("allowance", "amplify", "start_from", "curves"),
 }
 
 

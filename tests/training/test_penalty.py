@@ -1,30 +1,39 @@
 from types import SimpleNamespace
 
+import pytest
 import torch
+from torch import nn
 
-from forerec.sparse import KeyedJaggedTensor
-from forerec.training.penalty import RowPenalty, penalties_of
+import forerec as fr
+from forerec.training.recipe.penalty import RowPenalty
+
+ROWS = {"a": 50, "b": 3}
 
 
-def test_an_epoch_penalises_each_used_row_once():
+@pytest.mark.parametrize("kind", ["pooled", "reordered", "unpooled"])
+def test_an_epoch_penalises_each_used_row_once(kind):
     torch.manual_seed(0)
-    tables = [torch.randn(rows, 4) for rows in (50, 3)]
-    ids = torch.stack([torch.randint(len(table), (60,)) for table in tables])
-    parts = ids.split(25, 1)
-    batches = [
-        SimpleNamespace(
-            sparse=KeyedJaggedTensor(["a", "b"], part.flatten(), lengths=torch.ones_like(part).flatten())
-        )
-        for part in parts
-    ]
-    penalty = RowPenalty([SimpleNamespace(rows=len(table)) for table in tables], batches, torch.device("cpu"))
+    ids = torch.stack([torch.randint(rows, (60,)) for rows in ROWS.values()])
+    uses = {
+        name: own.bincount(minlength=ROWS[name]).float().numpy() for name, own in zip(ROWS, ids, strict=True)
+    }
+    if kind == "unpooled":
+        tables = fr.EmbeddingCollection([fr.EmbeddingConfig(rows, 4, name) for name, rows in ROWS.items()])
+    else:
+        shapes = [("a", 4), ("b", 4)] if kind == "pooled" else [("b", 2), ("a", 4)]
+        tables = fr.EmbeddingBagCollection([fr.EmbeddingBagConfig(ROWS[n], width, n) for n, width in shapes])
+    model = nn.ModuleDict({"tables": tables})
+    features = [SimpleNamespace(name=name, rows=rows, is_list=False) for name, rows in ROWS.items()]
+    penalty, optimizer = RowPenalty(model, features, uses, torch.device("cpu")), fr.optim.SGD(model, lr=1)
+    before = {name: fr.read_rows(model, name, torch.arange(rows)) for name, rows in ROWS.items()}
 
-    total = sum(
-        penalties_of(
-            torch.cat([tables[0][part[0]], tables[1][part[1]]], 1), penalty.of_bags(batch.sparse)
-        ).sum()
-        for batch, part in zip(batches, parts, strict=True)
-    )
+    for part in ids.split(25, 1):
+        batch = fr.KeyedJaggedTensor(list(ROWS), part.flatten(), lengths=torch.ones_like(part).flatten())
+        with penalty.applied(penalty.of_bags(batch), 0.25, {}):
+            out = tables(batch)
+        (0 * sum(each.values().sum() for each in (out.values() if kind == "unpooled" else [out]))).backward()
+    optimizer.step()
 
-    expected = sum(table[used.unique()].square().sum() / 2 for table, used in zip(tables, ids, strict=True))
-    torch.testing.assert_close(total, expected)
+    for name, rows in ROWS.items():
+        kept = torch.where(torch.from_numpy(uses[name]) > 0, 0.75, 1)[:, None]
+        torch.testing.assert_close(fr.read_rows(model, name, torch.arange(rows)), before[name] * kept)

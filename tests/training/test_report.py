@@ -7,7 +7,8 @@ from sklearn.metrics import roc_auc_score
 
 from forerec.errors import StorageError
 from forerec.metrics import BinaryMetrics
-from forerec.training.report import write_report
+from forerec.tasks import TASKS, Objective
+from forerec.training.report.page import write_report
 
 
 class Page(HTMLParser):
@@ -33,7 +34,7 @@ class Page(HTMLParser):
 def measured(logits, labels):
     metrics = BinaryMetrics()
     metrics.update(torch.as_tensor(logits), torch.as_tensor(labels))
-    return metrics
+    return {"y": metrics}
 
 
 def losses(*values):
@@ -43,8 +44,18 @@ def losses(*values):
 @pytest.fixture
 def report(tmp_path):
     def write(**given):
-        arguments = {"config": {}, "history": [], "metrics": None, "tables": {}, **given}
-        write_report(tmp_path / "report.html", **arguments)
+        arguments = {
+            "config": {},
+            "history": [],
+            "kept": {},
+            "metrics": {},
+            "dependence": {},
+            "tables": {},
+            **given,
+        }
+        write_report(
+            tmp_path / "report.html", objective=Objective(TASKS["binary"], ["y"], [(0.5, 0.5)]), **arguments
+        )
         return Page(tmp_path / "report.html")
 
     return write
@@ -79,9 +90,17 @@ def test_every_history_fits_inside_its_chart(report, values):
     assert min(len(values), 1000) <= len(line) <= 1001
 
 
+def test_the_kept_model_is_named_and_marked(report):
+    history = [row | {"epoch": row["step"] / 10} for row in losses(0.9, 0.5, 0.6)]
+    page = report(history=history, kept=history[1])
+    curve, mark = page.lines()
+    assert set(mark[:, 0]) == {curve[1, 0]}
+    assert any("epoch 2, step 20" in text for text in page.texts)
+
+
 def test_one_class_has_no_roc_curve_and_says_why(report):
     page = report(metrics=measured([0.0, 1.0], [0, 0]))
-    assert "needs both labels" in page.texts
+    assert "needs labels that differ" in page.texts
     assert "ROC curve" not in page.texts
 
 
@@ -91,9 +110,10 @@ def test_users_text_stays_text_and_nothing_is_fetched(report):
         config={text: text, "nested": {"list": [text]}},
         tables={text: [{text: text}]},
         history=losses(0.5),
+        dependence={"y": {text: 0.1}},
         metrics=measured([0.0, 1.0], [0, 1]),
     )
-    assert page.texts.count(text) == 6
+    assert page.texts.count(text) == 7
     assert not {"script", "img", "link", "iframe"} & {tag for tag, _ in page.tags}
     assert not {"src", "href"} & {name for _, attributes in page.tags for name in attributes}
 

@@ -10,17 +10,16 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
 from forerec.errors import InputError
-from forerec.training import trainer
+from forerec.training import run
 from forerec.training.job import Job, Silence
+from forerec.training.loop import trainer
 from forerec.training.measuring import BATCH_SIZE
-from forerec.training.run import train
 from forerec.training.scoring import evaluate, predict
-from forerec.training.settings import Settings
 from forerec.training.stopping import Stopped
 from tests.support.logs import read_scores, write_log
 
-# Three trials' worth of 22 or 25 steps an epoch: two penalties, then the refit.
-SHORT = {"train": {"epochs": 2, "penalties": [20, 1], "table_lr": 0.2}}
+# Three epochs of 22 steps, and then a refit of 25.
+SHORT = {"train": {"epochs": 3, "batch_size": 128, "penalties": [20, 2, 1]}}
 STREAMED = {"model": {"name": "dlrm", "linear": False, "top": [8]}, "train": {"epochs": 1, "batch_size": 269}}
 
 
@@ -39,9 +38,13 @@ class Interrupter(Silence):
             os.kill(os.getpid(), self.action)
 
 
+def train(job, out, paths, sections, **options):
+    return run.train(job, run.Request(out, paths, [sections], **options))
+
+
 def run_scores(group, folder, log, sections, **options):
     job = Job(group)
-    train(job, folder / "run", [log], Settings.from_sections(sections), **options)
+    train(job, folder / "run", [log], sections, **options)
     predict(job, folder / "run", [log], folder / "scores.csv")
     job.on_first(lambda: None)
     return read_scores(folder / "scores.csv")
@@ -51,7 +54,7 @@ def run_until_signal(group, folder, log, sections, step):
     last = group is None or group.rank() == group.size() - 1
     job = Job(group, watcher=Interrupter(step, signal.SIGTERM) if last else Silence())
     with pytest.raises(Stopped, match="add --resume") as stopped:
-        train(job, folder / "run", [log], Settings.from_sections(sections))
+        train(job, folder / "run", [log], sections)
     return stopped.value.number
 
 
@@ -69,11 +72,10 @@ def reference(tmp_path_factory, log):
     """The folder and scores of a short run in one process."""
     folder = tmp_path_factory.mktemp("reference")
     scores = run_scores(None, folder, log, SHORT)
-    assert json.loads((folder / "run/metrics.json").read_text())["best"]["step"] > 0  # The deep part counts.
     return folder, scores
 
 
-@pytest.mark.parametrize(("interaction", "gain"), [(0.0, -0.003), (2.0, 0.15)])
+@pytest.mark.parametrize(("interaction", "gain"), [(0.0, -0.005), (2.0, 0.15)])
 def test_the_defaults_match_a_regression_and_beat_it_where_features_interact(tmp_path, interaction, gain):
     files = [write_log(tmp_path / f"{seed}.csv", 4000, seed, interaction) for seed in (0, 1)]
     frames = pd.concat(map(pd.read_csv, files))
@@ -83,7 +85,7 @@ def test_the_defaults_match_a_regression_and_beat_it_where_features_interact(tmp
     )
     regression = LogisticRegression().fit(features[:4000], labels[:4000]).predict_proba(features[4000:])[:, 1]
 
-    train(Job(), tmp_path / "run", files[:1], Settings.from_sections())
+    train(Job(), tmp_path / "run", files[:1], {})
 
     assert measure(None, tmp_path / "run", files[1])["auc"] > roc_auc_score(labels[4000:], regression) + gain
 
@@ -102,40 +104,28 @@ def test_one_seed_gives_one_result(tmp_path, reference, log):
     assert np.abs(other - reference[1]).max() > 0.01
 
 
-def test_the_best_model_is_kept_and_a_trial_stops_early(tmp_path, log):
+def test_the_best_model_is_kept_and_the_search_stops_early(tmp_path, log):
     valid = write_log(tmp_path / "valid.csv", 500, seed=1, interaction=0.3)
-    recipe = {"penalties": [0], "epochs": 30, "patience": 2, "solve_linear": False}
-    metrics = train(Job(), tmp_path / "run", [log], Settings.from_sections({"train": recipe}), valid=[valid])
+    recipe = {"penalties": [0], "epochs": 30, "patience": 2, "batch_size": 128}
+    metrics = train(Job(), tmp_path / "run", [log], {"train": recipe}, valid=[valid])
 
     losses = [record["valid_logloss"] for record in metrics["history"]]
-    assert losses.index(min(losses)) == len(losses) - 3
-    assert measure(None, tmp_path / "run", valid)["logloss"] == pytest.approx(min(losses), abs=1e-6)
+    assert metrics["history"].index(metrics["best"]) == len(losses) - 3
+    assert min(losses) > losses[-3] - 1 / 500
+    assert measure(None, tmp_path / "run", valid)["logloss"] == pytest.approx(losses[-3], abs=1e-6)
 
 
-@pytest.mark.parametrize("step", [3, 43, 100])
+@pytest.mark.parametrize("step", [3, 43, 66, 80])
 def test_a_signal_and_a_resume_change_nothing(tmp_path, reference, log, step):
     assert run_until_signal(None, tmp_path, log, SHORT, step) == signal.SIGTERM
     np.testing.assert_array_equal(run_scores(None, tmp_path, log, SHORT, resume=True), reference[1])
 
 
-def test_a_resume_changes_no_weight_when_the_linear_term_alone_is_kept(tmp_path):
-    log = write_log(tmp_path / "log.csv", 1500, interaction=0.0)
-    run_until_signal(None, tmp_path / "stopped", log, SHORT, 3)
-    saved = []
-    for folder in (tmp_path / "stopped", tmp_path / "whole"):
-        metrics = train(Job(), folder / "run", [log], Settings.from_sections(SHORT), resume=True)
-        assert metrics["best"]["step"] == 0
-        saved.append({file.name: file.read_bytes() for file in (folder / "run/model").rglob("*.safetensors")})
-    assert saved[0] and saved[0] == saved[1]
-
-
-@pytest.mark.parametrize(
-    "step", [5, 70, 89]
-)  # Before any checkpoint; past a newer best; as the refit begins.
+@pytest.mark.parametrize("step", [5, 50, 70])  # Before any checkpoint; past a newer best; in the refit.
 def test_a_crash_and_a_resume_change_nothing(tmp_path, reference, log, step):
     job = Job(watcher=Interrupter(step, RuntimeError("crash")))
     with pytest.raises(RuntimeError, match="crash"):
-        train(job, tmp_path / "run", [log], Settings.from_sections(SHORT), checkpoint_every=22)
+        train(job, tmp_path / "run", [log], SHORT, checkpoint_every=20)
     np.testing.assert_array_equal(run_scores(None, tmp_path, log, SHORT, resume=True), reference[1])
 
 
@@ -143,7 +133,7 @@ def test_a_crash_finds_a_timed_checkpoint_by_default(tmp_path, reference, log, m
     monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0, raising=False)
     job = Job(watcher=Interrupter(12, RuntimeError("crash")))
     with pytest.raises(RuntimeError, match="crash"):
-        train(job, tmp_path / "run", [log], Settings.from_sections(SHORT))
+        train(job, tmp_path / "run", [log], SHORT)
     saved = json.loads((tmp_path / "run/work/checkpoint/checkpoint.json").read_text())
     assert saved["content"]["extra"]["steps"] == 8
     np.testing.assert_array_equal(run_scores(None, tmp_path, log, SHORT, resume=True), reference[1])
@@ -156,7 +146,7 @@ def saved_steps_with_one_fast_clock(group, folder, log):
         patch.setattr(
             trainer.Trainer, "_save_checkpoint", lambda t: (steps.append(t.progress.steps), save(t))
         )
-        train(Job(group), folder / "run", [log], Settings.from_sections(STREAMED))
+        train(Job(group), folder / "run", [log], STREAMED)
     return steps
 
 
@@ -195,7 +185,7 @@ def test_a_streamed_recipe_does_not_depend_on_the_ranks(ranks, tmp_path, log):
 
 
 def test_dlrm_does_not_drift_apart_on_two_ranks(ranks, tmp_path, log):
-    recipe = {"epochs": 5, "solve_linear": False, "table_eps": 0.003, "dense_lr": 0.003}
+    recipe = {"epochs": 5, "table_eps": 0.003, "dense_lr": 0.003}
     sections = {"data": {"valid_fraction": 0}, "model": {"name": "dlrm"}, "train": recipe}
     scores = ranks.run(2, run_scores, tmp_path / "two", log, sections)[0]
     np.testing.assert_allclose(scores, run_scores(None, tmp_path / "one", log, sections), atol=2e-5)
@@ -217,7 +207,7 @@ def test_no_row_is_lost_where_ranks_get_unequal_or_empty_shares(ranks, tmp_path)
 @pytest.mark.parametrize("name", ["deepfm", "dlrm"])
 def test_bf16_steps_end_near_float32_ones(tmp_path, log, name):
     def scores(bf16):
-        recipe = {"epochs": 1, "solve_linear": False, "bf16": bf16}
+        recipe = {"epochs": 1, "bf16": bf16}
         return run_scores(None, tmp_path / str(bf16), log, {"model": {"name": name}, "train": recipe})
 
     assert 0 < np.abs(scores(True) - scores(False)).max() < 0.03

@@ -1,22 +1,41 @@
 """The commands under one name, and what becomes of their errors."""
 
+import functools
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import typer
 
 from forerec.cli import launch
 from forerec.cli.doctor import doctor
 from forerec.cli.export import export
-from forerec.cli.output import tell
 from forerec.cli.plan import plan
 from forerec.cli.score import evaluate, predict
 from forerec.cli.serve import serve
 from forerec.cli.synth import synth
 from forerec.cli.train import train
 from forerec.errors import ForerecError, InputError
+from forerec.paths import local_path
+from forerec.training.display import tell
 from forerec.training.stopping import Stopped, handling_signals, stop_now
+
+
+def _on_local_paths(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, refusing an address such as s3://bucket/run for any of its paths."""
+
+    @functools.wraps(command)
+    def checked(**arguments: Any) -> None:
+        for value in arguments.values():
+            for each in value if isinstance(value, list) else [value]:
+                if isinstance(each, Path):
+                    local_path(each)
+        command(**arguments)
+
+    return checked
+
 
 app = typer.Typer(
     help="Train recommendation models on click logs, and score logs with them.",
@@ -25,7 +44,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (train, evaluate, predict, export, serve, plan, synth, doctor):
-    app.command()(command)
+    app.command()(_on_local_paths(command))
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -34,6 +34,7 @@ def export(
     ] = None,
     skip_bad_rows: options.SkipBadRows = False,
     encoding: options.Encoding = None,
+    custom: options.OwnModel = None,
     memory: options.Memory = None,
     as_json: options.Json = False,
 ) -> None:
@@ -45,9 +46,9 @@ def export(
     run_job(
         context.obj,
         lambda job: (
-            scoring.export(job, run, out, precision or "fp32", data or [], skip_bad_rows, encoding)
+            scoring.export(job, run, out, precision or "fp32", data or [], skip_bad_rows, encoding, custom)
             if since is None
-            else exporting.update_from_run(run, out, precision, since)
+            else exporting.update_from_run(run, out, precision, since, custom)
         ),
         ranks=1,
         device="cpu",

@@ -13,8 +13,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forerec.cli.output import Display, show, tell
+from forerec.cli.output import show
 from forerec.errors import InputError
+from forerec.training.display import Display, tell
 from forerec.training.stopping import Stopped
 
 if TYPE_CHECKING:

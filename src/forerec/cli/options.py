@@ -29,6 +29,9 @@ Encoding = Annotated[
     str | None,
     Option(metavar="NAME", help="Of the text files, such as cp1252. Default: UTF-8, UTF-16 or UTF-32."),
 ]
+OwnModel = Annotated[
+    str | None, Option("--model", metavar="MODULE:CLASS", help="The class of a model of your own.")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")]
 SkipBadRows = Annotated[bool, Option("--skip-bad-rows", help="Count and skip rows that cannot be read.")]
 

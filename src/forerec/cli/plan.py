@@ -53,15 +53,19 @@ def plan(
 
 def _from_run(path: Path) -> "Described":
     from forerec.data import Encoder
-    from forerec.models.description import build_model
+    from forerec.models.description import Architecture, build_model
     from forerec.planner.described import Described
     from forerec.tables import table_specs
     from forerec.training.folder import RunFolder
 
     folder = RunFolder(path)
-    with folder.reading_config() as config:
-        specs = table_specs(build_model(config["description"]))
-        batch_size = config["settings"]["train"]["batch_size"]
+    config = folder.read_config()
+    description = config.described
+    if Architecture(
+        **description["architecture"]
+    ).is_custom:  # Its code is not run, so plan what it is given.
+        description["architecture"] = {"dim": description["architecture"]["dim"], "linear": False}
+    specs, batch_size = table_specs(build_model(description)), config.settings.train["batch_size"]
     statistics = Encoder.load(folder.encoder).access()
     return Described(
         specs, statistics, topology={"disk": shutil.disk_usage(path).total}, batch_size=batch_size

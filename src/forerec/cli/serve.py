@@ -9,10 +9,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from forerec.cli import options
-from forerec.cli.output import printable, show
+from forerec.cli.output import show
 from forerec.errors import InputError
 from forerec.planner.sizes import parse_size
 from forerec.serving.settings import TOKEN_VARIABLE, Settings, read_token
+from forerec.training.display import printable
 
 _LARGEST_BODY = 1 << 30  # Offsets into a request's text have 32 bits.
 
@@ -38,6 +39,7 @@ def serve(
         str, Option(metavar="LIST", help="One worker each: cpu,cpu or cuda:0,cuda:1.")
     ] = "cpu",
     plan: Annotated[Path | None, Option(metavar="FILE", help="A plan for the devices, as JSON.")] = None,
+    custom: options.OwnModel = None,
     threads: Annotated[
         int | None,
         Option(min=1, max=1024, metavar="N", help="For each worker. Default: share all cores but one."),
@@ -74,6 +76,7 @@ def serve(
         name=Path(os.path.abspath(model)).name if name is None else name,
         devices=list(options.device_names(devices)),
         plan=plan,
+        model=custom,
         updates=updates,
         host=host,
         port=port,

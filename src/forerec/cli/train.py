@@ -22,7 +22,15 @@ def train(
     data: options.Data,
     out: Annotated[Path, Option(metavar="RUN", help="The folder to write the run into.", show_default=False)],
     label: Annotated[
-        str | None, Option(metavar="COLUMN", help="Default: label, click, clicked, target or y.")
+        str | None,
+        Option(metavar="COLUMNS", help="One or more. Default: label, click, clicked, target or y."),
+    ] = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="binary (the default) or regression.")] = None,
+    weight: Annotated[
+        str | None, Option(metavar="COLUMN", help="A row's weight in the loss and metrics.")
+    ] = None,
+    origin: Annotated[
+        Path | None, Option("--from", metavar="RUN", help="Go on from this finished run, with the new rows.")
     ] = None,
     positive_from: Annotated[float | None, Option(metavar="X", help="The label is value >= X.")] = None,
     positive: Annotated[
@@ -31,6 +39,12 @@ def train(
     valid: Annotated[
         list[Path] | None, Option(metavar="DATA", help="Validation rows. Default: a tenth of the rows.")
     ] = None,
+    split_by: Annotated[
+        str | None,
+        Option(
+            metavar="COLUMN", help="Its latest rows validate. Default: the event's time, or else `random`."
+        ),
+    ] = None,
     dense: Annotated[list[str] | None, _columns("Columns to read as numbers")] = None,
     sparse: Annotated[list[str] | None, _columns("Columns to read as ids")] = None,
     lists: Annotated[list[str] | None, _columns("Columns to read as lists of ids", "--list")] = None,
@@ -38,7 +52,10 @@ def train(
     ignore: Annotated[list[str] | None, _columns("Columns to leave out")] = None,
     skip_bad_rows: options.SkipBadRows = False,
     encoding: options.Encoding = None,
-    model: Annotated[str | None, Option(metavar="NAME", help="deepfm (the default), dlrm or dcn.")] = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="NAME", help="deepfm (the default), dlrm, dcn, mmoe, or your MODULE:CLASS."),
+    ] = None,
     dim: Annotated[int | None, Option(metavar="N", help="The width of the tables. Default: 16.")] = None,
     epochs: Annotated[int | None, Option(metavar="N", help="At most. Default: by the log's size.")] = None,
     batch_size: Annotated[
@@ -62,22 +79,21 @@ def train(
     as_json: options.Json = False,
 ) -> None:
     """Train a model on a log."""
-    flags: dict[str, dict[str, Any]] = {
-        "data": {
-            "label": label,
-            "positive_from": positive_from,
-            "positive": positive,
-            "dense": _split(dense),
-            "sparse": _split(sparse),
-            "list": _split(lists),
-            "vector": _split(vector),
-            "ignore": _split(ignore),
-            "skip_bad_rows": skip_bad_rows or None,
-            "encoding": encoding,
-            "seed": seed,
-        },
-        "model": {"name": model, "dim": dim},
-        "train": {"epochs": epochs, "batch_size": batch_size},
+    columns = {"dense": dense, "sparse": sparse, "list": lists, "vector": vector, "ignore": ignore}
+    flags = {
+        "task": task,
+        "label": label,
+        "weight": weight,
+        "split_by": split_by,
+        "positive_from": positive_from,
+        "positive": positive,
+        "skip_bad_rows": skip_bad_rows or None,
+        "encoding": encoding,
+        "seed": seed,
+        "model": model,
+        "dim": dim,
+        "epochs": epochs,
+        "batch_size": batch_size,
     }
 
     def work(job: "Job") -> dict[str, Any]:
@@ -85,30 +101,25 @@ def train(
 
         from forerec.training import run
         from forerec.training.folder import RunFolder
-        from forerec.training.settings import Settings, read_toml
+        from forerec.training.settings import flag_sections, split_names
 
         # torchrun counts a restart only on the hosts where it saw a rank fail.
         restarted = bool(job.sum(torch.tensor([float(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))])))
-        # Other hosts need not have the config file: they share only the run's folder.
-        sections = job.on_first(lambda: Settings.from_sections(read_toml(config), flags).sections())
-        metrics = run.train(
-            job,
+        request = run.Request(
             out,
             data,
-            Settings.from_sections(sections),
+            [flag_sections(flags | {role: split_names(names) for role, names in columns.items()})],
             valid=valid or (),
+            config_file=config,
+            origin=origin,
             checkpoint_every=checkpoint_every,
             resume=resume or restarted,
             trace=trace,
-            config_file=config,
         )
+        metrics = run.train(job, request)
         places = {"run": str(out), "report": str(RunFolder(out).report)}
         if as_json:
             return places | {key: value for key, value in metrics.items() if key != "history"}
         return places | {f"valid {key}": value for key, value in (metrics["valid"] or {}).items()}
 
     run_job(context.obj, work, ranks=ranks, device=device, memory=memory, as_json=as_json, backend=backend)
-
-
-def _split(lists: list[str] | None) -> list[str] | None:
-    return [name.strip() for names in lists for name in names.split(",") if name.strip()] if lists else None

@@ -5,14 +5,20 @@ from dataclasses import dataclass
 
 from forerec.data.readers.text import check_encoding
 from forerec.errors import InputError
+from forerec.planner import checks
 from forerec.specs import MAX_ROWS
+from forerec.tasks import TASKS
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
     """How a log becomes features. Column names match in any case, and with or without spaces."""
 
-    label: str | None = None  # None takes the column named label, click, clicked, target or y.
+    task: str = "binary"
+    # Several are a list, or joined by commas. None takes the column named label, click, clicked, target or y.
+    label: str | tuple[str, ...] | None = None
+    weight: str | None = None  # The column of each row's weight in the loss and the metrics.
+    split_by: str | None = None  # A column whose latest rows validate, or "random". None looks for one.
     positive_from: float | None = None  # label = value >= positive_from.
     positive: str | None = None  # The positive one of two classes in words.
     dense: tuple[str, ...] = ()
@@ -22,6 +28,7 @@ class DataOptions:
     ignore: tuple[str, ...] = ()
     valid_fraction: float = 0.1  # Unused when there are validation files.
     seed: int = 0
+    rehearsal: int = 4  # Old rows that a run which goes on mixes in for each new one. With 0, it keeps none.
     min_count: int = 2  # Rarer values share the row of unseen values.
     max_vocabulary: int | None = None  # A column with more values is hashed; 0 hashes every column.
     hash_rows: int = 1_000_000  # The rows of a hashed column's table.
@@ -38,6 +45,7 @@ class DataOptions:
             object.__setattr__(self, name, tuple(names))
         for name, low, high in (
             ("seed", -(2**63), 2**64 - 1),
+            ("rehearsal", 0, 1000),
             ("min_count", 1, 2**31 - 1),
             ("max_vocabulary", 0, 2**28),
             ("hash_rows", 3, MAX_ROWS),
@@ -50,9 +58,16 @@ class DataOptions:
                 raise InputError(f"{name} must be an integer from {low:,} to {high:,}, not {value!r}")
         if not isinstance(self.valid_fraction, int | float) or not 0 <= self.valid_fraction < 1:
             raise InputError(f"valid_fraction must be at least 0 and below 1, not {self.valid_fraction!r}")
-        for name in ("label", "positive", "date_format"):
+        for name in ("weight", "split_by", "positive", "date_format"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise InputError(f"{name} must be text, not {value!r}")
+        if not isinstance(self.label, str | None):
+            if not (isinstance(self.label, list | tuple) and {type(name) for name in self.label} == {str}):
+                raise InputError(f"label must be text, or a list of column names, not {self.label!r}")
+            object.__setattr__(self, "label", tuple(self.label))
+        checks.choice("the task", self.task, TASKS)
+        if TASKS[self.task].labels != "classes" and (self.positive, self.positive_from) != (None, None):
+            raise InputError(f"the task {self.task} has no classes: leave out positive and positive_from")
         check_encoding(self.encoding)
         if not isinstance(self.skip_bad_rows, bool):
             raise InputError(f"skip_bad_rows must be true or false, not {self.skip_bad_rows!r}")

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-Role = Literal["label", "dense", "sparse", "list", "vector", "time", "ignored"]
+Role = Literal["label", "weight", "dense", "sparse", "list", "vector", "time", "ignored"]
 FeatureKind = Literal["vocabulary", "hashed", "bucket", "hour", "weekday"]
 
 

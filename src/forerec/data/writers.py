@@ -4,6 +4,7 @@ import csv
 import io
 import os
 from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +16,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import torch
 
-from forerec.data.arrays import repeat_text, to_arrow
+from forerec.data.arrays import decoded, is_list, repeat_text, to_arrow
 from forerec.data.permissions import keep_mode, withhold
 from forerec.errors import InputError, writing
 
@@ -124,28 +125,61 @@ class TableWriter:
 
 
 class ScoreWriter(TableWriter):
-    """One float32 column, `score`."""
+    """The columns `kept` from the input, then a float32 column for each of the `outputs`."""
 
-    def __init__(self, path: str | Path, *, overwrite: bool = False, withheld: int = 0) -> None:
-        super().__init__(path, pa.schema([("score", pa.float32())]), overwrite=overwrite, withheld=withheld)
-        self._scored = 0
+    def __init__(
+        self,
+        path: str | Path,
+        outputs: Sequence[str] = ("score",),
+        kept: Sequence[pa.Field] = (),
+        *,
+        overwrite: bool = False,
+        withheld: int = 0,
+    ) -> None:
+        super().__init__(path, pa.schema([]), overwrite=overwrite, withheld=withheld)
+        if self._suffix in _SEPARATORS:
+            kept = [field.with_type(pa.string()) for field in kept]
+        self._schema = pa.schema([*kept, *((name, pa.float32()) for name in outputs)])
+        self._outputs, self._scored = len(outputs), 0
 
-    def write(self, scores: torch.Tensor, gaps: deque[int] | None = None) -> None:
-        """`gaps` has, for each empty score, how many scores come before it. Those reached are taken out."""
-        values = to_arrow(np.array(scores.float().numpy(force=True), np.float32).ravel())
+    def write(
+        self, scores: torch.Tensor, gaps: deque[int] | None = None, kept: Sequence[pa.RecordBatch] = ()
+    ) -> None:
+        """`gaps` has, for each empty row, how many scored ones come before it. Those reached are taken."""
+        values = np.array(scores.float().numpy(force=True), np.float32).reshape(-1, self._outputs)
+        columns = [
+            pa.concat_arrays(
+                [_as_type(part[field.name], field) for part in kept] or [pa.nulls(0, field.type)]
+            )
+            for field in list(self._schema)[: -self._outputs]
+        ]
+        columns += [to_arrow(np.ascontiguousarray(each)) for each in values.T]
         start = 0
         while gaps and (stop := gaps[0] - self._scored) <= len(values):
             gaps.popleft()
-            self.write_columns([values[start:stop]])
+            self.write_columns([column[start:stop] for column in columns])
             self._write_empty()
             start = stop
-        self.write_columns([values[start:]])
+        self.write_columns([column[start:] for column in columns])
         self._scored += len(values)
 
     def _write_empty(self) -> None:
-        if self._suffix not in _SEPARATORS:
-            self.write_columns([pa.nulls(1, pa.float32())])
+        if self._suffix not in _SEPARATORS or len(self._schema) > 1:
+            self.write_columns([pa.nulls(1, field.type) for field in self._schema])
             return
         self._flush()
         with writing(self.path):  # Arrow would write a blank line, which readers pass over.
             self._stream.write(b'""\n')
+
+
+def _as_type(column: pa.Array, field: pa.Field) -> pa.Array:
+    """In text, a list's items are joined by bars, which is how lists are read."""
+    try:
+        if field.type == pa.string() and is_list((column := decoded(column)).type):
+            return pc.binary_join(column.cast(pa.list_(pa.string())), "|")
+        return column.cast(field.type)
+    except pa.ArrowException as error:
+        raise InputError(
+            f"the kept column {field.name!r} is {column.type} in some rows, which cannot be written as "
+            f"{field.type} ({error}). Score one file at a time, into a Parquet file."
+        ) from error

@@ -1,7 +1,6 @@
 """From the files of an export or an update to an encoder, a skeleton of the model, and its tables' rows."""
 
 import mmap
-import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +20,7 @@ from forerec.inference.folder import CHANGED_IDS, CHANGED_ROWS, ExportFolder, Up
 from forerec.inference.manifest import DENSE, ENCODER, Contents, TableFacts
 from forerec.inference.sources import facts_of, shape_of, tensors_of
 from forerec.meta import check_attributes
-from forerec.models.description import build_model
+from forerec.models.description import OwnModel, build_model
 from forerec.storage import StoredRows, stored_as
 from forerec.tables import named_collections, named_tables, unwrap
 from forerec.tables.model import dense_tensors
@@ -39,15 +38,12 @@ def read_encoder_files(folder: ExportFolder) -> Files:
 def encoder_from(files: Files) -> Encoder | None:
     if not files:
         return None
-    with tempfile.TemporaryDirectory() as folder:
-        for name, data in files.items():
-            Path(folder, name).write_bytes(data)
-        return Encoder.load(folder)
+    return Encoder.from_files({name: bytes(data) for name, data in files.items()}, Path(ENCODER))
 
 
-def module_of(folder: ExportFolder | UpdateFolder, model: nn.Module | None) -> nn.Module:
+def module_of(folder: ExportFolder | UpdateFolder, model: nn.Module | OwnModel) -> nn.Module:
     """The module that was given, or else the one that the folder describes."""
-    if model is not None:
+    if isinstance(model, nn.Module):
         return unwrap(model)
     if folder.content.description is None:
         raise InputError(
@@ -55,12 +51,12 @@ def module_of(folder: ExportFolder | UpdateFolder, model: nn.Module | None) -> n
             "with Predictor.load(path, model=your_module)"
         )
     try:
-        return build_model(folder.content.description)
+        return build_model(folder.content.description, model=model)
     except (KeyError, TypeError, AttributeError) as error:
         raise folder.damaged(folder.manifest, f"has a malformed description ({error!r})") from None
 
 
-def skeleton(folder: ExportFolder, model: nn.Module | None, with_dense: bool) -> nn.Module:
+def skeleton(folder: ExportFolder, model: nn.Module | OwnModel, with_dense: bool) -> nn.Module:
     """A copy of the model whose tables are on meta, with the export's precisions and seeds."""
     copy = shaped_like(folder, module_of(folder, model), with_dense)
     for key, table in named_tables(copy).items():

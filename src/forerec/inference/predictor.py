@@ -20,6 +20,7 @@ from forerec.inference import loading, plans
 from forerec.inference.folder import ExportFolder, UpdateFolder
 from forerec.inference.versions import Gate, Version, overwrite
 from forerec.kernels import checked_device
+from forerec.models.description import OwnModel
 from forerec.planner import Constraint, Plan, Topology
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor
 from forerec.tables import named_collections, parse_devices
@@ -37,7 +38,7 @@ class Predictor:
 
     def __init__(self, version: Version) -> None:
         self.version, self.devices = version, version.model.devices
-        self.outputs: tuple[str, ...] = ("score",)
+        self.outputs: tuple[str, ...] = version.encoder.objective.outputs if version.encoder else ("score",)
         self.gate = Gate()  # A thread that is inside sees one version throughout.
         self._applying = threading.Lock()
         self._turns = itertools.count()
@@ -50,7 +51,7 @@ class Predictor:
         devices: Sequence[torch.device | str] = ("cpu",),
         plan: Plan | PathLike | None = None,
         *,
-        model: nn.Module | None = None,
+        model: nn.Module | OwnModel = None,
         verify: bool = True,
         copy: bool = True,
     ) -> "Predictor":
@@ -60,6 +61,7 @@ class Predictor:
             devices: Such as ["cuda:0", "cuda:1"], or ["cpu", "cpu"] for two workers.
             plan: A plan for that many devices, or the path of its JSON. See `make_plan`.
             model: For a custom model, its module, best built on the meta device. It is left as it is.
+                For one that `--model MODULE:CLASS` trained, that name or the class.
             verify: Whether to read every file once for its checksum. Sizes are checked in any case.
             copy: Whether to map private copies, made in the folder for temporary files, so that anything may
                 then be done to the export. Without them, nothing may write into its files.
@@ -103,7 +105,7 @@ class Predictor:
         topology: Topology,
         constraints: Mapping[str, Constraint] | None = None,
         *,
-        model: nn.Module | None = None,
+        model: nn.Module | OwnModel = None,
     ) -> Plan:
         """A plan for an export, on devices that this machine may lack. No weights are read."""
         folder = ExportFolder(path)
@@ -133,8 +135,9 @@ class Predictor:
                 return replica(*args, **kwargs)
 
     def predict(self, rows: pa.Table | pa.RecordBatch | Mapping[str, Any]) -> np.ndarray:
-        """A float32 probability for each row of an Arrow table or a dict of columns, with raw values.
+        """Float32 scores of the rows of an Arrow table, a frame or a dict of columns, with raw values.
 
+        The shape is [rows], or [rows, outputs] for several. A score is a probability or a regression's value.
         It warns of a column that was known in training, and is now nearly always unseen or missing.
         """
         with self.gate:
@@ -144,8 +147,9 @@ class Predictor:
             return self.score(batch)
 
     def score(self, batch: Batch) -> np.ndarray:
-        """A float32 probability for each row of a batch that the encoder made."""
-        scores = self.logits(batch).sigmoid().numpy()
+        """The scores of a batch that the encoder made, as `predict` gives them."""
+        objective = self.encoder.objective
+        scores = objective.scores(objective.checked(self.logits(batch), len(batch.dense))).numpy()
         if np.isnan(scores).any():
             raise InputError("the model gives scores that are not numbers; train it again")
         return scores

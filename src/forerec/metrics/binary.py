@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from forerec.errors import InputError
+from forerec.metrics.columns import check_totals, columns
+from forerec.metrics.curves import Curve
 from forerec.metrics.scale import BINS, logit_at, place_of
 from forerec.tables import communicator_of
 
-_LOSS, _PREDICTED, _NOT_FINITE = range(3)
-_TOTALS = 3
+_LOSS, _PREDICTED, _NOT_FINITE, _ROWS, _WEIGHTED = range(5)
+_TOTALS = 5
 _STATE_SIZE = _TOTALS + 4 * BINS
 
 
@@ -39,31 +41,31 @@ class BinaryMetrics:
         self._state = np.zeros(_STATE_SIZE)
 
     def _histogram(self) -> np.ndarray:
-        """A view, `[counts or summed fractions, label, bin]`."""
+        """A view, `[summed weights or weighted fractions, label, bin]`."""
         return self._state[_TOTALS:].reshape(2, 2, BINS)
 
-    def update(self, logits: Tensor, labels: Tensor) -> None:
-        """Add rows, on any device. Labels are 0 or 1.
+    def update(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        """Add rows, on any device. Labels are 0 or 1, and weights 0 or more.
 
         A logit that is not finite is only counted here. Reading a result then raises, which after a merge
         happens on every rank alike.
         """
-        scores, truth = _column(logits, "logits"), _column(labels, "labels")
-        if len(scores) != len(truth):
-            raise InputError(f"metrics need one label for each logit, not {len(truth)} for {len(scores)}")
+        scores, truth, shares = columns("logit", logits, labels, weights)
         wrong = truth[(truth != 0) & (truth != 1)]
         if len(wrong):
             raise InputError(f"labels must be 0 or 1, but one is {wrong[0]:g}")
         finite = np.isfinite(scores)
         self._state[_NOT_FINITE] += len(scores) - finite.sum()
-        scores, positive = scores[finite], truth[finite] == 1
-        self._state[_LOSS] += np.logaddexp(0, np.where(positive, -scores, scores)).sum()
-        self._state[_PREDICTED] += _sigmoid(scores).sum()
+        scores, positive, shares = scores[finite], truth[finite] == 1, shares[finite]
+        self._state[_ROWS] += len(scores)
+        self._state[_WEIGHTED] += weights is not None
+        self._state[_LOSS] += (shares * np.logaddexp(0, np.where(positive, -scores, scores))).sum()
+        self._state[_PREDICTED] += (shares * _sigmoid(scores)).sum()
         fractions, bins = np.modf(place_of(scores))
         cells = bins.astype(np.int64) + positive * BINS
         counts, sums = self._histogram().reshape(2, -1)
-        np.add.at(counts, cells, 1.0)
-        np.add.at(sums, cells, fractions)
+        np.add.at(counts, cells, shares)
+        np.add.at(sums, cells, shares * fractions)
 
     def state(self) -> Tensor:
         """A float64 copy. The sum of several states is the state of all their rows."""
@@ -90,14 +92,8 @@ class BinaryMetrics:
     def _used_bins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The bins that hold rows, lowest first, with their counts and summed fractions by label."""
         counts, sums = self._histogram()
-        if self._state[_NOT_FINITE]:
-            raise InputError(
-                f"{self._state[_NOT_FINITE]:,.0f} of the model's outputs are NaN or infinite, so there are "
-                "no metrics. Lower the learning rate, or look for extreme values in the dense features."
-            )
         (bins,) = counts.any(0).nonzero()
-        if not len(bins):
-            raise InputError("there are no rows to compute metrics of")
+        check_totals(self._state[_NOT_FINITE], len(bins))
         return bins, counts[:, bins], sums[:, bins]
 
     def result(self) -> BinaryResult:
@@ -107,10 +103,16 @@ class BinaryMetrics:
         logloss = float(self._state[_LOSS]) / rows
         auc = ne = None
         if negatives and positives:
-            auc = _ordered_pairs(counts, sums) / (negatives * positives)
+            auc = _ordered_pairs(counts, sums, not self._state[_WEIGHTED]) / (negatives * positives)
             ne = logloss / -sum(n / rows * math.log(n / rows) for n in (negatives, positives))
         calibration = float(self._state[_PREDICTED]) / positives if positives else None
-        return {"auc": auc, "logloss": logloss, "ne": ne, "calibration": calibration, "rows": int(rows)}
+        return {
+            "auc": auc,
+            "logloss": logloss,
+            "ne": ne,
+            "calibration": calibration,
+            "rows": int(self._state[_ROWS]),
+        }
 
     def roc_curve(self, points: int = 200) -> tuple[list[float], list[float]]:
         """False and true positive rates from (0, 0) to (1, 1), about evenly spaced along the curve.
@@ -141,22 +143,35 @@ class BinaryMetrics:
         predicted, positives, sizes = np.add.reduceat([predicted, counts[1], rows], starts, axis=1)
         return (predicted / sizes).tolist(), (positives / sizes).tolist(), sizes.astype(np.int64).tolist()
 
-
-def _column(values: Tensor, name: str) -> np.ndarray:
-    if values.shape[1:] not in ((), (1,)):
-        raise InputError(f"{name} must have the shape [rows] or [rows, 1], not {list(values.shape)}")
-    return values.detach().cpu().double().flatten().numpy()
+    def curves(self) -> list[Curve]:
+        """The ROC curve, if there is one, and the calibration curve."""
+        roc = list(zip(*self.roc_curve(), strict=True))
+        groups = list(zip(*self.calibration_curve()[:2], strict=True))
+        curves = [
+            Curve("ROC curve", "false positive rate", "true positive rate", "model", "chance", roc, False),
+            Curve(
+                "Calibration curve",
+                "mean score",
+                "share of positives",
+                "rows grouped by score",
+                "perfect",
+                groups,
+            ),
+        ]
+        return [curve for curve in curves if curve.points]
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits))
 
 
-def _ordered_pairs(counts: np.ndarray, sums: np.ndarray) -> float:
+def _ordered_pairs(counts: np.ndarray, sums: np.ndarray, unweighted: bool) -> float:
     """How many pairs of a positive and a negative have the positive higher, a tie counting as half."""
     negatives, positives = counts
-    means = sums / np.maximum(counts, 1)
+    means = sums / np.where(counts > 0, counts, 1)
     lead = means[1] - means[0]
     # Within a bin, the share is 1/2 + lead for any two linear densities. A lone pair's order is known.
-    within = np.where(negatives * positives == 1, 0.5 + np.sign(lead) / 2, np.clip(0.5 + lead, 0, 1))
+    within = np.where(
+        unweighted & (negatives * positives == 1), 0.5 + np.sign(lead) / 2, np.clip(0.5 + lead, 0, 1)
+    )
     return float((positives * (negatives.cumsum() - negatives + negatives * within)).sum())

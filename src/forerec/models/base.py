@@ -1,7 +1,8 @@
-"""What the models share: tables, an optional linear term, and a last layer to one logit."""
+"""What the models share: tables, an optional linear term, and a last layer to the logits."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,24 +15,29 @@ from forerec.planner import checks
 from forerec.sparse import KeyedJaggedTensor
 from forerec.tables import EmbeddingBagCollection
 
+QUIET_START = 0.3  # Times the last layer's first weights, where amplified layers would drown the other terms.
+
 
 class ClickModel(nn.Module):
     """A subclass implements `deep`, and calls its last layer `output`."""
 
     output: nn.Linear
 
-    def __init__(self, tables: EmbeddingBagCollection, dense_features: int, linear: bool) -> None:
+    def __init__(
+        self, tables: EmbeddingBagCollection, dense_features: int, linear: bool, outputs: int = 1
+    ) -> None:
         super().__init__()
         self.tables = tables
         self._frozen: dict[str, list[Callable[[Tensor], Tensor]]] = {}
         self.dense_features = checks.integer("dense_features", dense_features, 0)
+        self.outputs = checks.integer("outputs", outputs, 1)
         self.widths = [table.spec.width for table in tables.tables for _ in table.spec.features]
         # Dense layers start where the tables are, so a model of meta tables allocates nothing.
         self.first_device = next(tables.parameters()).device
-        self.linear = LinearTerm(tables, dense_features, self.first_device) if linear else None
+        self.linear = LinearTerm(tables, dense_features, outputs, self.first_device) if linear else None
 
     def forward(self, dense: Tensor | None, sparse: KeyedJaggedTensor) -> Tensor:
-        """Logits [B]. `dense` is [B, dense_features], and may be None when that is 0."""
+        """Logits [B], or [B, outputs] for several. `dense` is [B, dense_features], or None if 0."""
         given = 0 if dense is None else dense.shape[-1]
         if given != self.dense_features:
             raise InputError(f"the model takes {self.dense_features} dense features, not {given}")
@@ -42,8 +48,24 @@ class ClickModel(nn.Module):
             return self.linear(dense, sparse, self.deep(dense, self.tables(sparse).values()))
 
     def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:
-        """Logits [B] without the linear term, from the features' vectors side by side, [B, sum(widths)]."""
+        """Logits without the linear term, from the features' vectors side by side, [B, sum(widths)]."""
         raise NotImplementedError
+
+    @torch.no_grad()
+    def start_from(self, logits: Sequence[float], gains: Sequence[float]) -> None:
+        """Give the layers new first values, with which the outputs lie near `logits`.
+
+        Where layers compete with dot products, each feature's weights in them are multiplied by its gain.
+        """
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                layer.reset_parameters()
+        self.output.bias.copy_(torch.tensor(logits))
+
+    def amplify(self, layer: nn.Module, gains: Sequence[float]) -> None:
+        """For `start_from`. The layer's inputs are the dense ones, then the features' vectors."""
+        weight = cast(Tensor, layer.weight)
+        weight[:, self.dense_features :] *= torch.tensor(gains, device=weight.device).repeat_interleave(self.widths[0])
 
     def through(self, values: Tensor, part: str) -> Tensor:
         """The result of the "bottom" layers, or of the "top" ones and the last."""

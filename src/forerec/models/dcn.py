@@ -25,8 +25,9 @@ class DCNv2(ClickModel):
         cross_layers: int = 2,
         cross_rank: int = 32,
         linear: bool = False,
+        outputs: int = 1,
     ) -> None:
-        super().__init__(tables, dense_features, linear)
+        super().__init__(tables, dense_features, linear, outputs)
         inputs = dense_features + sum(self.widths)
         rank = min(checks.integer("cross_rank", cross_rank, 1), inputs)
         self.cross = nn.ModuleList(
@@ -37,7 +38,7 @@ class DCNv2(ClickModel):
             for _ in range(checks.integer("cross_layers", cross_layers, 0))
         )
         self.top = self.layers(inputs, top)
-        self.output = nn.Linear([inputs, *top][-1], 1, device=self.first_device)
+        self.output = nn.Linear([inputs, *top][-1], outputs, device=self.first_device)
 
     def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:
         first = crossed = beside(dense, pooled)

@@ -1,15 +1,22 @@
 """From a model's description, which JSON can hold, to its module."""
 
+import inspect
 import math
+import os
+import pkgutil
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
+
+from torch import nn
 
 from forerec.errors import InputError
 from forerec.models.base import ClickModel
 from forerec.models.dcn import DCNv2
 from forerec.models.deepfm import DeepFM
 from forerec.models.dlrm import ACTIVATIONS, DLRM
+from forerec.models.mmoe import MMoE
 from forerec.planner import checks
 from forerec.specs import MAX_WIDTH, EmbeddingBagConfig, PoolingType
 from forerec.tables import EmbeddingBagCollection
@@ -19,14 +26,19 @@ MODELS: dict[str, tuple[type[ClickModel], dict[str, Any]]] = {
     "deepfm": (DeepFM, {"top": [64, 32]}),
     "dlrm": (DLRM, {"bottom": None, "top": [256, 128], "activation": "silu"}),
     "dcn": (DCNv2, {"top": [64, 32], "cross_layers": 2, "cross_rank": 32}),
+    "mmoe": (MMoE, {"top": [32, 32], "experts": 4}),
 }
+OwnModel = type[nn.Module] | str | None  # A user's class, or its name as MODULE:CLASS.
 MAX_LAYER = 65_536
 MAX_LAYERS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A built-in model, apart from its features. Layers that are left out get the model's defaults."""
+    """A model, apart from its features. Layers that are left out get the model's defaults.
+
+    The name of a user's own model is MODULE:CLASS.
+    """
 
     name: str = "deepfm"
     dim: int = 16
@@ -36,31 +48,74 @@ class Architecture:
     cross_layers: int | None = None
     cross_rank: int | None = None
     activation: str | None = None
+    experts: int | None = None
 
     def __post_init__(self) -> None:
-        defaults = MODELS[checks.choice("the model", self.name, MODELS)][1]
+        defaults = {} if self.is_custom else MODELS[checks.choice("the model", self.name, MODELS)][1]
         checks.integer("dim", self.dim, 1, MAX_WIDTH)
         if not isinstance(self.linear, bool):
             raise InputError(f"linear must be true or false, not {self.linear!r}")
-        for key in ("bottom", "top", "cross_layers", "cross_rank", "activation"):
+        for key in ("bottom", "top", "cross_layers", "cross_rank", "activation", "experts"):
             value = getattr(self, key)
             if value is None:
                 object.__setattr__(self, key, defaults.get(key))
             elif key not in defaults:
-                raise InputError(f"the model {self.name} has no setting {key}; it has {', '.join(defaults)}")
+                raise InputError(
+                    f"the model {self.name} has no setting {key}; it has {', '.join(defaults) or 'dim'}"
+                )
             elif key == "activation":
                 checks.choice(key, value, ACTIVATIONS)
-            elif key.startswith("cross"):
-                checks.integer(key, value, 1, MAX_LAYERS if key == "cross_layers" else MAX_LAYER)
+            elif key.startswith("cross") or key == "experts":
+                checks.integer(key, value, 1, MAX_LAYER if key == "cross_rank" else MAX_LAYERS)
             elif isinstance(value, list | tuple) and len(value) <= MAX_LAYERS:
                 object.__setattr__(self, key, [checks.integer(key, size, 1, MAX_LAYER) for size in value])
             else:
                 raise InputError(f"{key} must be a list of up to {MAX_LAYERS} layer sizes, not {value!r}")
 
+    @property
+    def is_custom(self) -> bool:
+        return isinstance(self.name, str) and ":" in self.name
 
-def build_model(description: dict[str, Any], device: str = "meta") -> ClickModel:
+    @property
+    def has_pairs(self) -> bool:
+        """Whether dot products of the tables' vectors go straight into the output."""
+        return self.name in ("deepfm", "mmoe")
+
+    def find_class(self, given: OwnModel) -> type[nn.Module]:
+        """A user's own class is only ever taken from `given`, so that nothing stored makes code run."""
+        if not self.is_custom:
+            if given not in (None, self.name):
+                raise InputError(f"this model is the built-in {self.name}, not {given}: leave --model out")
+            return MODELS[self.name][0]
+        if given is None:
+            raise InputError(
+                f"this model is of the class {self.name}, whose code is not stored. If you trust that code, "
+                f"pass --model {self.name} (in Python, model=)"
+            )
+        kind = _import(given) if isinstance(given, str) else given
+        if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+            raise InputError(f"--model {given} must name a subclass of torch.nn.Module")
+        return kind
+
+
+def _import(name: str) -> Any:
+    """The module is looked for in the current folder too, as it is under `python -m`."""
+    sys.path.append(folder := os.getcwd())
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"--model {name} cannot be imported ({error}). Give MODULE:CLASS, with the module in the current "
+            "folder or on PYTHONPATH"
+        ) from error
+    finally:
+        sys.path.remove(folder)
+
+
+def build_model(description: dict[str, Any], device: str = "meta", model: OwnModel = None) -> nn.Module:
     """The module of `{"architecture": {...}, "dense_features": D, "features": [{name, rows, is_list}]}`.
 
+    An entry `outputs` gives the number of labels, if there are several. `model` is a user's own class.
     Each feature has a table of its own name. Lists are pooled by their mean.
     """
     architecture = Architecture(**description["architecture"])
@@ -79,10 +134,20 @@ def build_model(description: dict[str, Any], device: str = "meta") -> ClickModel
         )
         for feature in features
     ]
-    kind, arguments = MODELS[architecture.name]
-    return kind(
-        EmbeddingBagCollection(configs, device=device),
-        description["dense_features"],
-        linear=architecture.linear,
-        **{key: getattr(architecture, key) for key in arguments},
-    )
+    kind, outputs = architecture.find_class(model), description.get("outputs", 1)
+    inputs = EmbeddingBagCollection(configs, device=device), description["dense_features"]
+    keywords: dict[str, Any] = {"outputs": outputs} if outputs > 1 else {}
+    if architecture.is_custom:
+        try:
+            inspect.signature(kind).bind(*inputs, **keywords)
+        except TypeError as error:
+            call = f"{kind.__name__}(tables, dense_features{f', outputs={outputs}' * bool(keywords)})"
+            raise InputError(
+                f"the model is built as {call}, which its class does not take: {error}"
+            ) from None
+        return kind(*inputs, **keywords)
+    keywords |= {key: getattr(architecture, key) for key in ("linear", *MODELS[architecture.name][1])}
+    module = cast(ClickModel, kind(*inputs, **keywords))
+    if module.linear is not None:  # If it could grow, it would undo the penalty on the tables.
+        module.linear.gate.requires_grad_(False)
+    return module

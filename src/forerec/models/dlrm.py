@@ -30,8 +30,9 @@ class DLRM(ClickModel):
         *,
         activation: str = "relu",
         linear: bool = False,
+        outputs: int = 1,
     ) -> None:
-        super().__init__(tables, dense_features, linear)
+        super().__init__(tables, dense_features, linear, outputs)
         width, relu = self.common_width(), checks.choice("activation", activation, ACTIVATIONS) == "relu"
         bottom = (128, width) if bottom is None else bottom
         if dense_features and list(bottom[-1:]) != [width]:
@@ -44,7 +45,7 @@ class DLRM(ClickModel):
         inputs = vectors * (vectors - 1) // 2 + (width if dense_features else 0)
         self.bottom = self.layers(dense_features, bottom if dense_features else (), relu=relu)
         self.top = self.layers(inputs, top, relu=relu)
-        self.output = nn.Linear([inputs, *top][-1], 1, device=self.first_device)
+        self.output = nn.Linear([inputs, *top][-1], outputs, device=self.first_device)
 
     def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:
         vectors = pooled.view(pooled.shape[0], len(self.widths), self.widths[0])

@@ -42,7 +42,9 @@ class Model:
     @classmethod
     def load(cls, settings: Settings) -> Self:
         """Returns only a model that is warm and has answered a request."""
-        predictor = Predictor.load(settings.path, settings.devices, settings.plan, copy=settings.copy)
+        predictor = Predictor.load(
+            settings.path, settings.devices, settings.plan, model=settings.model, copy=settings.copy
+        )
         if predictor.devices[0].type == "meta":
             raise InputError("the meta device holds no weights. Give --devices such as cpu or cuda:0.")
         predictor.warm()

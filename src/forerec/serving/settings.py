@@ -18,6 +18,7 @@ class Settings:
     name: str
     devices: Sequence[str]
     plan: Path | None
+    model: str | None = None  # The MODULE:CLASS of a user's own model.
     updates: Path | None  # A folder in which updates appear.
     host: str
     port: int

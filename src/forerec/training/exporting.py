@@ -1,52 +1,43 @@
 """From a finished run to an export."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from forerec.data import Encoder
 from forerec.data.permissions import withhold, withholding
-from forerec.errors import InputError
 from forerec.inference.exporting import precisions, write
-from forerec.inference.folder import UpdateFolder, is_export
+from forerec.inference.folder import UpdateFolder
 from forerec.inference.history import open_folder
 from forerec.inference.sources import SavedModel
-from forerec.models.base import ClickModel
-from forerec.models.description import build_model
+from forerec.models.description import OwnModel, build_model
 from forerec.specs import DataType
 from forerec.tables import table_specs
 from forerec.training.folder import RunFolder
 from forerec.training.outputs import check_outputs, permissions_to_withhold
 
 
-def open_run(folder: RunFolder) -> tuple[ClickModel, dict[str, Any], Encoder]:
+def open_run(folder: RunFolder, model: OwnModel = None) -> tuple[nn.Module, dict[str, Any], Encoder]:
     """A finished run's model on the meta device, its description and its encoder."""
-    if is_export(folder.path):
-        raise InputError(f"{folder.path} is already an export: give the run that `forerec train` wrote")
-    with folder.reading_config() as config:
-        module = build_model(config["description"])
-    if not folder.model.exists():
-        raise InputError(
-            f"the run {folder.path} has not finished; repeat its `forerec train` command with --resume"
-        )
-    return module, config["description"], Encoder.load(folder.encoder)
+    description = folder.read_finished().described
+    return build_model(description, model=model), description, Encoder.load(folder.encoder)
 
 
-def export_run(run: Path, out: Path, precision: str | None, since: Path | None = None) -> dict[str, Any]:
+def export_run(
+    run: Path, out: Path, precision: str | None, since: Path | None = None, model: OwnModel = None
+) -> dict[str, Any]:
     """Tables that the precision would not shrink, such as the linear term's, stay in float32.
 
     With `since` it writes an update, whose tables by default keep the precisions that they have there.
     """
     folder, earlier = RunFolder(run), None if since is None else open_folder(since)
-    module, description, encoder = open_run(folder)
+    module, description, encoder = open_run(folder, model)
     types = precisions(module, precision, earlier)
     for spec in table_specs(module):
         if types[spec.key].row_bytes(spec.width) >= DataType.FP32.row_bytes(spec.width):
             types[spec.key] = DataType.FP32
-    with tempfile.TemporaryDirectory() as scratch:
-        encoder.save(scratch)
-        files = {file.name: file.read_bytes() for file in sorted(Path(scratch).iterdir())}
-    write(out, SavedModel(module, folder.model), types, earlier, description, files)
+    write(out, SavedModel(module, folder.model), types, earlier, description, encoder.to_files())
     written = open_folder(out)
     result = {
         "out": str(out),
@@ -69,13 +60,15 @@ def export_run(run: Path, out: Path, precision: str | None, since: Path | None =
     }
 
 
-def update_from_run(run: Path, out: Path, precision: str | None, since: Path) -> dict[str, Any]:
+def update_from_run(
+    run: Path, out: Path, precision: str | None, since: Path, model: OwnModel = None
+) -> dict[str, Any]:
     """Like an export, an update is no more readable than the run, and cannot be put inside its inputs."""
     folder = RunFolder(run)
-    open_run(folder)
+    open_run(folder, model)
     check_outputs("--out", [out], [], [*folder.parts, since])
     withheld = permissions_to_withhold(out, [], [folder.encoder, folder.model])
     with withholding(withheld):
-        result = export_run(run, out, precision, since)
+        result = export_run(run, out, precision, since, model)
     withhold(out, withheld)
     return result

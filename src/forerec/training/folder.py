@@ -8,14 +8,16 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from forerec.data import Encoder
-from forerec.data.manifest import check_digest, digest
+from forerec.data.batches.prepared import COUNTS, KEPT
+from forerec.data.manifest import digest
 from forerec.data.permissions import keep_mode
-from forerec.errors import MALFORMED, ForerecError, InputError, StorageError, writing
+from forerec.errors import MALFORMED, InputError, writing
+from forerec.inference.folder import is_export
+from forerec.training.records import CONFIG, NAME, RESULTS, Config, Results
 
-FORMAT, VERSION = "forerec-run", 1
 # All that training writes into `work`, with the names that each has while it is incomplete.
 _WORK = re.compile(r"rows|best|checkpoint|\.(rows|best|checkpoint)\.(partial|unfinished)|storage-\w{8}")
 
@@ -30,6 +32,8 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.encoder = self.path / "encoder"
         self.model = self.path / "model"
+        self.counts = self.path / COUNTS
+        self.kept = self.path / KEPT
         self.lock = self.path / "forerec.lock"
         # Only training needs these, and they go when it ends.
         self.work = self.path / "work"
@@ -37,6 +41,7 @@ class RunFolder:
         self.best = self.work / "best"
         self.checkpoint = self.work / "checkpoint"
         self.parts = [self.config, self.metrics, self.report, self.encoder, self.model, self.lock, self.work]
+        self.parts += [self.counts, self.kept]
 
     @contextlib.contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
@@ -72,7 +77,7 @@ class RunFolder:
         ):  # The lock is the first file of a run, and goes only into an empty folder.
             return self.lock.exists()
         try:
-            return json.loads(self.config.read_bytes())["format"] == FORMAT
+            return json.loads(self.config.read_bytes())["format"] == NAME
         except (IsADirectoryError, *MALFORMED):
             return False
 
@@ -82,11 +87,15 @@ class RunFolder:
         for file in (
             self.metrics,
             self.report,
+            self.counts,
+            *self.kept.glob("0.rows"),
+            *self.kept.glob("0.list[0-9]*"),
             *(self.encoder / name for name in Encoder.FILES),
             self.config,
         ):
             file.unlink(missing_ok=True)
         _remove_if_empty(self.encoder)
+        _remove_if_empty(self.kept)
 
     def clear_work(self) -> None:
         for entry in self.work.glob("*"):
@@ -94,46 +103,32 @@ class RunFolder:
                 shutil.rmtree(entry)
         _remove_if_empty(self.work)
 
-    def write(self, file: Path, record: dict[str, Any]) -> None:
-        with replacing(file) as stream:
-            head = {"format": FORMAT, "version": VERSION, "sha256": digest(record)}
-            print(json.dumps(head | record, indent=2), file=stream)
+    def write(self, record: Config | Results) -> None:
+        content = record.model_dump()
+        with replacing(self.config if isinstance(record, Config) else self.metrics) as stream:
+            head = {"format": NAME, "version": CONFIG.version, "sha256": digest(content)}
+            print(json.dumps(head | content, indent=2), file=stream)
 
-    def read(self, file: Path) -> dict[str, Any]:
-        try:
-            record = json.loads(file.read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
+    def read_config(self) -> Config:
+        if not self.config.exists():
             raise InputError(
-                f"{self.path} is not a run: it has no {file.name}. Give a folder that `forerec train` wrote"
-            ) from None
-        except (ValueError, RecursionError) as error:
-            raise StorageError(f"{file} is damaged: {error}") from None
-        if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
-            raise InputError(f"{file} was not written by `forerec train`")
-        version = record.pop("version", None)
-        if not isinstance(version, int) or version > VERSION:
-            raise InputError(
-                f"{file} has version {version} and this forerec reads up to {VERSION}; upgrade it"
+                f"{self.path} is not a run: it has no config.json. Give a folder that `forerec train` wrote"
             )
-        try:
-            check_digest(record)
-        except ValueError as error:
-            raise StorageError(f"{file} is damaged or was edited: {error}. Restore it from a copy") from None
-        return record
+        return CONFIG.read(self.config)
 
-    @contextlib.contextmanager
-    def reading(self, file: Path) -> Iterator[dict[str, Any]]:
-        """The file's record. A missing or mistyped entry, met within the block, is reported as damage."""
-        record = self.read(file)
-        try:
-            yield record
-        except ForerecError:
-            raise
-        except MALFORMED as error:
-            raise StorageError(f"{file} is damaged: {error!r}") from None
+    def read_finished(self) -> Config:
+        """The config of a run that has its model."""
+        if is_export(self.path):
+            raise InputError(f"{self.path} is already an export: give the run that `forerec train` wrote")
+        config = self.read_config()
+        if not self.model.exists():
+            raise InputError(
+                f"the run {self.path} has not finished; repeat its `forerec train` command with --resume"
+            )
+        return config
 
-    def reading_config(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
-        return self.reading(self.config)
+    def read_results(self) -> Results:
+        return RESULTS.read(self.metrics)
 
 
 @contextlib.contextmanager

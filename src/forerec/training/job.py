@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -32,6 +32,9 @@ class Watcher(Protocol):
     def advance(self, task: str, done: int, total: int | None = None) -> None:
         """How far the current task has come. It may be called at every step."""
 
+    def log(self, figures: Mapping[str, Any]) -> None:
+        """The training loss of the last few steps, and the validation figures if they were just taken."""
+
 
 class Silence(Watcher):
     """A watcher that shows nothing."""
@@ -54,19 +57,26 @@ class Job:
             communicator(self.group).channel("dense") if self.world_size > 1 else None
         )
 
+    def seed_step(self, seed: int, step: int) -> None:
+        """Make dropout and the like depend on the seed, step and rank alone, so a resumed run repeats."""
+        generator = torch.default_generator
+        if self.device.type == "cuda" and torch.cuda.default_generators:
+            generator = torch.cuda.default_generators[self.device.index or 0]
+        generator.manual_seed(hash((seed, step, self.rank)))
+
     def sum(self, tensor: Tensor) -> Tensor:
         if self._channel is None:
             return tensor
         return self._channel.all_reduce("run sum", tensor.to(self.device)).result().to(tensor.device)
 
     def gather(self, values: Tensor) -> Tensor:
-        """On rank 0, the float32 vectors of all ranks in rank order; elsewhere an empty one."""
+        """On rank 0, the tensors of all ranks, joined along their first axis; elsewhere an empty one."""
         if self._channel is None:
             return values
-        data = values.to(self.device).contiguous().view(torch.uint8)
+        data = values.to(self.device).flatten().contiguous().view(torch.uint8)
         message = Message(data, [len(data)] + [0] * (self.world_size - 1))
         received = self._channel.exchange("run gather", message).result().data
-        return received.to(values.device, copy=True).view(torch.float32)
+        return received.to(values.device, copy=True).view(values.dtype).view(-1, *values.shape[1:])
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give every rank its result, which JSON must hold, or its error.

@@ -3,74 +3,103 @@
 import contextlib
 import dataclasses
 import shlex
+import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from forerec import checkpoint
 from forerec.checkpoint.folder import sync
 from forerec.data import Prepared, fingerprint, prepare
+from forerec.data.batches.prepared import read_counts
 from forerec.data.names import listing
 from forerec.data.permissions import withhold, withholding
 from forerec.data.readers.files import list_files, separate_files, signature
 from forerec.data.readers.tally import describe_rows
 from forerec.errors import InputError, writing
-from forerec.metrics import BinaryMetrics
-from forerec.models.description import build_model
+from forerec.models.description import Architecture, OwnModel, build_model
 from forerec.planner import Plan
+from forerec.training import records
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
+from forerec.training.loop.learner import Learner
+from forerec.training.loop.trainer import Trainer, describe
+from forerec.training.measuring import Measures
+from forerec.training.origin import EarlierRun
 from forerec.training.outputs import check_outputs, permissions_to_withhold
-from forerec.training.recipe import Recipe, choose_recipe
-from forerec.training.report import write_report
-from forerec.training.settings import Settings
+from forerec.training.recipe.choice import choose_recipe, novelty
+from forerec.training.recipe.evidence import linear_penalties
+from forerec.training.report.dependence import column_dependence
+from forerec.training.report.page import write_report
+from forerec.training.settings import Sections, Settings, read_toml
 from forerec.training.stopping import handling_signals
 from forerec.training.traces import check_trace, trace_of_rank
-from forerec.training.trainer import Trainer, describe
 from forerec.version import VERSION
 
 
-def train(
-    job: Job,
-    out: Path,
-    paths: Sequence[Path],
-    settings: Settings,
-    *,
-    valid: Sequence[Path] = (),
-    checkpoint_every: int | None = None,
-    resume: bool = False,
-    trace: Path | None = None,
-    config_file: Path | None = None,
-) -> dict[str, Any]:
-    """Train into the folder `out`, which all ranks share. Only rank 0 reads `paths` and `valid`.
+@dataclass(frozen=True)
+class Request:
+    """What `fit` or the command is asked to do. All ranks share `out` and `origin`; rank 0 reads the rest."""
 
-    Returns the run's metrics. A signal to stop during the steps saves a checkpoint and raises `Stopped`.
-    `config_file` is where the settings came from, which no output may replace.
-    """
-    folder, data = RunFolder(out), [*paths, *valid]
+    out: Path
+    paths: Sequence[Path]
+    layers: Sequence[Sections] = ()  # Settings. Later ones override earlier ones, and all the config file.
+    valid: Sequence[Path] = ()
+    config_file: Path | None = None
+    custom: type[nn.Module] | None = None  # The class that the settings name, where it is at hand.
+    origin: Path | None = None  # The run to go on from.
+    checkpoint_every: int | None = None
+    resume: bool = False
+    trace: Path | None = None
+
+    def named_model(self) -> str | None:
+        """The model that this request itself names. A name that a run has stored is never imported."""
+        layers = (read_toml(self.config_file), *self.layers)
+        return next(filter(None, (layer.get("model", {}).get("name") for layer in reversed(layers))), None)
+
+    def settings(self, earlier: EarlierRun | None) -> Settings:
+        layers = (read_toml(self.config_file), *self.layers)
+        settings = Settings.from_sections(*layers) if earlier is None else earlier.settings(*layers)
+        if self.valid and any(layer.get("data", {}).get("split_by") for layer in layers):
+            raise InputError("--valid and --split-by both say which rows validate: give one")
+        return settings
+
+
+def train(job: Job, request: Request) -> dict[str, Any]:
+    """Returns the run's metrics. A signal during the steps saves a checkpoint and raises `Stopped`."""
+    out, trace = request.out, request.trace
+    folder, data = RunFolder(out), [*request.paths, *request.valid]
     traces = [trace_of_rank(trace, rank) for rank in range(job.world_size)] if trace else []
+    earlier = None if request.origin is None else EarlierRun(request.origin)
+    sections, name = job.on_first(lambda: (request.settings(earlier).sections(), request.named_model()))
+    settings, custom = Settings.from_sections(sections), request.custom or name
+    settings.model.find_class(custom)  # Before any row is read.
 
     def check() -> int:
-        check_outputs("--out", folder.parts, data, [config_file])
-        check_outputs("--trace", traces, data, [config_file])
+        inputs = [request.config_file, *(earlier.folder.parts if earlier else ())]
+        check_outputs("--out", folder.parts, data, inputs)
+        check_outputs("--trace", traces, data, inputs)
         for file in traces:
             check_trace(file, folder)
-        return permissions_to_withhold(out, data, [folder.encoder])
+        stored = [folder.encoder, *((earlier.folder.encoder, earlier.folder.model) if earlier else ())]
+        return permissions_to_withhold(out, data, stored)
 
     withheld = job.on_first(check)
     with withholding(withheld), contextlib.ExitStack() as stack:
 
         def begin() -> bool:
-            stack.enter_context(folder.claim(resume))
+            stack.enter_context(folder.claim(request.resume))
             withhold(out, withheld)
             finished = folder.model.exists()
             if finished or folder.checkpoint.exists():
-                _check_unchanged(folder, paths, valid, settings)
+                _check_unchanged(folder, request, settings, earlier)
             else:
                 folder.clear()
-                _create(job, folder, paths, valid, settings)
+                _create(job, folder, request, settings, earlier, custom)
             return finished
 
         if job.on_first(begin):
@@ -79,10 +108,10 @@ def train(
             if trace:
                 trace = traces[job.rank]
                 _make_trace(trace, job.on_first(lambda: permissions_to_withhold(traces[0], data)))
-            _fit(job, folder, checkpoint_every, trace)
+            _fit(job, folder, dataclasses.replace(request, trace=trace), settings, custom)
         job.sum(torch.zeros(1))  # Waits until every rank has let go of its files in the work folder.
         job.on_first(folder.clear_work)
-        return job.on_first(lambda: _metrics(folder))
+        return job.on_first(lambda: folder.read_results().model_dump())
 
 
 def _make_trace(file: Path, withheld: int) -> None:
@@ -92,19 +121,18 @@ def _make_trace(file: Path, withheld: int) -> None:
         withhold(file, withheld)
 
 
-def _metrics(folder: RunFolder) -> dict[str, Any]:
-    with folder.reading(folder.metrics) as metrics:
-        return metrics | {"valid": metrics["valid"] and {**metrics["valid"]}}
-
-
 def _check_unchanged(
-    folder: RunFolder, paths: Sequence[Path], valid: Sequence[Path], settings: Settings
+    folder: RunFolder, request: Request, settings: Settings, earlier: EarlierRun | None
 ) -> None:
-    with folder.reading_config() as config:
-        changes = settings.differences(config["asked"])
-        if fingerprint(paths, valid) != config["fingerprint"]:
-            before = ", ".join(config["files"]["train"] + config["files"]["valid"])
-            changes.append(f"the data differ from what {before} held when the run began")
+    config = folder.read_config()
+    changes = settings.differences(config.asked.model_dump())
+    if fingerprint(request.paths, request.valid) != config.fingerprint:
+        before = ", ".join(name for names in config.files.values() for name in names)
+        changes.append(f"the data differ from what {before} held when the run began")
+    if (earlier and earlier.record().digest) != (config.origin and config.origin.digest):
+        changes.append(
+            f"it began {f'from what {config.origin.path} was then' if config.origin else 'without --from'}"
+        )
     if changes:
         raise InputError(
             f"cannot resume {folder.path}: {'; '.join(changes)}. Repeat its command, or choose another --out"
@@ -112,51 +140,89 @@ def _check_unchanged(
 
 
 def _create(
-    job: Job, folder: RunFolder, paths: Sequence[Path], valid: Sequence[Path], settings: Settings
+    job: Job,
+    folder: RunFolder,
+    request: Request,
+    settings: Settings,
+    earlier: EarlierRun | None,
+    custom: OwnModel,
 ) -> None:
+    paths, valid = request.paths, request.valid
     folder.work.mkdir(exist_ok=True)
     files, _ = separate_files(paths, valid)
     if repeats := len(list_files(paths)) - len(files):
         job.watcher.say(
             f"files left out of training, as they are validation files or came twice: {repeats:,}"
         )
-    prepared = prepare(paths, folder.rows, settings.data, valid=valid, progress=job.watcher.advance)
+    origin, past = (earlier.record(), earlier.past()) if earlier else (None, None)
+    prepared = prepare(
+        paths, folder.rows, settings.data, valid=valid, progress=job.watcher.advance, past=past
+    )
     encoder = prepared.encoder
-    roles = [column.describe() for column in encoder.columns]
-    widths = {key: max(len(line[key]) for line in roles) for key in ("name", "role")}
-    for line in roles:
-        job.watcher.say(
-            f"{line['name']:<{widths['name']}}  {line['role']:<{widths['role']}}  {line['reason']}"
-        )
-    job.watcher.say(describe_rows(prepared.train.rows + prepared.valid.rows, prepared.left_out))
-    rows = {"train": prepared.train.rows, "valid": prepared.valid.rows, "skipped": prepared.skipped}
-    job.watcher.say("{train:,} rows to train on, {valid:,} to validate, {skipped:,} skipped".format(**rows))
+    for line in _added_ids(past.encoder.features, encoder.features) if past else _roles(prepared):
+        job.watcher.say(line)
+    job.watcher.say(describe_rows(prepared.rows, prepared.left_out))
+    rows = {
+        "train": prepared.train.rows - prepared.rehearsed,
+        "valid": prepared.valid.rows,
+        "skipped": prepared.skipped,
+    }
+    which = f" (the latest by {prepared.split_by!r})" if prepared.split_by else ""
+    job.watcher.say(
+        "{train:,} rows to train on, {valid:,} to validate{}, {skipped:,} skipped".format(which, **rows)
+    )
+    if prepared.rehearsed:
+        job.watcher.say(f"{prepared.rehearsed:,} earlier rows are rehearsed among them")
     _refuse_leaks(prepared)
     if not encoder.features:
         raise InputError("the log has no sparse feature; name a column with --sparse")
-    recipe = choose_recipe(settings.train, prepared, settings.model, held_out=not valid)
-    description = {
-        "architecture": dataclasses.asdict(settings.model),
-        "dense_features": encoder.dense_width,
-        "features": [{"name": f.name, "rows": f.rows, "is_list": f.is_list} for f in encoder.features],
-    }
-    build_model(description)  # So that a model that does not suit the log leaves no run behind.
-    config = {
-        "forerec": VERSION,
-        "files": {"train": [str(path) for path in paths], "valid": [str(path) for path in valid]},
-        "fingerprint": prepared.fingerprint,
-        "trained_on": [signature(file.path) for file in files],
-        "rows": rows,
-        "asked": settings.sections(),
-        "settings": settings.sections() | {"train": dataclasses.asdict(recipe)},
-        "description": description,
-    }
+    recipe = choose_recipe(settings.train, prepared, settings.model, not valid, origin)
+    description = records.Description(
+        architecture=earlier.config.description.architecture if earlier else settings.sections()["model"],
+        dense_features=encoder.dense_width,
+        features=[records.TableRecord(name=f.name, rows=f.rows, is_list=f.is_list) for f in encoder.features],
+        outputs=len(encoder.labels),
+    )
+    signatures = [signature(file.path) for file in files]
+    if earlier and (again := set(signatures) & set(earlier.config.trained_on)):
+        job.watcher.say(f"warning: the model has already been trained on {len(again):,} of these files")
+    config = records.Config(
+        forerec=VERSION,
+        files={"train": [str(path) for path in paths], "valid": [str(path) for path in valid]},
+        fingerprint=prepared.fingerprint,
+        trained_on=[*(earlier.config.trained_on[-10_000:] if earlier else ()), *signatures],
+        rows=rows,
+        asked=records.Sections(**settings.sections()),
+        settings=records.Sections(**settings.sections() | {"train": dataclasses.asdict(recipe)}),
+        description=description,
+        split_by=prepared.split_by,
+        origin=origin,
+        linear_penalties=linear_penalties(
+            prepared, earlier.config.linear_penalties if earlier else {}, novelty(prepared, origin)
+        ),
+        kept=prepared.kept,
+        counts=prepared.counts,
+    )
+    build_model(config.described, model=custom)  # So that a model that does not suit the log leaves no run.
     encoder.save(folder.encoder)
     with writing(folder.path):  # A checkpoint is of no use if a power cut takes the rows that it belongs to.
-        for part in (folder.rows, folder.encoder):
+        shutil.move(folder.rows / folder.counts.name, folder.counts)
+        shutil.copytree(folder.rows / folder.kept.name, folder.kept, dirs_exist_ok=True)
+        for part in (folder.rows, folder.encoder, folder.counts, folder.kept):
             for path in (*part.rglob("*"), part, part.parent):
                 sync(path)
-    folder.write(folder.config, config)
+    folder.write(config)
+
+
+def _roles(prepared: Prepared) -> list[str]:
+    roles = [column.describe() for column in prepared.encoder.columns]
+    name, role = (max(len(line[key]) for line in roles) for key in ("name", "role"))
+    return [f"{line['name']:<{name}}  {line['role']:<{role}}  {line['reason']}" for line in roles]
+
+
+def _added_ids(before: Sequence[Any], now: Sequence[Any]) -> list[str]:
+    grown = [(new, new.rows - old.rows) for old, new in zip(before, now, strict=True) if new.rows > old.rows]
+    return [f"{each.column}: {added:,} new ids, {each.rows - 1:,} in all" for each, added in grown]
 
 
 def _refuse_leaks(prepared: Prepared) -> None:
@@ -170,51 +236,78 @@ def _refuse_leaks(prepared: Prepared) -> None:
         )
 
 
-def _fit(job: Job, folder: RunFolder, checkpoint_every: int | None, trace: Path | None) -> None:
-    with folder.reading_config() as config:
-        recipe = Recipe(**config["settings"]["train"])
-        torch.manual_seed(config["settings"]["data"]["seed"])  # The tables draw their seeds from it.
-        module = build_model(config["description"])
-    prepared = Prepared.open(folder.rows)
-    with job.place(module, prepared.encoder, folder.work, recipe.batch_size, "rowwise_adagrad") as (
-        model,
-        plan,
-    ):
-        trainer = Trainer(job, folder, model, prepared, recipe, checkpoint_every, trace)
+def _fit(job: Job, folder: RunFolder, request: Request, settings: Settings, custom: OwnModel) -> None:
+    job.watcher.advance("building the model", 0)
+    config, prepared, seed = folder.read_config(), Prepared.open(folder.rows), settings.data.seed
+    encoder, origin = prepared.encoder, config.origin
+    recipe = choose_recipe(settings.train, prepared, settings.model, not request.valid, origin)
+    uses = read_counts(folder.path, config.counts, encoder).uses
+    rows = prepared.rows + (origin.rows if origin else 0)
+    torch.manual_seed(seed)  # The tables draw their seeds from it.
+    module = build_model(config.described, model=custom)
+    with job.place(module, encoder, folder.work, recipe.batch_size, "rowwise_adagrad") as (model, plan):
+        learner = Learner(
+            model,
+            Architecture(**config.description.architecture),
+            recipe,
+            encoder,
+            uses,
+            rows,
+            config.linear_penalties,
+        )
+        trainer = Trainer(job, folder, learner, prepared, seed, request.checkpoint_every, request.trace)
+        if job.on_first(folder.checkpoint.exists):
+            trainer.resume()
+        elif origin and request.origin:
+            job.watcher.advance(f"loading {request.origin}", 0)
+            optimizers = learner.optimizers if origin.has_state else []
+            checkpoint.load(RunFolder(request.origin).model, model, optimizers, grow=True)
+        else:
+            learner.start(seed)
         progress = trainer.progress
+        job.watcher.advance("compiling the first step", 0)
         with handling_signals(trainer.stop), trainer.pipeline:
             if progress.valid is None:
-                metrics = trainer.search()
-                progress.valid = dict(metrics.result()) if metrics else {}
-                job.on_first(lambda: _report(trainer, config, plan, metrics))
+                measures = trainer.search()
+                progress.valid = measures.result() if measures else {}
+                dependence = column_dependence(job, model, prepared) if measures else {}
+                job.on_first(lambda: _report(trainer, config, plan, measures, dependence))
             job.watcher.say(f"keeping: {describe(progress.best)}")
             if recipe.refit:
-                trainer.refit(progress.best)
-            results = {
-                "valid": progress.valid or None,
-                "best": progress.best,
-                "refit": recipe.refit,
-                "rows": config["rows"],
-                "steps": progress.steps,
-                "seconds": round(trainer.seconds, 3),
-                "history": progress.history,
-            }
-            job.on_first(lambda: folder.write(folder.metrics, results))
-            if recipe.refit:
-                checkpoint.save(folder.model, model)
-            else:
-                job.on_first(lambda: str(folder.best.rename(folder.model)))
+                trainer.refit()
+            results = records.Results(
+                valid=progress.valid or None,
+                best=progress.best,
+                refit=recipe.refit,
+                rows=config.rows,
+                steps=progress.steps,
+                seconds=round(trainer.seconds, 3),
+                history=progress.history,
+            )
+            job.watcher.advance("saving the model", 0)
+            job.on_first(lambda: folder.write(results))
+            checkpoint.save(folder.model, model, learner.optimizers)
 
 
-def _report(trainer: Trainer, config: dict[str, Any], plan: Plan, metrics: BinaryMetrics | None) -> None:
+def _report(
+    trainer: Trainer,
+    config: records.Config,
+    plan: Plan,
+    measures: Measures | None,
+    dependence: dict[str, dict[str, float]],
+) -> None:
     progress, stats = trainer.progress, trainer.pipeline.stats
     moved = ("batches", "hit_rate", "bytes_read", "bytes_written", "bytes_sent")
-    trial = progress.best["trial"]
+    facts = config.model_dump(include={"forerec", "files", "rows", "split_by"})
+    facts |= {"from": config.origin.path} if config.origin else {}
     write_report(
         trainer.folder.report,
-        config={key: config[key] for key in ("forerec", "files", "rows")} | config["settings"],
-        history=[record for record in progress.history if record["trial"] == trial or not record["step"]],
-        metrics=metrics,
+        objective=trainer.objective,
+        config=facts | config.settings.model_dump(),
+        history=progress.history,
+        kept=progress.best,
+        metrics=measures.by_label() if measures else {},
+        dependence=dependence,
         tables={
             "Columns": [column.describe() for column in trainer.prepared.encoder.columns],
             "Evaluations": [

@@ -6,27 +6,33 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from forerec import checkpoint
 from forerec.data import Batch, BatchStream, Encoder, ScoreWriter
-from forerec.data.names import listing
+from forerec.data.names import fold, listing
 from forerec.data.permissions import withhold, withholding
+from forerec.data.readers.cells import read_cells
 from forerec.data.readers.files import list_files, signature
+from forerec.data.readers.parsing import MISSING_KEY
 from forerec.data.readers.tally import describe_rows
 from forerec.errors import InputError
 from forerec.inference import Predictor
 from forerec.inference.folder import check_free, is_export
+from forerec.metrics.grouped import grouped_auc
+from forerec.models.description import OwnModel
 from forerec.tables import data_types
 from forerec.training.exporting import export_run, open_run
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
-from forerec.training.measuring import BATCH_SIZE, Scored, by_model, metrics_of, watched
+from forerec.training.measuring import BATCH_SIZE, Scored, by_model, labels_of, measures_of, watched
 from forerec.training.outputs import check_outputs, permissions_to_withhold
 from forerec.training.sampling import sample_batch
 
@@ -48,13 +54,60 @@ def evaluate(
     skip_bad_rows: bool = False,
     devices: Devices | None = None,
     encoding: str | None = None,
+    group: str | None = None,
+    custom: OwnModel = None,
 ) -> dict[str, Any]:
-    with _open(job, model, devices) as (encoder, score):
-        stream = _stream(job, encoder, paths, encoding, labels=True, skip_bad_rows=skip_bad_rows)
+    """The task's metrics of each label. With a `group`, rank 0 keeps every row's score to add `gauc`."""
+    with _open(job, model, devices, custom) as (encoder, score):
+        objective, carried = encoder.objective, [] if group is None else [group]
+        if carried and objective.task.labels != "classes":
+            raise InputError("--group gives the AUC within groups, which needs a binary label")
+        stream = _stream(job, encoder, paths, encoding, True, skip_bad_rows, carried)
         _name_training_files(job, model, paths)
-        result = metrics_of(job, score(stream)).result()
+        if encoder.weight is not None and not stream.weighted:
+            job.watcher.say(f"the rows have no column {encoder.weight!r}, so each weighs 1")
+        groups = _Groups(job, stream)
+        scored = groups.keeping(score(stream)) if carried else score(stream)
+        result = measures_of(job, objective, scored).result()
+        if carried:
+            names = [objective.named("gauc", label) for label in objective.labels]
+            result |= zip(names, job.on_first(groups.aucs), strict=True)
         _account(job, stream)
         return {**result, "skipped": stream.skipped}
+
+
+class _Groups:
+    """Gathers on rank 0 each row's group, which is the stream's carried column, and its scores and truth."""
+
+    def __init__(self, job: Job, stream: BatchStream) -> None:
+        self._job, self._stream = job, stream
+        self._keys: list[np.ndarray] = []
+        self._rows: list[Tensor] = []  # [rows, the weight + outputs + labels]
+
+    def keeping(self, scored: Scored) -> Scored:
+        for batch, outputs in scored:
+            weights = torch.ones(len(outputs)) if batch.weights is None else batch.weights
+            columns = [each.cpu().float() for each in (weights, outputs, labels_of(batch))]
+            self._rows.append(self._job.gather(torch.column_stack(columns)))
+            parts = self._stream.take(batch.total)
+            self._keys += [_group_keys(part) for part in parts]
+            yield batch, outputs
+
+    def aucs(self) -> list[float | None]:
+        """Of each label. A row without a group is in none."""
+        keys, (weights, *columns) = np.concatenate(self._keys), torch.cat(self._rows).numpy().T
+        aucs = []
+        for outputs, labels in zip(columns[: len(columns) // 2], columns[len(columns) // 2 :], strict=True):
+            known = (keys != MISSING_KEY) & ~np.isnan(labels)
+            aucs.append(grouped_auc(keys[known], outputs[known], labels[known], weights[known]))
+        return aucs
+
+
+def _group_keys(part: pa.RecordBatch) -> np.ndarray:
+    with contextlib.suppress(pa.ArrowException):
+        if (cells := read_cells(part[0])).offsets is None:
+            return cells.keys
+    raise InputError(f"--group needs one id in each row, and {part.schema.names[0]!r} is {part[0].type}")
 
 
 def _account(job: Job, stream: BatchStream) -> None:
@@ -68,8 +121,7 @@ def _name_training_files(job: Job, model: Path, paths: Sequence[Path]) -> None:
     """Training cannot know which of a folder's files were meant for a test, so evaluation tells."""
     if is_export(model):
         return
-    with RunFolder(model).reading_config() as config:
-        trained_on = set(config.get("trained_on", ()))
+    trained_on = set(RunFolder(model).read_config().trained_on)
     if seen := [str(file.path) for file in list_files(paths) if signature(file.path) in trained_on]:
         job.watcher.say(f"warning: the run was trained on {listing(seen)}, so these figures flatter it")
 
@@ -83,25 +135,37 @@ def predict(
     devices: Devices | None = None,
     encoding: str | None = None,
     skip_bad_rows: bool = False,
+    keep: Sequence[str] = (),
+    custom: OwnModel = None,
 ) -> dict[str, Any]:
-    """Write a probability for each row, in order. A skipped row's is empty. Rank 0 alone writes."""
+    """Write the columns `keep` and the scores of each row, in order. Rank 0 alone writes."""
+
+    def check() -> int:
+        withheld = _check_output(out, model, paths, devices.plan if devices else None)
+        ScoreWriter(out, overwrite=overwrite)  # It refuses a wrong or taken name.
+        return withheld
+
+    withheld = job.on_first(check)
     with contextlib.ExitStack() as stack:
-        writers = []
-
-        def begin() -> None:
-            withheld = _check_output(out, model, paths, devices.plan if devices else None)
-            writers.append(stack.enter_context(ScoreWriter(out, overwrite=overwrite, withheld=withheld)))
-
-        job.on_first(begin)
-        encoder, score = stack.enter_context(_open(job, model, devices))
-        stream = _stream(job, encoder, paths, encoding, labels=False, skip_bad_rows=skip_bad_rows)
-        for _, logits in watched(job, score(stream)):
-            scores = job.gather(logits.sigmoid().cpu())
+        encoder, score = stack.enter_context(_open(job, model, devices, custom))
+        objective, keep = encoder.objective, list(dict.fromkeys(keep))
+        if taken := [name for name in keep if fold(name) in map(fold, objective.outputs)]:
+            raise InputError(f"--keep cannot take {taken[0]!r}, since the scores get that name")
+        stream = _stream(job, encoder, paths, encoding, False, skip_bad_rows, keep)
+        writer = None
+        for batch, outputs in watched(job, score(stream)):
+            scores, kept = job.gather(objective.scores(outputs)), stream.take(batch.total)
             if scores.isnan().any():
                 raise InputError(f"the model in {model} gives scores that are not numbers; train it again")
-            for writer in writers:
-                writer.write(scores, stream.tally.gaps)
-        for writer in writers:
+            if job.rank == 0:
+                if writer is None:  # The first rows tell the kept columns' types.
+                    fields = list(kept[0].schema) if kept else []
+                    writer = ScoreWriter(
+                        out, objective.outputs, fields, overwrite=overwrite, withheld=withheld
+                    )
+                    stack.enter_context(writer)
+                writer.write(scores, stream.tally.gaps, kept)
+        if writer is not None:
             writer.write(torch.empty(0), stream.tally.gaps)  # The rows left out after the last score.
         _account(job, stream)
         return {"rows": stream.rows, "skipped": stream.skipped, "out": str(out)}
@@ -115,6 +179,7 @@ def export(
     paths: Sequence[Path],
     skip_bad_rows: bool = False,
     encoding: str | None = None,
+    custom: OwnModel = None,
 ) -> dict[str, Any]:
     """Export a run, and measure what that cost: on the rows given or else, if it quantises, on made-up rows.
 
@@ -122,14 +187,13 @@ def export(
     """
     withheld = _check_output(out, run, paths)
     check_free(out)
-    data_types(
-        open_run(RunFolder(run))[0], precision
-    )  # A wrong run or precision is named before any scoring.
-    measure = functools.partial(_measure, job, paths, skip_bad_rows, encoding)
+    # A wrong run or precision is named before any scoring.
+    data_types(open_run(RunFolder(run), custom)[0], precision)
+    measure = functools.partial(_measure, job, paths, skip_bad_rows, encoding, custom)
     before = measure(run) if paths or precision != "fp32" else None
     job.watcher.advance("exporting", 0)
     with withholding(withheld):
-        result = export_run(run, out, precision)
+        result = export_run(run, out, precision, model=custom)
     withhold(out, withheld)
     if before is None:
         return result
@@ -140,38 +204,43 @@ def export(
         "mean_score_change": float(change.mean()),
         "max_score_change": float(change.max()),
     }
-    if paths:
-        loss = None if before.auc is None or after.auc is None else before.auc - after.auc
-        result |= {"auc_fp32": before.auc, "auc": after.auc, "auc_loss": loss, "skipped": before.skipped}
-    return result
+    for name, exact in before.headlines.items():
+        now = after.headlines[name]
+        loss = None if exact is None or now is None else (exact - now) * before.sign
+        result |= {f"{name}_fp32": exact, name: now, f"{name}_loss": loss}
+    return result | ({"skipped": before.skipped} if paths else {})
 
 
 @dataclass(frozen=True)
 class _Measured:
-    scores: Tensor  # float32 [rows]
-    auc: float | None = None
+    scores: Tensor
+    headlines: dict[str, float | None] = field(default_factory=dict)  # Each label's, such as its AUC.
+    sign: int = 1  # 1 if a higher headline is better, and else -1.
     skipped: int = 0
 
 
 def _measure(
-    job: Job, paths: Sequence[Path], skip_bad_rows: bool, encoding: str | None, model: Path
+    job: Job, paths: Sequence[Path], skip_bad_rows: bool, encoding: str | None, custom: OwnModel, model: Path
 ) -> _Measured:
     scores = []
 
     def keeping(scored: Scored) -> Scored:
-        for batch, logits in scored:
-            scores.append(logits.sigmoid())
-            yield batch, logits
+        for batch, outputs in scored:
+            scores.append(objective.scores(outputs))
+            yield batch, outputs
 
-    with _open(job, model, None) as (encoder, score):
+    with _open(job, model, None, custom) as (encoder, score):
+        objective, task = encoder.objective, encoder.objective.task
         if not paths:
-            ((_, logits),) = score([sample_batch(encoder, BATCH_SIZE)])
-            return _Measured(logits.sigmoid())
+            ((_, outputs),) = score([sample_batch(encoder, BATCH_SIZE)])
+            return _Measured(objective.scores(outputs))
         stream = _stream(job, encoder, paths, encoding, labels=True, skip_bad_rows=skip_bad_rows)
-        auc = metrics_of(job, keeping(score(stream))).result()["auc"]
+        result = measures_of(job, objective, keeping(score(stream))).result()
         if not is_export(model):  # The export is then measured on the same rows.
             _account(job, stream)
-        return _Measured(torch.cat(scores), auc, stream.skipped)
+        names = [objective.named(task.headline, label) for label in objective.labels]
+        sign = 1 if task.headline_rises else -1
+        return _Measured(torch.cat(scores), {name: result[name] for name in names}, sign, stream.skipped)
 
 
 def _check_output(out: Path, model: Path, paths: Sequence[Path], plan: Path | None = None) -> int:
@@ -189,6 +258,7 @@ def _stream(
     encoding: str | None,
     labels: bool,
     skip_bad_rows: bool = False,
+    carried: Sequence[str] = (),
 ) -> BatchStream:
     return BatchStream(
         encoder,
@@ -199,6 +269,7 @@ def _stream(
         world_size=job.world_size,
         skip_bad_rows=skip_bad_rows,
         encoding=encoding,
+        carried=carried,
     )
 
 
@@ -209,7 +280,7 @@ def _by_predictor(
 
     def score(batch: Batch) -> tuple[Batch, Tensor]:
         job.threads.adjust()
-        return batch, predictor.logits(batch)
+        return batch, predictor.encoder.objective.checked(predictor.logits(batch), len(batch.dense))
 
     running: deque[Future[tuple[Batch, Tensor]]] = deque()
     for batch in batches:
@@ -220,7 +291,9 @@ def _by_predictor(
 
 
 @contextlib.contextmanager
-def _open(job: Job, path: Path, devices: Devices | None) -> Iterator[tuple[Encoder, Scorer]]:
+def _open(
+    job: Job, path: Path, devices: Devices | None, custom: OwnModel
+) -> Iterator[tuple[Encoder, Scorer]]:
     folder = RunFolder(path)
     if not (is_export(path) or folder.config.exists()):
         raise InputError(
@@ -228,19 +301,19 @@ def _open(job: Job, path: Path, devices: Devices | None) -> Iterator[tuple[Encod
         )
     if is_export(path) or (devices or Devices()) != Devices():
         with (
-            _predictor(job, path, devices or Devices()) as predictor,
+            _predictor(job, path, devices or Devices(), custom) as predictor,
             ThreadPoolExecutor(len(predictor.devices)) as pool,
         ):
             yield predictor.encoder, functools.partial(_by_predictor, job, predictor, pool)
         return
-    module, _, encoder = open_run(folder)
+    module, _, encoder = open_run(folder, custom)
     with job.place(module, encoder, folder.path, BATCH_SIZE, None) as (model, _):
         checkpoint.load(folder.model, model)
-        yield encoder, functools.partial(by_model, model.eval())
+        yield encoder, functools.partial(by_model, model.eval(), encoder.objective)
 
 
 @contextlib.contextmanager
-def _predictor(job: Job, path: Path, devices: Devices) -> Iterator[Predictor]:
+def _predictor(job: Job, path: Path, devices: Devices, custom: OwnModel) -> Iterator[Predictor]:
     """A run is first exported, without loss, to a temporary folder."""
     if job.world_size > 1 and devices != Devices():
         raise InputError("--devices and --plan are for one process: leave out either them or --ranks")
@@ -252,5 +325,5 @@ def _predictor(job: Job, path: Path, devices: Devices) -> Iterator[Predictor]:
                 path,
                 Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forerec-")), "model"),
             )
-            export_run(run, path, "fp32")
-        yield Predictor.load(path, devices.names or [job.device], devices.plan)
+            export_run(run, path, "fp32", model=custom)
+        yield Predictor.load(path, devices.names or [job.device], devices.plan, model=custom)

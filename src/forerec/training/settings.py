@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +11,7 @@ from typing import Any, Self
 from forerec.data import DataOptions
 from forerec.errors import InputError
 from forerec.models.description import Architecture
-from forerec.training.recipe import Recipe
+from forerec.training.recipe.choice import Recipe
 
 Sections = Mapping[str, Mapping[str, Any]]
 _KINDS = {"data": DataOptions, "model": Architecture, "train": Recipe}
@@ -26,8 +26,7 @@ class Settings:
     train: dict[str, Any]  # Only those fields of a `Recipe` that were given.
 
     def __post_init__(self) -> None:
-        if Recipe(**self.train).solve_linear and not self.model.linear:
-            raise InputError("solve_linear needs a linear term: set linear = true under [model]")
+        Recipe(**self.train)
 
     @classmethod
     def from_sections(cls, *layers: Sections) -> Self:
@@ -53,17 +52,37 @@ class Settings:
             raise InputError(f"settings must be numbers, texts, booleans or lists: {error}") from None
 
     def differences(self, before: Sections) -> list[str]:
+        # Settings that a run's release did not know have their defaults.
+        before = Settings.from_sections(before).sections()
         return [
             f"{section}.{key} was {_text(before[section].get(key))} and is now {_text(values.get(key))}"
             for section, values in self.sections().items()
             for key in {**before[section], **values}
-            if values.get(key) != before[section].get(key, [] if values.get(key) == [] else None)
+            if values.get(key) != before[section].get(key)
             and (key, before[section].get(key), values.get(key)) != _FORMER_DEFAULT
         ]
 
 
 def _text(value: Any) -> str:
     return "left out" if value is None else repr(value)
+
+
+def flag_sections(flags: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The command's flags, or `fit`'s keywords, as settings. Columns may be joined by commas."""
+    sections: dict[str, dict[str, Any]] = {section: {} for section in _KINDS}
+    for flag, value in flags.items():
+        key = "name" if flag == "model" else flag
+        homes = [name for name, kind in _KINDS.items() if key in (f.name for f in dataclasses.fields(kind))]
+        if not homes or flag == "name":
+            raise InputError(f"there is no flag or setting {flag!r}")
+        if key in ("dense", "sparse", "list", "vector", "ignore") and isinstance(value, str):
+            value = split_names([value])
+        sections[homes[0]][key] = value
+    return sections
+
+
+def split_names(lists: Sequence[str] | None) -> list[str] | None:
+    return [name.strip() for names in lists for name in names.split(",") if name.strip()] if lists else None
 
 
 def read_toml(path: Path | None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 
 from forerec.data.arrays import offsets_from
 from forerec.data.readers.cells import Bags
+from forerec.data.readers.targets import Truth
 from forerec.errors import InputError
 from forerec.sparse import KeyedJaggedTensor
 
@@ -18,8 +19,9 @@ class Batch:
 
     dense: torch.Tensor  # float32 [B, the encoder's dense width]
     sparse: KeyedJaggedTensor  # Keyed by the encoder's features, in order.
-    labels: torch.Tensor | None  # float32 [B]
+    labels: torch.Tensor | None  # [B], or [B, labels] for several, with NaN where a row lacks one.
     total: int  # The global batch's size.
+    weights: torch.Tensor | None = None  # float32 [B]
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,15 @@ class Block:
     dense: np.ndarray  # [rows, dense width]
     ids: np.ndarray  # [rows, features of one id]
     bags: list[Bags]
-    labels: np.ndarray | None
+    truth: Truth | None
 
     def __len__(self) -> int:
         return len(self.dense)
 
     def slice(self, start: int, stop: int) -> "Block":
         bags = [Bags(offsets[start : stop + 1], values) for offsets, values in self.bags]
-        labels = None if self.labels is None else self.labels[start:stop]
-        return Block(self.dense[start:stop], self.ids[start:stop], bags, labels)
+        truth = None if self.truth is None else self.truth.slice(start, stop)
+        return Block(self.dense[start:stop], self.ids[start:stop], bags, truth)
 
     def to_batch(self, keys: Sequence[str], total: int) -> Batch:
         """The batch shares no memory with the block."""
@@ -58,8 +60,12 @@ class Block:
             rows,
             length_per_key=sizes,
         )
-        labels = None if self.labels is None else torch.from_numpy(self.labels.copy())
-        return Batch(torch.from_numpy(self.dense.copy()), sparse, labels, total)
+        batch = Batch(torch.from_numpy(self.dense.copy()), sparse, None, total)
+        if self.truth is not None:
+            labels, weights = self.truth
+            batch.labels = torch.from_numpy(labels.copy()).squeeze(1)
+            batch.weights = None if weights is None else torch.from_numpy(weights.astype(np.float32))
+        return batch
 
 
 def join(blocks: Sequence[Block]) -> Block:
@@ -72,12 +78,13 @@ def join(blocks: Sequence[Block]) -> Block:
         )
         for parts in zip(*(block.bags for block in blocks), strict=True)
     ]
-    labels = [block.labels for block in blocks if block.labels is not None]
+    labels = [block.truth.labels for block in blocks if block.truth]
+    weights = [block.truth.weights for block in blocks if block.truth and block.truth.weights is not None]
     return Block(
         np.concatenate([block.dense for block in blocks]),
         np.concatenate([block.ids for block in blocks]),
         bags,
-        np.concatenate(labels) if labels else None,
+        Truth(np.concatenate(labels), np.concatenate(weights) if weights else None) if labels else None,
     )
 
 

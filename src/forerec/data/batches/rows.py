@@ -7,6 +7,7 @@ mixes even a sorted log evenly. A piece is a file of fixed-size records and, per
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from forerec.data.arrays import offsets_from
 from forerec.data.batches.batch import Batch, Block, Slicing
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.readers.cells import Bags
+from forerec.data.readers.targets import Truth
 from forerec.errors import InputError, StorageError
 
 PIECE_BYTES = 16 << 20
@@ -28,7 +30,12 @@ def _record_type(encoder: Encoder) -> np.dtype:
             ("ids", ids, (len(encoder.features) - lists,)),
             ("lengths", "<i4", (lists,)),
             ("dense", "<f4", (encoder.dense_width,)),
-            ("label", "<f4"),
+            (
+                "labels",
+                "<f4" if encoder.objective.task.labels == "classes" else "<f8",
+                (len(encoder.labels),),
+            ),
+            ("weight", "<f4", (int(encoder.weight is not None),)),
         ]
     )
 
@@ -38,29 +45,30 @@ def _raw(records: np.ndarray) -> np.ndarray:
     return records.view(f"V{records.dtype.itemsize}")
 
 
-def rows_per_piece(encoder: Encoder) -> int:
-    list_ids = sum(feature.mean_length for feature in encoder.features if feature.is_list)
-    return max(1, int(PIECE_BYTES / (_record_type(encoder).itemsize + 16 * list_ids)))
-
-
 class RowWriter:
     def __init__(self, folder: Path, encoder: Encoder) -> None:
         folder.mkdir()
         self._folder, self._type = folder, _record_type(encoder)
+        list_ids = sum(feature.mean_length for feature in encoder.features if feature.is_list)
+        self.piece_rows = max(1, int(PIECE_BYTES / (self._type.itemsize + 16 * list_ids)))
         self._pending: list[tuple[np.ndarray, np.ndarray, list[np.ndarray]]] = []
         self._bytes = 0
         self.sizes: list[int] = []  # Of each piece, once flushed.
         self.checksums: dict[str, int] = {}  # The CRC-32 of each file.
-        self.rows = self.positives = 0
+        self.rows = 0
 
     def write(self, block: Block, rows: np.ndarray, pieces: np.ndarray) -> None:
         """Add these rows of the block, each to its piece."""
+        if not len(rows):
+            return
         records = np.empty(len(block), self._type)
-        records["ids"], records["dense"], records["label"] = block.ids, block.dense, block.labels
+        labels, weights = cast(Truth, block.truth)
+        records["ids"], records["dense"], records["labels"] = block.ids, block.dense, labels
+        if weights is not None:
+            records["weight"][:, 0] = weights
         for index, bags in enumerate(block.bags):
             records["lengths"][:, index] = np.diff(bags.offsets)
         self.rows += len(rows)
-        self.positives += int(np.count_nonzero(records["label"][rows]))
         lists = [bags.take(rows).values.astype(self._type["ids"].base) for bags in block.bags]
         self._pending.append((pieces, _raw(records).take(rows), lists))
         self._bytes += len(rows) * self._type.itemsize + 16 * sum(map(len, lists))
@@ -103,13 +111,12 @@ class EncodedRows:
         folder: Path,
         encoder: Encoder,
         sizes: Sequence[int],
-        positives: int,
         checksums: Mapping[str, int],
     ) -> None:
         self._folder, self._keys, self._type = folder, encoder.keys, _record_type(encoder)
         self._sizes = [int(size) for size in sizes]
         self._checksums = dict(checksums)
-        self.rows, self.positives = sum(self._sizes), int(positives)
+        self.rows = sum(self._sizes)
 
     def batch_count(self, batch_size: int) -> int:
         return -(-self.rows // Slicing(batch_size).batch_size)
@@ -131,6 +138,10 @@ class EncodedRows:
         blocks = self._blocks([seed % 2**64, epoch] if shuffle else None, start * batch_size)
         return Slicing(batch_size, rank, world_size).batches(blocks, self._keys)
 
+    def sample(self, rows: int) -> Block:
+        """At most so many rows, drawn from one piece."""
+        return next(self._blocks([0], 0)).slice(0, rows)
+
     def _blocks(self, seed: list[int] | None, skip: int) -> Iterator[Block]:
         for piece in _order(len(self._sizes), seed, 0):
             if skip < self._sizes[piece]:
@@ -145,7 +156,8 @@ class EncodedRows:
             values = self._read(f"{piece}.list{index}", self._type["ids"].base, offsets[-1])
             bags.append(Bags(offsets, values).take(order))
         records = _raw(records).take(order).view(self._type)
-        return Block(records["dense"], records["ids"], bags, records["label"])
+        weights = records["weight"][:, 0] if self._type["weight"].itemsize else None
+        return Block(records["dense"], records["ids"], bags, Truth(records["labels"], weights))
 
     def _read(self, name: str, dtype: np.dtype, count: int) -> np.ndarray:
         path = self._folder / name

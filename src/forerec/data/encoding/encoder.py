@@ -1,9 +1,11 @@
 """The fitted transforms of a log, which give training and prediction the same features."""
 
+import copy
+import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self, cast, get_args
+from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ import safetensors.numpy
 
 from forerec.data.batches.batch import Batch, Block
 from forerec.data.encoding.drift import Drift, Watch
+from forerec.data.encoding.records import EncoderRecord, one_to_two
 from forerec.data.encoding.scaling import Scaling, scale_vectors
 from forerec.data.encoding.transforms import (
     Transform,
@@ -19,7 +22,7 @@ from forerec.data.encoding.transforms import (
     single_keys,
     to_seconds,
 )
-from forerec.data.manifest import digest, read_manifest, write_manifest
+from forerec.data.manifest import REMEDY, checked, manifest_bytes
 from forerec.data.options import DataOptions
 from forerec.data.readers.cells import Bags, KeyRule, Values
 from forerec.data.readers.chunk import Expected
@@ -29,12 +32,30 @@ from forerec.data.readers.reader import Parser
 from forerec.data.readers.request import read_request
 from forerec.data.readers.spellings import Spellings
 from forerec.data.readers.tally import Tally
-from forerec.data.schema import Column, Feature, Role
-from forerec.errors import writing
+from forerec.data.readers.targets import Targets, Truth, number_labels
+from forerec.data.schema import Column, Feature
+from forerec.errors import MALFORMED, StorageError, writing
+from forerec.manifests import Format
 from forerec.planner import Access
-from forerec.specs import MAX_ROWS
+from forerec.tasks import TASKS, Objective
 
-VERSION = 2
+_FORMAT = Format(EncoderRecord, REMEDY, migrations=[one_to_two])
+
+
+def targets_of(
+    options: DataOptions, labels: Sequence[str], weight: str | None, negatives: Mapping[str, str] | None
+) -> Targets:
+    """A reader for one stream. Without `negatives` it is training's, and finds them."""
+    if TASKS[options.task].labels == "numbers":
+        return Targets([number_labels(name) for name in labels], weight)
+    positive_from, positive = options.positive_from, options.positive
+    return Targets(
+        [
+            Labels(name, positive_from, positive, (negatives or {}).get(name), negatives is None)
+            for name in labels
+        ],
+        weight,
+    )
 
 
 class Encoder:
@@ -52,16 +73,26 @@ class Encoder:
         key_rule: KeyRule,
         separators: Mapping[str, str],
         vectors: Mapping[str, np.ndarray],
-        negative: str | None,
+        negatives: Mapping[str, str],
+        moments: Mapping[str, tuple[float, float]],
     ) -> None:
-        """`vectors` has what `fit_vectors` gives, and `negative` is the class that `positive` leaves."""
+        """`vectors` has what `fit_vectors` gives, and `negatives` each label's class that `positive` leaves.
+
+        `moments` has the mean and deviation of each label, in the order of the outputs, and of the weight.
+        """
         features = sorted(features, key=lambda pair: pair[0].is_list)
         self.options, self.columns = options, tuple(columns)
         self.features = tuple(feature for feature, _ in features)
-        self.label = {column.role: column.name for column in columns}["label"]
-        self.inputs = {c.name: cast(Expected, c.role) for c in columns if c.role not in ("label", "ignored")}
-        self.widths = {name: moments.shape[1] for name, moments in vectors.items()}  # Of each vector.
-        self.dense_width = len(scalings) + sum(self.widths.values())
+        self.weight = next((column.name for column in columns if column.role == "weight"), None)
+        self.labels = tuple(name for name in moments if name != self.weight)
+        self.moments = dict(moments)
+        self.objective = Objective(TASKS[options.task], self.labels, [moments[name] for name in self.labels])
+        unused = ("label", "weight", "ignored")
+        self.inputs = {c.name: cast(Expected, c.role) for c in columns if c.role not in unused}
+        self.widths = {name: each.shape[1] for name, each in vectors.items()}  # Of each vector.
+        # The column that each dense input comes from.
+        self.dense_columns = [*scalings, *(name for name, width in self.widths.items() for _ in range(width))]
+        self.dense_width = len(self.dense_columns)
         # The dense columns whose values float32 would round together.
         self.precise = {
             name for name, scaling in scalings.items() if scaling.origin and self.inputs[name] == "dense"
@@ -73,18 +104,23 @@ class Encoder:
             and (transform.kind == "hashed" or transform.data.max(initial=0) > 2**24)
         }
         self._compounds = Compounds(dict(separators), self.widths)
-        self._vectors, self._negative = dict(vectors), negative
+        self._vectors, self._negatives = dict(vectors), dict(negatives)
         self.keys = [feature.name for feature in self.features]
         self._scalings, self._spellings = dict(scalings), dict(spellings)
         self._key_rule = key_rule
-        self._transforms = [transform for _, transform in features]
+        self.transforms = [transform for _, transform in features]
         self._singles = sum(not feature.is_list for feature in self.features)
 
-    def parser(self, tally: Tally, labels: bool) -> Parser:
-        options = self.options
-        reader = (
-            Labels(self.label, options.positive_from, options.positive, self._negative) if labels else None
-        )
+    def with_features(self, features: Sequence[tuple[Feature, Transform]]) -> Self:
+        """A copy with the same features in the same order, whose vocabularies may be longer."""
+        grown = copy.copy(self)
+        grown.features = tuple(feature for feature, _ in features)
+        grown.transforms = [transform for _, transform in features]
+        return grown
+
+    def parser(self, tally: Tally, labels: bool, weighted: bool = True) -> Parser:
+        options, weight = self.options, self.weight if weighted else None
+        reader = targets_of(options, self.labels, weight, self._negatives) if labels else None
         spellings = Spellings(self._spellings, options.date_format, self._key_rule)
         return Parser(self.inputs, reader, spellings, self._compounds, tally)
 
@@ -94,7 +130,7 @@ class Encoder:
         seconds, scaling = to_seconds(values.numbers, self._key_rule), self._scalings[name]
         return from_serial_days(seconds) if abs(scaling.origin + scaling.centre) > 1e7 else seconds
 
-    def transform(self, values: Mapping[str, Values], labels: np.ndarray | None) -> Block:
+    def transform(self, values: Mapping[str, Values], truth: Truth | None) -> Block:
         numbers = {name: self._numbers(name, values[name]) for name in self._scalings}
         shifted = {name: scaling.from_origin(numbers[name]) for name, scaling in self._scalings.items()}
         rows = len(values[next(iter(self.inputs))].numbers)
@@ -106,18 +142,20 @@ class Encoder:
             dense[first : first + self.widths[name]] = scale_vectors(values[name].numbers, moments).T
             first += self.widths[name]
         bags = []
-        for index, (feature, transform) in enumerate(zip(self.features, self._transforms, strict=True)):
+        for index, (feature, transform) in enumerate(zip(self.features, self.transforms, strict=True)):
             name = feature.column
             if feature.is_list:
                 offsets, keys = values[name].bags()
                 bags.append(Bags(offsets, transform.apply(keys, np.empty_like(keys))))
             elif not transform.takes_keys:
                 transform.apply((shifted if transform.kind == "bucket" else numbers)[name], ids[index])
+            elif self.inputs[name] == "vector":
+                ids[index] = 0
             elif self.inputs[name] == "dense":
                 transform.apply(integer_keys(numbers[name]), ids[index])
             else:
                 transform.apply(single_keys(values[name]), ids[index])
-        return Block(dense.T, ids.T, bags, labels)
+        return Block(dense.T, ids.T, bags, truth)
 
     def drift(self) -> Drift:
         """A new count of the rows in which each column is still known."""
@@ -145,11 +183,10 @@ class Encoder:
             watch.add(parsed.cells, block)
         return block.to_batch(self.keys, size)
 
-    def save(self, folder: str | Path) -> None:
-        """Write encoder.json and encoder.safetensors."""
-        folder = Path(folder)
+    def to_files(self) -> dict[str, bytes]:
+        """The contents of `FILES`, by name."""
         arrays = {f"{feature.name}.counts": feature.counts for feature in self.features}
-        arrays |= {f"{name}.data": t.data for name, t in zip(self.keys, self._transforms, strict=True)}
+        arrays |= {f"{name}.data": t.data for name, t in zip(self.keys, self.transforms, strict=True)}
         arrays |= {f"vector-{index}": moments for index, moments in enumerate(self._vectors.values())}
         data = safetensors.numpy.save(arrays)
         content: dict[str, Any] = {
@@ -161,65 +198,61 @@ class Encoder:
             "key_rule": self._key_rule,
             "separators": self._compounds.separators,
             "vectors": list(self._vectors),
-            "negative": self._negative,
+            "negative": self._negatives,
+            "moments": [[name, *each] for name, each in self.moments.items()],
         }
+        return dict(zip(self.FILES, (manifest_bytes(_FORMAT.version, content, data), data), strict=True))
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes], source: Path) -> Self:
+        """The encoder that `to_files` described. `source` is the folder that errors name."""
+        if set(cls.FILES) - files.keys():
+            raise StorageError(f"{source} lacks one of {' and '.join(cls.FILES)}. {REMEDY}")
+        (text, data), path = (files[name] for name in cls.FILES), source / cls.FILES[0]
+        record = replace(_FORMAT, content=functools.partial(checked, data=data)).parse(text, path)
+        try:
+            return cls._from_record(record, safetensors.numpy.load(data))
+        except (safetensors.SafetensorError, *MALFORMED) as error:
+            raise StorageError(f"{path} is damaged: {error!r}. {REMEDY}") from error
+
+    @classmethod
+    def _from_record(cls, record: EncoderRecord, arrays: Mapping[str, np.ndarray]) -> Self:
+        features = [Feature(**vars(f), counts=arrays[f"{f.name}.counts"]) for f in record.features]
+        transforms = [Transform(f.kind, arrays[f"{f.name}.data"], f.rows) for f in features]
+        if [f.rows for f in features] != [transform.rows for transform in transforms]:
+            raise ValueError("a feature's rows do not match its vocabulary")
+        vectors = {name: arrays[f"vector-{index}"] for index, name in enumerate(record.vectors)}
+        if not all(
+            each.shape == (2, each.shape[1] or -1) and (each[1] > 0).all() for each in vectors.values()
+        ):
+            raise ValueError("a vector has no means and deviations")
+        labels, negative = [c.name for c in record.columns if c.role == "label"], record.negative or {}
+        moments = {name: (mean, deviation) for name, mean, deviation in record.moments}
+        return cls(
+            DataOptions(**record.options),
+            [Column(**vars(column)) for column in record.columns],
+            {name: Scaling(**vars(scaling)) for name, scaling in record.scalings},
+            list(zip(features, transforms, strict=True)),
+            record.spellings,
+            record.key_rule,
+            record.separators,
+            vectors,
+            dict.fromkeys(labels, negative) if isinstance(negative, str) else negative,
+            moments or dict.fromkeys(labels, (0.5, 0.5)),
+        )
+
+    def save(self, folder: str | Path) -> None:
         with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "encoder.safetensors").write_bytes(data)
-            write_manifest(folder / "encoder.json", VERSION, content, data)
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            for name, data in reversed(self.to_files().items()):
+                Path(folder, name).write_bytes(data)
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
-        with read_manifest(Path(folder, "encoder.json"), VERSION) as content:
-            data = Path(folder, "encoder.safetensors").read_bytes()
-            if content.pop("sha256") != digest(content, data):
-                raise ValueError("it or encoder.safetensors fails the checksum")
-            arrays = safetensors.numpy.load(data)
-            features = [Feature(**f, counts=arrays[f"{f['name']}.counts"]) for f in content["features"]]
-            transforms = [Transform(f.kind, arrays[f"{f.name}.data"], f.rows) for f in features]
-            if [f.rows for f in features] != [transform.rows for transform in transforms]:
-                raise ValueError("a feature's rows do not match its vocabulary")
-            encoder = cls(
-                DataOptions(**content["options"]),
-                [Column(**column) for column in content["columns"]],
-                {name: Scaling(**scaling) for name, scaling in content["scalings"]},
-                list(zip(features, transforms, strict=True)),
-                content["spellings"],
-                content.get("key_rule", "value"),  # Version 1 had no other rule, and did not name it.
-                content.get("separators", {}),
-                {name: arrays[f"vector-{index}"] for index, name in enumerate(content.get("vectors", ()))},
-                content.get("negative"),
-            )
-            encoder._check_parts_fit()
-            return encoder
-
-    def _check_parts_fit(self) -> None:
-        roles = self.inputs
-        texts = [*(c.name for c in self.columns), *self.keys, *self._spellings, *self._spellings.values()]
-        separators = self._compounds.separators
-        texts += [*separators, *separators.values(), self._negative or ""]
-        both = {column.name for column in self.columns if column.both}
-        if not (
-            roles
-            and self._key_rule in get_args(KeyRule)
-            and all(isinstance(text, str) for text in texts)
-            and all(role in get_args(Role) for role in roles.values())
-            and all(roles[name] == "list" and each.isascii() for name, each in separators.items())
-            and all(isinstance(column.known, float | None) for column in self.columns)
-            and all(roles[name] in ("dense", "sparse") for name in both)
-            and set(self._scalings) == both | {name for name in roles if roles[name] in ("dense", "time")}
-            and set(self._vectors) == {name for name in roles if roles[name] == "vector"}
-            and all(
-                moments.shape == (2, moments.shape[1] or -1) and (moments[1] > 0).all()
-                for moments in self._vectors.values()
-            )
-            and all(
-                (f.column in both or (roles[f.column] in ("sparse", "list")) == transform.takes_keys)
-                and roles[f.column] != "vector"
-                and (roles[f.column] == "list") is f.is_list
-                and type(f.rows) is int
-                and f.rows <= MAX_ROWS
-                for f, transform in zip(self.features, self._transforms, strict=True)
-            )
-        ):
-            raise ValueError("its columns and features do not fit together")
+        try:
+            files = {name: Path(folder, name).read_bytes() for name in cls.FILES}
+        except OSError as error:
+            raise StorageError(
+                f"{error.filename} is missing or damaged ({error.strerror}). {REMEDY}"
+            ) from error
+        return cls.from_files(files, Path(folder))

@@ -93,7 +93,7 @@ def _draw(seed: int, purpose: int, first: int, out: np.ndarray) -> None:
         out[index] = (bits >> np.uint64(11)) / 2.0**53
 
 
-HOLD_OUT, SAMPLE, SCATTER = 1, 2, 3
+HOLD_OUT, SAMPLE, SCATTER, KEEP, REHEARSE = 1, 2, 3, 4, 5
 
 
 def draw(seed: int, purpose: int, first: int, rows: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 
 from forerec.data.readers.cells import Cells, Values
 from forerec.data.readers.parsing import INTEGER, MISSING_KEY, TEXT
+from forerec.data.readers.targets import Truth
 
 
 def _integers(keys: np.ndarray) -> np.ndarray:
@@ -18,25 +19,29 @@ class Spool:
 
     def __init__(self, file: IO[bytes], names: Collection[str], numeric: Collection[str]) -> None:
         """Only the numbers of the columns `numeric` are kept."""
-        self._file, self._numeric = file, numeric
+        self._file, self.numeric = file, numeric
+        self.sizes: list[int] = []  # The rows of each chunk.
+        self.rows = 0
         self._columns = {name: index for index, name in enumerate(names)}
-        # Per chunk, [column + 1, (position, keys, numbers, offsets)]. The last line is the labels'.
+        # Per chunk, [column + 1, (position, keys, numbers, offsets)]. The last line has weights and labels.
         self._index: list[np.ndarray] = []
 
-    def write(self, cells: Mapping[str, Cells], labels: np.ndarray) -> None:
+    def write(self, cells: Mapping[str, Cells], truth: Truth) -> None:
         index = np.zeros((len(self._columns) + 1, 4), np.int64)
         for name, column in self._columns.items():
             values = cells[name]
             # A plain integer is its own key, and one NaN stands for a column with no number.
             numbers: np.ndarray | None = values.numbers
-            if name not in self._numeric or (values.kinds.max() >= TEXT and np.isnan(values.numbers).all()):
+            if name not in self.numeric or (values.kinds.max() >= TEXT and np.isnan(values.numbers).all()):
                 numbers = np.full(1, np.nan)
             elif values.kinds.max() <= INTEGER and np.array_equal(
                 _integers(values.keys), values.numbers, equal_nan=True
             ):
                 numbers = None
             index[column] = self._append(values.keys, numbers, values.offsets)
-        index[-1] = self._append(None, labels.astype(np.float64), None)
+        index[-1] = self._append(truth.weights, truth.labels.ravel(), None)
+        self.sizes.append(len(truth.labels))
+        self.rows += len(truth.labels)
         self._index.append(index)
 
     def _append(self, *arrays: np.ndarray | None) -> list[int]:
@@ -49,21 +54,23 @@ class Spool:
         self._file.readinto(items)  # type: ignore[attr-defined]
         return items[:keys], items[keys : keys + numbers].view(np.float64), items[keys + numbers :]
 
-    def labels(self) -> Iterator[np.ndarray]:
-        return (self._read(index[-1])[1].astype(np.float32) for index in self._index)
+    def truths(self) -> Iterator[Truth]:
+        for index, rows in zip(self._index, self.sizes, strict=True):
+            weights, labels, _ = self._read(index[-1])
+            yield Truth(labels.reshape(rows, -1), weights.view(np.float64) if len(weights) else None)
 
     def column(self, name: str, numeric: bool = False, width: int | None = None) -> Iterator[Values]:
         """Chunk by chunk. Unless `numeric`, the numbers are only a placeholder of the right length."""
-        for index in self._index:
+        for index, rows in zip(self._index, self.sizes, strict=True):
             keys, numbers, offsets = self._read(index[self._columns[name]])
             if width is not None:
                 numbers = (
                     numbers.reshape(-1, width) if len(numbers) > 1 else np.full((len(keys), width), numbers)
                 )
             elif not numeric:
-                numbers = np.broadcast_to(np.nan, index[-1, 2])
+                numbers = np.broadcast_to(np.nan, rows)
             elif not len(numbers):
                 numbers = _integers(keys)
             elif len(numbers) == 1:
-                numbers = np.full(index[-1, 2], numbers[0])
+                numbers = np.full(rows, numbers[0])
             yield Values(keys, numbers, offsets if len(offsets) else None)

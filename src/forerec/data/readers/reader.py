@@ -1,6 +1,6 @@
 """The one way from files, or from a request's columns, to checked cells and labels."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,10 +13,10 @@ from forerec.data.readers.cells import Cells, read_cells, split_bars
 from forerec.data.readers.chunk import Chunk, Expected, Fault, Source
 from forerec.data.readers.compounds import Compounds, read_vectors, with_bars
 from forerec.data.readers.files import File, folder_columns, open_source
-from forerec.data.readers.labels import Labels
 from forerec.data.readers.parsing import LIST, TEXT, TIME
 from forerec.data.readers.spellings import Spellings
 from forerec.data.readers.tally import Tally
+from forerec.data.readers.targets import Targets, Truth
 from forerec.errors import InputError
 
 
@@ -24,7 +24,7 @@ from forerec.errors import InputError
 class Parsed:
     chunk: Chunk
     cells: dict[str, Cells]
-    labels: np.ndarray | None
+    truth: Truth | None
 
 
 def _faults(cells: Cells, expected: Expected) -> tuple[np.ndarray, str] | None:
@@ -49,12 +49,12 @@ class Parser:
     def __init__(
         self,
         expected: Mapping[str, Expected],
-        labels: Labels | None,
+        targets: Targets | None,
         spellings: Spellings,
         compounds: Compounds,
         tally: Tally,
     ) -> None:
-        self.expected, self.labels, self.spellings = expected, labels, spellings
+        self.expected, self.targets, self.spellings = expected, targets, spellings
         self.compounds, self.tally = compounds, tally
 
     def _read(self, chunk: Chunk, name: str, expected: Expected) -> Cells:
@@ -78,28 +78,20 @@ class Parser:
 
     def parse(self, chunk: Chunk) -> Parsed | None:
         """None if every row was skipped."""
-        wanted: dict[str, Expected] = {
-            **self.expected,
-            **({self.labels.name: "dense"} if self.labels else {}),
-        }
+        wanted = dict(self.expected)
+        for name in self.targets.names if self.targets else ():
+            wanted[name] = "dense"
         cells = {name: self._read(chunk, name, expected) for name, expected in wanted.items()}
-        if self.labels and self.labels.positive is not None:
-            wanted[self.labels.name] = "sparse"  # Classes are compared as text.
+        wanted |= self.targets.in_words if self.targets else {}
         faults = self.spellings.read_numbers(chunk, cells, wanted)
         for name, expected in self.expected.items():
             if fault := _faults(cells[name], expected):
                 message = f"{chunk.quote(name, int(fault[0].argmax()))}, {fault[1]}."
                 faults.append(Fault(fault[0], f"a wrong value in {name!r}", message))
-        labels = None
-        if self.labels:
-            column = cells.pop(self.labels.name)
-            labels = self.labels.read(chunk, column)
-            if (unread := np.isnan(labels)).any():
-                message = self.labels.explain(chunk, column, int(unread.argmax()))
-                faults.append(Fault(unread, "a missing or wrong label", message))
+        truth = self.targets.read(chunk, cells, faults) if self.targets else None
         if not faults:
             self.tally.use(chunk.places)
-            return Parsed(chunk, cells, labels)
+            return Parsed(chunk, cells, truth)
         bad = np.zeros(len(chunk.places), bool)
         for rows, reason, message in sorted(faults, key=lambda each: each.rows.argmax()):
             self.tally.reject(chunk.places[rows & ~bad], reason, message)
@@ -110,8 +102,8 @@ class Parser:
 class Reader:
     """Files read one after another. Making it checks that each has the parser's columns.
 
-    A file with no header is taken to hold the columns `order`, with or without the `label`.
-    With `exact`, a file may have no named column besides those.
+    A file with no header is taken to hold the columns `order`, with or without the `targets`.
+    With `exact`, a file may have no named column besides those. Chunks also hold the columns `carried`.
     """
 
     def __init__(
@@ -119,15 +111,16 @@ class Reader:
         files: Sequence[File],
         parser: Parser,
         order: Sequence[str],
-        label: str,
+        targets: Collection[str],
         encoding: str | None,
         *,
         exact: bool = False,
+        carried: Sequence[str] = (),
     ) -> None:
         if not files:
             raise InputError("no data file was given.")
         self._parser = parser
-        self._wanted = [*parser.expected, *([label] if parser.labels else [])]
+        self._wanted = [*parser.expected, *(parser.targets.names if parser.targets else ()), *carried]
         hints = {fold(name) for name in order}
         self._allowed = hints if exact else None
         self._sources = []
@@ -140,13 +133,13 @@ class Reader:
                     file.path, file.partition | {k: v for k, v in above.items() if fold(k) in lacking}
                 )
             self._sources.append((file, source))
-        self._found = [self._find(file, source, order, label) for file, source in self._sources]
+        self._found = [self._find(file, source, order, targets) for file, source in self._sources]
 
-    def _find(self, file: File, source: Source, order: Sequence[str], label: str) -> list[str]:
+    def _find(self, file: File, source: Source, order: Sequence[str], targets: Collection[str]) -> list[str]:
         """The file's own names for the wanted columns."""
         names = own = [*source.names, *(name for name in file.partition if name not in source.names)]
         if not source.has_names:
-            names = [name for name in order if name != label or len(own) == len(order)]
+            names = [name for name in order if name not in targets or len(own) == len(order)]
             if len(names) != len(own):
                 raise InputError(
                     f"{file.path} has no header, and {len(own)} columns where the training data has "

@@ -25,8 +25,10 @@ def is_typed(column: Column) -> bool:
 
 
 def declare_columns(file: File, options: DataOptions) -> tuple[list[str], dict[str, Column]]:
-    """The first file's columns, and those of them whose role is settled, the label first."""
-    hints = [options.label] if options.label else LABEL_NAMES
+    """The first file's columns, and those of them whose role is settled, the labels first."""
+    asked = [options.label] if isinstance(options.label, str) else list(options.label or ())
+    parts = [part.strip() for name in asked for part in name.split(",")]
+    hints = [*asked, *parts] if options.label else LABEL_NAMES
     wanted = {
         fold(name) for name in (*hints, *options.dense, *options.sparse, *options.list, *options.vector)
     }
@@ -34,20 +36,24 @@ def declare_columns(file: File, options: DataOptions) -> tuple[list[str], dict[s
     names = list(dict.fromkeys([*source.names, *file.partition]))
     remedy = "" if source.has_names else " It has no header line, so they are named by position."
     if options.label is not None:
-        (label,), reason = find_columns([options.label], names, file.path, remedy), "given"
+        is_whole = set(map(fold, asked)) <= set(map(fold, names))  # A name may hold a comma.
+        labels, reason = find_columns(asked if is_whole else parts, names, file.path, remedy), GIVEN
+        if len(set(labels)) < len(labels):
+            raise InputError(f"--label names a column twice: {listing(labels)}.")
     else:
         likely = [name for name in names if fold(name) == "label"] or [
             n for n in names if fold(n) in LABEL_NAMES
         ]
         if len(likely) != 1:
             raise InputError(f"{file.path}: name the label with --label. It has {listing(names)}.{remedy}")
-        label, reason = likely[0], "named like a label"
+        labels, reason = likely, "named like a label"
     if options.positive_from is not None:
         reason += f"; positive from {options.positive_from:g}"
     if options.positive is not None:
         reason += f"; {options.positive!r} is positive"
-    declared = {label: Column(label, "label", reason)}
+    declared = {label: Column(label, "label", reason) for label in labels}
     overrides: dict[Role, tuple[str, ...]] = {
+        "weight": () if options.weight is None else (options.weight,),
         "dense": options.dense,
         "sparse": options.sparse,
         "list": options.list,

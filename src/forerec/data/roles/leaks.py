@@ -34,7 +34,7 @@ class LeakSample:
     def add(self, cells: Mapping[str, Cells], labels: np.ndarray, draws: np.ndarray) -> None:
         """`draws` has a random number in [0, 1) for each row."""
         positive = labels > 0
-        rows = np.flatnonzero(draws < self._limits[positive.astype(int)])
+        rows = np.flatnonzero((draws < self._limits[positive.astype(int)]) & ~np.isnan(labels))
         all_draws, all_labels = np.append(self._draws, draws[rows]), np.append(self._labels, positive[rows])
         for label in (0, 1):
             if len(own := all_draws[all_labels == label]) > _CLASS_ROWS:

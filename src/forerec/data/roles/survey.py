@@ -7,14 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from forerec.data.arrays import decoded, is_list, text_bytes
-from forerec.data.encoding.hashing import HOLD_OUT, SAMPLE, draw
+from forerec.data.encoding.hashing import SAMPLE, draw
 from forerec.data.readers.cells import Cells
 from forerec.data.readers.chunk import Chunk
 from forerec.data.readers.compounds import SEPARATORS, held_characters
 from forerec.data.readers.parsing import INTEGER, KINDS, MISSING, TEXT
 from forerec.data.readers.reader import Parsed
 from forerec.data.readers.respelling import as_text
-from forerec.data.roles.leaks import LeakSample
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 1 << 17, 1 << 23
 
@@ -63,36 +62,26 @@ class ColumnSurvey:
 
 
 class Survey:
-    """Also keeps an even sample of the training rows' numbers and labels, which chunking does not affect."""
+    """Also keeps an even sample of the rows' numbers and labels, which chunking does not affect."""
 
-    def __init__(
-        self, names: Collection[str], widths: Mapping[str, int], seed: int, valid_fraction: float
-    ) -> None:
+    def __init__(self, names: Collection[str], widths: Mapping[str, int], seed: int) -> None:
         """`widths` has the length of each column that holds vectors."""
         self._widths = widths
-        self.classes = LeakSample([name for name in names if name not in widths])
         self.columns = {name: ColumnSurvey() for name in names}
-        self.rows = self.training_rows = self.training_positives = 0
-        self._seed, self._valid_fraction = seed, valid_fraction
+        self.rows = 0
+        self._seed = seed
         self._capacity, self._share = (
             min(_SAMPLE_ROWS, _SAMPLE_CELLS // (sum(widths.get(name, 1) for name in names) + 2)),
             1.0,
         )
         self._parts: list[np.ndarray] = []  # [each column's numbers + labels + draws, rows]
 
-    def held_out(self, first: int, rows: int) -> np.ndarray:
-        return draw(self._seed, HOLD_OUT, first, rows) < self._valid_fraction
-
     def add(self, parsed: Parsed, labels: np.ndarray) -> None:
         for name, column in self.columns.items():
             column.add(parsed.chunk, name, parsed.cells[name])
-        training = ~self.held_out(self.rows, len(labels))
         draws = draw(self._seed, SAMPLE, self.rows, len(labels))
         self.rows += len(labels)
-        self.training_rows += int(training.sum())
-        self.training_positives += int(np.count_nonzero(labels[training]))
-        self.classes.add(parsed.cells, labels, draws)
-        chosen = np.flatnonzero(training & (draws < self._share))
+        chosen = np.flatnonzero(draws < self._share)
         numbers = [parsed.cells[name].numbers[chosen].T for name in self.columns]
         self._parts.append(np.vstack([*numbers, labels[chosen], draws[chosen]]))
         while sum(part.shape[1] for part in self._parts) > self._capacity:

@@ -1,0 +1,101 @@
+"""Which rows of a log are held out to validate: the latest ones where it has the events' time."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from forerec.data.encoding.hashing import HOLD_OUT, draw
+from forerec.data.encoding.spool import Spool
+from forerec.data.encoding.transforms import to_seconds
+from forerec.data.names import words
+from forerec.data.options import DataOptions
+from forerec.data.schema import Role
+from forerec.errors import InputError
+
+RANDOM = "random"
+_SAMPLE = 1 << 20
+_AT = (["time"], ["at"])
+_CLOCKS = {"timestamp", "ts", "date", "datetime", "unixtime", "epoch"}
+# A time with such a name belongs to the user or the item, and not to the event.
+_NOT_EVENTS = (
+    "birth dob born signup sign regist join member release publi launch expir founded hire first last prev "
+    "since due account"
+)
+
+
+def may_be_event_time(name: str, role: Role | None) -> bool:
+    """A column that is read as no time, such as one of 20240131, must be named plainly like one."""
+    parts = words(name)
+    if any(part.startswith(tuple(_NOT_EVENTS.split())) for part in parts):
+        return False
+    if {"created", "updated"} & set(parts) and {"user", "item", "product", "customer", "ad"} & set(parts):
+        return False
+    return role == "time" or bool(_CLOCKS & set(parts[-1:])) or (role == "ignored" and parts[-1:] in _AT)
+
+
+@dataclass(frozen=True)
+class Holdout:
+    spool: Spool
+    seed: int
+    fraction: float
+    column: str | None = None  # None draws the rows at random.
+    is_time: bool = False
+    cut: float = 0.0  # The earliest time that is held out.
+
+    def masks(self) -> Iterator[np.ndarray]:
+        """For each chunk of the spool, which of its rows are held out. A row without a time is not."""
+        if self.column is not None:
+            yield from (times >= self.cut for times in _times(self.spool, self.column, self.is_time))
+            return
+        first = 0
+        for rows in self.spool.sizes:
+            yield draw(self.seed, HOLD_OUT, first, rows) < self.fraction
+            first += rows
+
+
+def choose_holdout(
+    spool: Spool, options: DataOptions, asked: str | None, roles: Mapping[str, Role], given: bool
+) -> Holdout:
+    """`asked` is the column of `split_by`, and `given` says that there are validation files."""
+    random = Holdout(spool, options.seed, 0.0 if given else options.valid_fraction)
+    if not random.fraction or (asked is None and options.split_by == RANDOM):
+        return random
+    names = [name for name, role in roles.items() if name in spool.numeric and may_be_event_time(name, role)]
+    samples = {name: _sample(spool, name, roles[name] == "time") for name in ([asked] if asked else names)}
+    usable = {name: times for name, times in samples.items() if len(times) and times[0] < times[-1]}
+    if asked and not usable:
+        raise InputError(
+            f"--split-by {asked} needs times or numbers that differ between rows, and that column has none. "
+            "Name another column, or pass --split-by random."
+        )
+    if not asked:  # The time of a later step, such as a purchase, is missing in most rows.
+        least = 0.9 * min(spool.rows, _SAMPLE / 2)
+        usable = {name: times for name, times in usable.items() if len(times) >= least}
+    if not usable:
+        return random
+    # An event is no older than the things that take part in it.
+    name = max(usable, key=lambda name: (roles[name] == "time", usable[name][len(usable[name]) // 20]))
+    return Holdout(
+        spool, options.seed, random.fraction, name, roles[name] == "time", _cut(usable[name], random.fraction)
+    )
+
+
+def _times(spool: Spool, name: str, is_time: bool) -> Iterator[np.ndarray]:
+    """In one unit, since a log may count some times in seconds and others in milliseconds."""
+    for values in spool.column(name, numeric=True):
+        yield to_seconds(values.numbers) if is_time else values.numbers
+
+
+def _sample(spool: Spool, name: str, is_time: bool) -> np.ndarray:
+    """Ascending, without missing values."""
+    step = -(-spool.rows // _SAMPLE)
+    times = np.concatenate([each[::step].copy() for each in _times(spool, name, is_time)])
+    return np.sort(times[~np.isnan(times)])
+
+
+def _cut(times: np.ndarray, fraction: float) -> float:
+    """Rows of one time stay together, so the share that is held out is the nearest that can be had."""
+    distinct, starts = np.unique(times, return_index=True)
+    shares = 1 - starts[1:] / len(times)
+    return float(distinct[1:][np.abs(np.log(shares / fraction)).argmin()])

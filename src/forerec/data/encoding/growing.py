@@ -1,0 +1,84 @@
+"""An encoder for a model that goes on with new rows. It differs only in ids added to its vocabularies."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from forerec.data.encoding.counts import Counts
+from forerec.data.encoding.encoder import Encoder
+from forerec.data.encoding.fitting import count_ids
+from forerec.data.encoding.spool import Spool
+from forerec.data.encoding.transforms import Transform
+from forerec.data.readers.parsing import MISSING_KEY
+from forerec.errors import InputError
+
+_OLD_RARE = 1 << 22  # Of a feature's rare ids that did not come again, the latest so many are remembered.
+_FEW_ROWS = 20  # Fewer say nothing of a column's format.
+_INTEGERS = 1 << 48  # A plain integer is its own key. The keys of other text lie all over 64 bits.
+
+
+def grow(
+    encoder: Encoder, before: Counts, spool: Spool, progress: Callable[[str, int], None]
+) -> tuple[Encoder, Counts]:
+    """Give a row to each id that has now been seen `min_count` times in all, after the rows that exist."""
+    _refuse_empty_columns(encoder, spool)
+    counts, features = Counts(), []
+    for feature, transform in zip(encoder.features, encoder.transforms, strict=True):
+        uses = before.uses[feature.name].copy()
+        if not transform.takes_keys or feature.column in encoder.widths:
+            uses *= 1 + spool.rows / max(uses.sum(), 1)
+        else:
+            keys, seen, _ = count_ids(spool, feature.column, encoder.inputs[feature.column], None)
+            rows = transform.apply(keys, np.empty_like(keys))
+            if transform.kind == "vocabulary":
+                _refuse_other_spelling(feature.column, transform.data, keys, seen)
+                new = np.stack([keys[rows == 0], seen[rows == 0]])
+                rare = _merged(before.rare.get(feature.name, new[:, :0]), new)
+                earned = rare[1] >= encoder.options.min_count
+                counts.rare[feature.name] = rare[:, ~earned][:, -(_OLD_RARE + new.shape[1]) :]
+                transform = Transform("vocabulary", np.append(transform.data, rare[0, earned]))
+                uses = np.append(uses, np.zeros(np.count_nonzero(earned), np.float32))
+                rows = transform.apply(keys, rows)
+            np.add.at(uses, rows % len(uses), seen)
+        counts.uses[feature.name] = uses
+        features.append((replace(feature, rows=transform.rows), transform))
+        progress("adding ids of columns", len(features))
+    return encoder.with_features(features), counts
+
+
+def _merged(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Keys over their counts, [2, keys]: the old ones that did not come again, then the new ones."""
+    _, again, places = np.intersect1d(old[0], new[0], assume_unique=True, return_indices=True)
+    new[1, places] += old[1, again]
+    return np.hstack([np.delete(old, again, 1), new])
+
+
+def _refuse_empty_columns(encoder: Encoder, spool: Spool) -> None:
+    for column in encoder.columns:
+        if (column.known or 0) < 0.8 or spool.rows < _FEW_ROWS:
+            continue
+        if column.role in ("sparse", "list"):
+            filled = (len(values.bags().values) for values in spool.column(column.name))
+        else:
+            chunks = spool.column(column.name, True, encoder.widths.get(column.name))
+            filled = (int(np.isfinite(values.numbers).any()) for values in chunks)
+        if not any(filled):
+            raise InputError(
+                f"column {column.name!r} is empty in all the new rows, and the run had it in "
+                f"{column.known:.0%} of its rows. Mend the data, or train anew without --from."
+            )
+
+
+def _refuse_other_spelling(name: str, known: np.ndarray, keys: np.ndarray, seen: np.ndarray) -> None:
+    """Ids that turn from 17 into u17 would all get new rows, and what the old ones learnt would be lost."""
+    known, present = known[known != MISSING_KEY], keys != MISSING_KEY
+    if not len(known) or seen[present].sum() < _FEW_ROWS or np.isin(keys[present], known[:65_536]).any():
+        return
+    before, now = (np.mean(np.abs(each) < _INTEGERS) for each in (known, keys[present]))
+    if abs(before - now) > 0.9:
+        kinds = ["integers", "text"] if before > now else ["text", "integers"]
+        raise InputError(
+            f"column {name!r} held {kinds[0]} when the run was trained, and now holds {kinds[1]}. "
+            "Write its ids as before, or train anew without --from."
+        )

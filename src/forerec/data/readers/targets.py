@@ -1,0 +1,75 @@
+"""What a model learns from beside its features: one or more labels, and each row's weight."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from forerec.data.readers.cells import Cells
+from forerec.data.readers.chunk import Chunk, Expected, Fault
+from forerec.data.readers.labels import Labels
+from forerec.data.readers.parsing import MISSING, TIME
+
+_LARGEST = 1e30  # Of a label or weight. Sums of their squares must stay finite.
+
+
+class Truth(NamedTuple):
+    """The labels and weights of some rows."""
+
+    labels: np.ndarray  # [rows, labels], NaN where a row lacks one of several.
+    weights: np.ndarray | None  # [rows]
+
+    def slice(self, start: int, stop: int) -> "Truth":
+        return Truth(self.labels[start:stop], None if self.weights is None else self.weights[start:stop])
+
+
+class Amounts:
+    """Reads a column of plain numbers, as `Labels` reads one of classes."""
+
+    positive = negative = None
+
+    def __init__(self, name: str, least: float, rule: str) -> None:
+        self.name, self._least, self._rule = name, least, rule
+
+    def read(self, chunk: Chunk, cells: Cells) -> np.ndarray:
+        fits = (cells.kinds < TIME) & (cells.numbers >= self._least) & (cells.numbers <= _LARGEST)
+        return np.where(fits, cells.numbers, np.nan)
+
+    def explain(self, chunk: Chunk, cells: Cells, row: int) -> str:
+        return f"{chunk.quote(self.name, row)}, but {self._rule}."
+
+
+def number_labels(name: str) -> Amounts:
+    return Amounts(name, -_LARGEST, f"this task's label is a number, of a size up to {_LARGEST:g}")
+
+
+class Targets:
+    """Reads one stream's labels and weights. A row may lack some of its labels, but not all."""
+
+    def __init__(self, labels: Sequence[Labels | Amounts], weight: str | None) -> None:
+        self.labels = labels
+        self._weight = Amounts(weight, 0, f"a weight is a number from 0 to {_LARGEST:g}") if weight else None
+        self.names = [each.name for each in (*labels, self._weight) if each]
+        # Classes in words are compared as text, so no spelling of numbers applies to them.
+        self.in_words: dict[str, Expected] = {each.name: "sparse" for each in labels if each.positive}
+
+    def read(self, chunk: Chunk, cells: Mapping[str, Cells], faults: list[Fault]) -> Truth:
+        """Adds the rows that cannot be used to `faults`."""
+
+        def check(reader: Labels | Amounts, bad: np.ndarray, reason: str) -> None:
+            if bad.any():
+                faults.append(
+                    Fault(bad, reason, reader.explain(chunk, cells[reader.name], int(bad.argmax())))
+                )
+
+        labels = np.stack([each.read(chunk, cells[each.name]) for each in self.labels], 1, dtype=np.float64)
+        unread = np.isnan(labels)
+        blank = np.stack([cells[each.name].kinds == MISSING for each in self.labels], 1)
+        excused = blank & ~(blank & unread).all(1, keepdims=True)
+        for each, bad in zip(self.labels, (unread & ~excused).T, strict=True):
+            check(each, bad, "a missing or wrong label")
+        if self._weight is None:
+            return Truth(labels, None)
+        weights = self._weight.read(chunk, cells[self._weight.name])
+        check(self._weight, np.isnan(weights), "a missing or wrong weight")
+        return Truth(labels, weights)

@@ -1,0 +1,37 @@
+"""The checks that all metrics make of the rows that they are given."""
+
+import numpy as np
+from torch import Tensor
+
+from forerec.errors import InputError
+
+
+def _column(values: Tensor, name: str) -> np.ndarray:
+    if values.shape[1:] not in ((), (1,)):
+        raise InputError(f"{name} must have the shape [rows] or [rows, 1], not {list(values.shape)}")
+    return values.detach().cpu().double().flatten().numpy()
+
+
+def columns(
+    name: str, values: Tensor, labels: Tensor, weights: Tensor | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The three as float64 [rows]. `name` is what one of the values is called."""
+    scores, truth = _column(values, f"{name}s"), _column(labels, "labels")
+    shares = np.ones(len(scores)) if weights is None else _column(weights, "weights")
+    for what, given in (("label", truth), ("weight", shares)):
+        if len(given) != len(scores):
+            raise InputError(f"metrics need one {what} for each {name}, not {len(given)} for {len(scores)}")
+    if len(wrong := shares[~((shares >= 0) & np.isfinite(shares))]):
+        raise InputError(f"weights must be finite and 0 or more, but one is {wrong[0]:g}")
+    return scores, truth, shares
+
+
+def check_totals(not_finite: float, weight: float) -> None:
+    """Raise unless the rows so far have metrics."""
+    if not_finite:
+        raise InputError(
+            f"{not_finite:,.0f} of the model's outputs are NaN or infinite, so there are "
+            "no metrics. Lower the learning rate, or look for extreme values in the dense features."
+        )
+    if not weight:
+        raise InputError("there are no rows to compute metrics of, or none with a weight above 0")

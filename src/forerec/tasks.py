@@ -1,0 +1,179 @@
+"""What a model is asked to predict. The loop, report, predictor and server know a task only by its record."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from forerec.errors import InputError
+from forerec.metrics import BinaryMetrics, RegressionMetrics
+from forerec.metrics.curves import Curve
+
+
+class Metrics(Protocol):
+    """Streaming metrics of one label. The sum of several states is the state of all their rows."""
+
+    def update(self, values: Tensor, labels: Tensor, weights: Tensor | None = None, /) -> None: ...
+
+    def state(self) -> Tensor: ...
+
+    @classmethod
+    def from_state(cls, state: Tensor) -> Self: ...
+
+    def result(self) -> Any: ...
+
+    def curves(self) -> list[Curve]: ...
+
+
+@dataclass(frozen=True)
+class Figure:
+    """How the report shows one entry of a task's metrics."""
+
+    title: str
+    hint: str
+
+
+@dataclass(frozen=True)
+class Task:
+    """One kind of prediction. A model gives *outputs*, which are shifted and stretched into *values*.
+
+    Attributes:
+        labels: How a label's cells are read.
+        units: From a label's mean and deviation in training, the shift and the stretch.
+        first_output: From the label's mean, the output that is best without any feature.
+        losses: Each row's loss, from outputs and labels that are in the outputs' units. Its curvature is
+            about that of the log loss, so that one recipe serves every task.
+        slopes: The first and second derivatives of those losses by the outputs.
+        scores: What users get, from the values.
+        metrics: They take the values.
+        loss: The entry of the metrics that decides which model is kept. Lower is better.
+        mean_loss: That entry, from the mean of `losses` and the stretch.
+        headline: The entry that users quote.
+        headline_rises: Whether a higher one is better.
+        figures: Every entry but `rows`.
+    """
+
+    labels: Literal["classes", "numbers"]
+    units: Callable[[float, float], tuple[float, float]]
+    first_output: Callable[[float], float]
+    losses: Callable[[Tensor, Tensor], Tensor]
+    slopes: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+    scores: Callable[[Tensor], Tensor]
+    metrics: type[Metrics]
+    loss: str
+    mean_loss: Callable[[float, float], float]
+    headline: str
+    headline_rises: bool
+    figures: dict[str, Figure]
+
+    @property
+    def curves(self) -> tuple[str, str]:
+        """The entries that are followed during training."""
+        return self.loss, self.headline
+
+
+def _log_loss_slopes(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    chances = torch.from_numpy(outputs).sigmoid().numpy()
+    return chances - labels, chances * (1 - chances)
+
+
+TASKS = {
+    "binary": Task(
+        labels="classes",
+        units=lambda mean, deviation: (0.0, 1.0),
+        first_output=lambda mean: math.log(max(mean, 1e-6) / max(1 - mean, 1e-6)),
+        losses=lambda outputs, labels: binary_cross_entropy_with_logits(outputs, labels, reduction="none"),
+        slopes=_log_loss_slopes,
+        scores=torch.sigmoid,
+        metrics=BinaryMetrics,
+        loss="logloss",
+        mean_loss=lambda loss, stretch: loss,
+        headline="auc",
+        headline_rises=True,
+        figures={
+            "auc": Figure("AUC", "0.5 is chance"),
+            "logloss": Figure("Log loss", "lower is better"),
+            "ne": Figure("Normalised entropy", "1 is a constant score"),
+            "calibration": Figure("Calibration", "predicted over actual"),
+        },
+    ),
+    "regression": Task(
+        labels="numbers",
+        units=lambda mean, deviation: (mean, deviation / 2),
+        first_output=lambda mean: 0.0,
+        losses=lambda outputs, labels: (outputs - labels).square() / 8,
+        slopes=lambda outputs, labels: ((outputs - labels) / 4, np.full(len(outputs), 1 / 4)),
+        scores=lambda values: values.float(),
+        metrics=RegressionMetrics,
+        loss="rmse",
+        mean_loss=lambda loss, stretch: math.sqrt(8 * loss) * stretch,
+        headline="mae",
+        headline_rises=False,
+        figures={
+            "rmse": Figure("RMSE", "lower is better"),
+            "mae": Figure("MAE", "the mean size of an error"),
+            "r2": Figure("R\N{SUPERSCRIPT TWO}", "0 is a constant score"),
+        },
+    ),
+}
+
+
+class Objective:
+    """A task with the labels of one log.
+
+    Outputs, labels and scores have the shape [rows] for one label, and [rows, labels] for several.
+    """
+
+    def __init__(self, task: Task, labels: Sequence[str], moments: Sequence[Sequence[float]]) -> None:
+        """`moments` has each label's mean and deviation in training."""
+        self.task, self.labels = task, tuple(labels)
+        self.outputs = tuple(self.named("score", label) for label in labels)
+        self.first_outputs = [task.first_output(mean) for mean, _ in moments]
+        units = [task.units(*each) for each in moments]
+        self.stretches = [stretch for _, stretch in units]
+        self._plain = all(each == (0, 1) for each in units)
+        self._units = torch.tensor(units, dtype=torch.float64, device="cpu").T
+
+    def named(self, figure: str, label: str) -> str:
+        """The name of one label's figure: `auc` if it is the only label, and else such as `auc_click`."""
+        return figure if len(self.labels) == 1 else f"{figure}_{label}"
+
+    def checked(self, outputs: object, rows: int) -> Tensor:
+        """What a model gave for so many rows, which for one label may also be [rows, 1]."""
+        shape = (rows, len(self.labels))
+        if not (isinstance(outputs, Tensor) and outputs.shape in (shape, shape[: 1 + (shape[1] > 1)])):
+            given = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+            raise InputError(
+                f"the model must give one output for each row and label, {list(shape)}, not {given}"
+            )
+        return outputs.squeeze(1) if outputs.dim() > 1 else outputs
+
+    def losses(self, outputs: Tensor, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The weighted losses and their weights, both [rows, labels], with zeros where a label is missing.
+
+        `labels` are in the outputs' units.
+        """
+        outputs, labels = (each.view(len(each), len(self.labels)) for each in (outputs, labels))
+        if weights is None and len(self.labels) == 1:
+            return self.task.losses(outputs, labels), torch.ones_like(labels)
+        shares = (~labels.isnan()).float() * (1.0 if weights is None else weights[:, None])
+        return shares * self.task.losses(outputs, labels.nan_to_num()), shares
+
+    def values(self, outputs: Tensor) -> Tensor:
+        """On the CPU."""
+        return outputs.cpu() if self._plain else outputs.cpu() * self._units[1] + self._units[0]
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        """Float32, on the CPU."""
+        return self.task.scores(self.values(outputs))
+
+    def in_output_units(self, labels: Tensor) -> Tensor:
+        if self._plain:
+            return labels.float()
+        shift, stretch = self._units.to(labels.device)
+        return ((labels - shift) / stretch).float()

@@ -1,0 +1,83 @@
+"""Progress on standard error."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+QUIET_SECONDS = 4.0
+
+
+def printable(text: str) -> str:
+    """Names from a log must not reach the terminal as control codes."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def tell(line: str) -> None:
+    """Print to standard error. When its terminal has closed, a command must still reach its checkpoint."""
+    with contextlib.suppress(OSError):
+        print(printable(line), file=sys.stderr, flush=True)
+
+
+class Display:
+    """A bar on a terminal. In a notebook or a file, a line whenever nothing has been said for a while.
+
+    Both come from a thread, so they go on while a kernel compiles or a checkpoint is written.
+    """
+
+    def __init__(self, visible: bool, on_step: Callable[[dict[str, Any]], object] | None = None) -> None:
+        self._visible, self._on_step = visible, on_step
+        self._started = self._last_line = time.monotonic()
+        self._state: tuple[str, int, int | None] = "starting", 0, None
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._show, name="forerec-display", daemon=True)
+
+    def __enter__(self) -> "Display":
+        if self._visible:
+            self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        if self._visible:
+            self._thread.join()
+
+    def _show(self) -> None:
+        with contextlib.suppress(OSError):  # The terminal has closed.
+            if sys.stderr.isatty():
+                self._show_bar()
+        while not self._ended.wait(QUIET_SECONDS / 8):
+            if (now := time.monotonic()) - self._last_line > QUIET_SECONDS:
+                self.say(f"{self._text()} ({now - self._started:.0f} s)")
+
+    def _show_bar(self) -> None:
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+        console = Console(stderr=True)
+        with Progress(
+            *columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False
+        ) as bar:
+            task = bar.add_task(self._text(), total=None)
+            while not self._ended.wait(0.1):
+                _, done, bar.tasks[0].total = self._state  # `update` cannot set a total back to unknown.
+                bar.update(task, description=self._text(), completed=done, refresh=True)
+
+    def _text(self) -> str:
+        task, done, total = self._state
+        return task + (f": {done:,}" if done or total else "") + (f" of {total:,}" if total else "")
+
+    def say(self, line: str) -> None:
+        if self._visible:
+            self._last_line = time.monotonic()
+            tell(line)
+
+    def advance(self, task: str, done: int, total: int | None = None) -> None:
+        self._state = task, done, total
+
+    def log(self, figures: Mapping[str, Any]) -> None:
+        if self._on_step is not None:
+            self._on_step({key: value for key, value in figures.items() if value is not None})

@@ -1,0 +1,180 @@
+"""`fit`: the training command as a function."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from forerec.data.arrays import columns_of
+from forerec.data.names import clean_names
+from forerec.data.readers.request import read_request
+from forerec.errors import ForerecError, InputError
+from forerec.inference import Predictor
+from forerec.kernels import checked_device
+from forerec.paths import local_path
+from forerec.planner import checks, parse_size
+from forerec.training.display import Display, tell
+from forerec.training.exporting import export_run
+from forerec.training.job import Job
+from forerec.training.run import Request, train
+from forerec.training.settings import flag_sections, read_toml
+from forerec.training.threads import following_load
+
+PathLike = str | os.PathLike[str]
+
+
+def fit(
+    data: Any,
+    out: PathLike | None = None,
+    *,
+    valid: Any = None,
+    model: str | type[nn.Module] | None = None,
+    from_: PathLike | None = None,
+    config: PathLike | Mapping[str, Mapping[str, Any]] | None = None,
+    resume: bool = False,
+    checkpoint_every: int | None = None,
+    trace: PathLike | None = None,
+    ranks: int = 1,
+    device: str | torch.device = "cpu",
+    backend: str | None = None,
+    memory: str | int | None = None,
+    progress: bool = True,
+    on_step: Callable[[dict[str, Any]], object] | None = None,
+    **flags: Any,
+) -> Predictor:
+    """Train a model as `forerec train` does, and give a predictor of it.
+
+    Args:
+        data: A path or a list of paths, an Arrow table, a pandas or Polars frame, or a dict of columns.
+        out: The folder of the run. Without one, only the predictor is kept.
+        valid: Validation rows, in any of those forms.
+        model: A built-in model's name, or a module's class, or that class as "MODULE:CLASS".
+        from_: A finished run to go on from, as `--from` does.
+        config: A TOML file of settings, or its sections as dicts. Keywords override it.
+        ranks: Processes to start on this machine. In a process group, such as torchrun's, leave it at 1:
+            all ranks then call `fit` together, with an `out` that they share.
+        progress: Whether to show the columns' roles and the progress on standard error.
+        on_step: Is called every few steps with a dict of `step`, `penalty` and the training loss, and after
+            an evaluation also with the validation figures.
+        flags: The command's other flags, such as `label="click"`, `ignore=["id"]` or `batch_size=512`.
+
+    Raises:
+        InputError: For a wrong keyword, setting or row. The message names the cause.
+    """
+    group = dist.group.WORLD if dist.is_initialized() else None
+    if checks.integer("ranks", ranks, 1, 1024) > 1 and (group is not None or on_step is not None):
+        raise InputError("ranks starts new processes, so it goes with neither on_step nor a process group")
+    if out is None and (group is not None or resume):
+        raise InputError("fit needs `out` to resume, and in a process group")
+    if backend is not None and ranks == 1:
+        raise InputError("backend is for the processes that `ranks` starts; leave it out")
+    if checkpoint_every is not None:
+        checks.integer("checkpoint_every", checkpoint_every, 1)
+    target = checked_device(torch.device(device))
+    custom = None if isinstance(model, str | None) or not isinstance(model, type) else model
+    name = model if custom is None else f"{custom.__module__}:{custom.__qualname__}"
+    config_file = None if isinstance(config, Mapping | None) else local_path(config)
+    layers = [*([config] if isinstance(config, Mapping) else []), flag_sections(flags | {"model": name})]
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forerec-")))
+        request = Request(
+            out=scratch / "run" if out is None else local_path(out),
+            paths=_as_paths(data, scratch / "data"),
+            valid=[] if valid is None else _as_paths(valid, scratch / "valid"),
+            layers=layers,
+            config_file=config_file,
+            custom=custom,
+            origin=None if from_ is None else local_path(from_),
+            checkpoint_every=checkpoint_every,
+            resume=resume,
+            trace=None if trace is None else local_path(trace),
+        )
+        if ranks > 1:
+            places = {"ranks": ranks, "device": target.type, "backend": backend, "memory": memory}
+            _run_command(request, places, scratch, progress)
+        else:
+            display = stack.enter_context(Display(progress and (group is None or group.rank() == 0), on_step))
+            chosen = any(os.environ.get(each) for each in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"))
+            threads = stack.enter_context(following_load(chosen, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+            budget = None if memory is None else parse_size(memory, "memory")
+            stack.enter_context(torch.random.fork_rng([target] if target.type == "cuda" else []))
+            try:
+                train(Job(group, target, budget, display, threads), request)
+            except InputError as error:
+                if str(scratch) not in str(error):
+                    raise
+                raise InputError(str(error).replace(f"{scratch}{os.sep}", "")) from None
+        kind = custom or request.named_model()
+        export_run(request.out, scratch / "export", "fp32", model=kind)
+        return Predictor.load(scratch / "export", [target], model=kind)
+
+
+def _as_paths(data: Any, file: Path) -> list[Path]:
+    """Rows in memory are written to `file` as Parquet, and so take the way of every other log."""
+    if isinstance(data, str | os.PathLike):
+        return [local_path(data)]
+    if isinstance(data, Sequence) and all(isinstance(each, str | os.PathLike) for each in data):
+        return [local_path(each) for each in data]
+    if hasattr(data, "reset_index") and hasattr(data, "columns"):
+        names = [*(name for name in data.index.names if name is not None), *data.columns]
+    elif isinstance(data, Mapping):
+        names = list(data)
+    elif hasattr(data, "__arrow_c_stream__"):
+        data = pa.table(data)
+        clean_names(data.column_names, file.name)
+        names = list(columns_of(data[:0]))
+    else:
+        raise InputError(f"{file.name} must be paths, an Arrow table or a frame, not {type(data).__name__}")
+    if not clean_names(names := [str(name) for name in names], file.name):
+        raise InputError(f"{file.name} has no columns")
+    try:
+        pyarrow.parquet.write_table(pa.table(read_request(data, names).columns), file)
+    except pa.ArrowException as error:
+        raise InputError(
+            f"{file.name} has a column that cannot be read ({error}). Convert or drop it"
+        ) from None
+    return [file]
+
+
+def _run_command(request: Request, places: Mapping[str, Any], scratch: Path, progress: bool) -> None:
+    if request.custom is not None and request.custom.__module__ == "__main__":
+        raise InputError("other processes cannot import a class of the main program: move it into a module")
+    settings: dict[str, Any] = {}
+    for layer in (read_toml(request.config_file), *request.layers):
+        for section, values in layer.items():
+            settings |= {f"{section}.{key}": value for key, value in values.items() if value is not None}
+    config = scratch / "settings.toml"
+    config.write_text(
+        "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in settings.items()), "utf-8"
+    )
+    given = {"out": request.out, "config": config, "from": request.origin, "trace": request.trace, **places}
+    given["checkpoint-every"] = request.checkpoint_every
+    arguments = [f"--{flag}={value}" for flag, value in given.items() if value is not None]
+    arguments += [f"--valid={path}" for path in request.valid] + ["--resume"] * request.resume
+    command = [sys.executable, "-m", "forerec", "train", *arguments, "--", *map(str, request.paths)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    last = ""
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as ranks:
+        try:
+            for last in ranks.stderr or ():
+                if progress:
+                    tell(last.rstrip())
+        except KeyboardInterrupt:  # A notebook's interrupt reaches this process alone.
+            ranks.terminate()
+            ranks.communicate()
+            raise
+    if ranks.returncode:
+        raise (InputError if ranks.returncode == 2 else ForerecError)(last.strip().removeprefix("error: "))

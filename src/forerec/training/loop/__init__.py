@@ -1,0 +1,1 @@
+"""The steps of training, their order, and what a checkpoint keeps of them."""

@@ -1,0 +1,231 @@
+"""The training loop: the search down the path of penalties, then the refit."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from forerec import checkpoint
+from forerec.data import Prepared
+from forerec.errors import InputError
+from forerec.pipeline import prefetch
+from forerec.tables import dense_parameters
+from forerec.training.folder import RunFolder
+from forerec.training.job import Job
+from forerec.training.loop.learner import Learner
+from forerec.training.loop.passes import Passes, Upcoming
+from forerec.training.loop.progress import Progress
+from forerec.training.measuring import BATCH_SIZE, Measures, measure
+from forerec.training.recipe.choice import REFIT_PENALTY
+from forerec.training.stopping import Stopped, StopRequest
+
+STAIRS = 16  # In each epoch, and in the refit, the learning rates go down this many even stairs.
+REFIT_EPOCHS, REFIT_RATE = 0.4, 0.5  # The refit's epochs and first learning rates, over the kept model's.
+# A later model, under its weaker penalty, must be better by this much loss over all validation rows.
+EVIDENCE = 2.0
+SYNC_STEPS = 8  # How often ranks add up their losses and agree on whether a signal came.
+# Unless steps are given, a checkpoint is due this long after the last one, or later if saving would otherwise
+# take more than this share of the time.
+CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 60.0, 0.05
+
+
+def falling_rate(step: int, steps: int) -> float:
+    """The share of the learning rates at a step, counted from 0, of so many."""
+    return 1 - step * STAIRS // steps / STAIRS
+
+
+class Trainer:
+    """Every method is called by all ranks. `progress` is the same on all of them, but for its seconds."""
+
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        learner: Learner,
+        prepared: Prepared,
+        seed: int,
+        checkpoint_every: int | None,
+        trace: Path | None,
+    ) -> None:
+        self.job, self.folder, self.learner, self.prepared, self.seed = job, folder, learner, prepared, seed
+        self.model, self.recipe, self.objective = learner.model, learner.recipe, prepared.encoder.objective
+        self.checkpoint_every = checkpoint_every
+        self._upcoming = Upcoming()
+        weights = sum(parameter.numel() for parameter in dense_parameters(self.model))
+        job.threads.expect_steps_of(weights * self.recipe.batch_size // job.world_size)
+        self.pipeline = prefetch(self.model, self._upcoming, trace=trace)
+        self.stop = StopRequest()
+        self.progress = Progress(sums=[0.0] * 2 * len(self.objective.labels))
+        self._best_measures: Measures | None = None
+        self._started = time.monotonic()
+        self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS if checkpoint_every is None else math.inf
+
+    def resume(self) -> None:
+        """Take up the folder's checkpoint. One of forerec 0.1 gives only the search's first weights."""
+        extra = checkpoint.load(self.folder.checkpoint, self.model)
+        if "trial" in extra:
+            self.job.watcher.say("going on from the checkpoint's weights, with this release's recipe")
+            return
+        self.progress = Progress(
+            **checkpoint.load(self.folder.checkpoint, self.model, self.learner.optimizers)
+        )
+        self._started -= self.progress.seconds
+        self.job.watcher.say(f"resuming after step {self.progress.steps:,}")
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def search(self) -> Measures | None:
+        """Train until the validation loss stops falling. Leaves the best model loaded, and measures it."""
+        progress, recipe = self.progress, self.recipe
+        batches = self.prepared.train.batch_count(recipe.batch_size)
+        stop = round(recipe.epochs * batches)
+
+        def pace(step: int) -> tuple[float, float]:
+            epoch, within = divmod(step, batches)
+            return falling_rate(within, min(batches, stop - epoch * batches)), recipe.penalty_of(epoch)
+
+        if progress.setbacks < recipe.patience:
+            self._train(
+                Passes([(self.prepared.train, batches)], recipe.batch_size, self.seed), stop, pace, True
+            )
+        if progress.best["step"] != progress.step:
+            checkpoint.load(self.folder.best, self.model, self.learner.optimizers)
+        if self.prepared.valid.rows and self._best_measures is None:  # It dates from before a resume.
+            self._best_measures = self._measure()
+        progress.step = 0
+        return self._best_measures
+
+    def refit(self) -> None:
+        """Train on with the held-out rows, among the others unless the search was a single pass."""
+        recipe, best = self.recipe, self.progress.best
+        train, valid = self.prepared.train, self.prepared.valid
+        repeated = round(min(recipe.epochs - 1, 1) * train.batch_count(recipe.batch_size))
+        parts = [(train, repeated), (valid, valid.batch_count(recipe.batch_size))]
+        passes = Passes(parts, recipe.batch_size, self.seed + 1)
+        stop = max(round(REFIT_EPOCHS * best["epoch"]), 1) * passes.steps_per_epoch
+        self.job.watcher.say("training on with the held-out rows included")
+        self._train(
+            passes,
+            stop,
+            lambda step: (REFIT_RATE * falling_rate(step, stop), REFIT_PENALTY * best["penalty"]),
+            False,
+        )
+
+    def _train(
+        self, passes: Passes, stop: int, pace: Callable[[int], tuple[float, float]], searching: bool
+    ) -> None:
+        """`pace` gives a step's share of the learning rates, and its penalty."""
+        job, progress, recipe = self.job, self.progress, self.recipe
+        sums = torch.zeros(len(progress.sums), dtype=torch.float64, device=job.device)
+        periods = [passes.steps_per_epoch, stop, recipe.evaluate_every or stop]
+        self._upcoming.batches = passes.steps(job, progress.step, stop)
+        for batch in self.pipeline:
+            rate, penalty = pace(progress.step)
+            self.learner.set_pace(rate, penalty)
+            job.seed_step(self.seed, progress.steps)
+            sums += self.learner.step(batch).flatten()
+            progress.step, progress.steps = progress.step + 1, progress.steps + 1
+            job.threads.adjust()
+            job.watcher.advance("training", progress.step, stop)
+            evaluating = searching and any(progress.step % period == 0 for period in periods)
+            saving = self.checkpoint_every is not None and progress.steps % self.checkpoint_every == 0
+            if not (evaluating or saving or progress.step % SYNC_STEPS == 0 or progress.step == stop):
+                continue
+            signal, due, latest = self._synchronise(sums.cpu())
+            sums.zero_()
+            figures = {"step": progress.steps, "penalty": penalty} | self._train_losses(latest)
+            if evaluating:
+                figures |= self._evaluate(
+                    progress.step / passes.steps_per_epoch, penalty, progress.step == stop
+                )
+            job.watcher.log(figures)
+            if saving or signal or due:
+                self._save_checkpoint()
+            if signal:
+                raise Stopped(signal, f"stopped after step {progress.steps:,}; add --resume to carry on")
+            if evaluating and progress.setbacks >= recipe.patience:
+                break
+
+    def _save_checkpoint(self) -> None:
+        began, self.progress.seconds = time.monotonic(), self.seconds
+        extra = dataclasses.asdict(self.progress)
+        checkpoint.save(self.folder.checkpoint, self.model, self.learner.optimizers, extra=extra)
+        if self.checkpoint_every is None:
+            now = time.monotonic()
+            self._checkpoint_due = now + max(CHECKPOINT_SECONDS, (now - began) / CHECKPOINT_SHARE)
+
+    def _synchronise(self, sums: torch.Tensor) -> tuple[int, bool, list[float]]:
+        """Add this rank's sums to the progress.
+
+        Returns the signal that any rank has received, or 0, whether any rank's clock wants a checkpoint, and
+        the sums of all ranks.
+        """
+        news = torch.zeros(1 + self.job.world_size, dtype=torch.float64)
+        news[0], news[1 + self.job.rank] = time.monotonic() >= self._checkpoint_due, self.stop.number
+        totals = self.job.sum(torch.cat([sums, news])).tolist()
+        latest, (due, *signals) = totals[: len(sums)], totals[len(sums) :]
+        if not math.isfinite(sum(latest)):
+            raise InputError(
+                f"the loss is not finite by step {self.progress.steps:,}; "
+                "lower table_lr and dense_lr under [train] in --config"
+            )
+        self.progress.sums = [before + new for before, new in zip(self.progress.sums, latest, strict=True)]
+        return int(max(signals)), due > 0, latest
+
+    def _train_losses(self, sums: list[float]) -> dict[str, float | None]:
+        objective, task, count = self.objective, self.objective.task, len(self.objective.labels)
+        return {
+            objective.named(f"train_{task.loss}", label): task.mean_loss(loss / weight, stretch)
+            if weight
+            else None
+            for label, stretch, loss, weight in zip(
+                objective.labels, objective.stretches, sums[:count], sums[count:], strict=True
+            )
+        }
+
+    def _measure(self) -> Measures:
+        job = self.job
+        batches = self.prepared.valid.batches(
+            BATCH_SIZE, rank=job.rank, world_size=job.world_size, shuffle=False
+        )
+        return measure(job, self.model, self.objective, batches)
+
+    def _evaluate(self, epoch: float, penalty: float, last: bool) -> dict[str, Any]:
+        """Add a record to the history, and keep the model if it is the best so far. Returns the record."""
+        progress, objective = self.progress, self.objective
+        measures = self._measure() if self.prepared.valid.rows else None
+        result, loss = (measures.result(), measures.loss()) if measures else ({}, None)
+        names = [objective.named(key, label) for label in objective.labels for key in objective.task.curves]
+        record = {"step": progress.step, "epoch": epoch, "penalty": penalty} | self._train_losses(
+            progress.sums
+        )
+        record |= {f"valid_{name}": result.get(name) for name in names} | {"seconds": round(self.seconds, 3)}
+        progress.history.append(record)
+        progress.sums = [0.0] * len(progress.sums)
+        self.job.watcher.say(describe(record))
+        if loss is None or progress.to_beat is None or loss < progress.to_beat:
+            if loss is not None and not last:
+                checkpoint.save(self.folder.best, self.model, self.learner.optimizers)
+            progress.best, self._best_measures = record, measures
+            progress.to_beat = None if loss is None else loss - EVIDENCE / self.prepared.valid.rows
+            progress.setbacks = 0
+        else:  # Interactions may appear only under a weaker penalty, so till then a level loss is fine.
+            is_level = loss < progress.to_beat + 2 * EVIDENCE / self.prepared.valid.rows
+            progress.setbacks += not (is_level and self.recipe.penalty_of(math.ceil(epoch)) < penalty)
+        return record
+
+
+def describe(record: dict[str, Any]) -> str:
+    """One line for a record of the history."""
+    figures = [
+        f"{key.replace('_', ' ', 1)} {value:.4f}"
+        for key, value in record.items()
+        if key.startswith(("train_", "valid_")) and value is not None
+    ]
+    return ", ".join([f"epoch {record['epoch']:.3g}", f"penalty {record['penalty']:g}", *figures])

@@ -1,0 +1,67 @@
+"""A finished run that another goes on from."""
+
+import dataclasses
+from pathlib import Path
+
+from forerec.data import EncodedRows, Encoder
+from forerec.data.batches.past import Past
+from forerec.data.batches.prepared import read_counts
+from forerec.data.manifest import digest
+from forerec.data.names import fold
+from forerec.errors import InputError
+from forerec.training.folder import RunFolder
+from forerec.training.recipe.choice import REFIT_PENALTY
+from forerec.training.records import Origin
+from forerec.training.settings import Sections, Settings
+
+# The settings under [data] that are about today's files. The others made the encoder, which stays.
+_OF_FILES = ("valid_fraction", "split_by", "seed", "rehearsal", "encoding", "skip_bad_rows")
+_NOT_INHERITED = ("encoding", "skip_bad_rows", "epochs", "evaluate_every", "penalties", "rate", "refit")
+_PENALTY_WITHOUT_STATE = 5.0  # The least that version 1 of runs tried by default.
+
+
+class EarlierRun:
+    """It is only read."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = RunFolder(path)
+        self.config = self.folder.read_finished()
+
+    def settings(self, *layers: Sections) -> Settings:
+        """This run's, under what is asked now. Asking for other labels, roles or layers is refused."""
+        inherited = {
+            section: {key: value for key, value in values.items() if key not in _NOT_INHERITED}
+            for section, values in self.config.asked.model_dump().items()
+        }
+        before, now = Settings.from_sections(inherited), Settings.from_sections(inherited, *layers)
+        free = {key: getattr(before.data, key) for key in _OF_FILES}
+        if now.data.label != before.data.label and now.data.label is not None:
+            names = now.data.label if isinstance(now.data.label, str) else ",".join(now.data.label)
+            if fold(names) == fold(",".join(Encoder.load(self.folder.encoder).labels)):
+                free["label"] = before.data.label
+        fixed = Settings(dataclasses.replace(now.data, **free), now.model, before.train)
+        if changes := fixed.differences(before.sections()):
+            raise InputError(
+                f"a run that goes on from {self.folder.path} has its labels, roles, scaling and model, but "
+                f"{'; '.join(changes)}. Leave that out, or train anew without --from"
+            )
+        return now
+
+    def record(self) -> Origin:
+        config, has_state = self.config, self.config.counts is not None
+        penalty = self.folder.read_results().best["penalty"]
+        penalty *= REFIT_PENALTY if config.origin is None else 1  # Along a chain it must not pile up.
+        return Origin(
+            path=str(self.folder.path),
+            digest=digest(config.model_dump()),
+            penalty=float(penalty if has_state else max(penalty, _PENALTY_WITHOUT_STATE)),
+            rows=config.rows["train"] + config.rows["valid"] + (config.origin.rows if config.origin else 0),
+            has_state=has_state,
+        )
+
+    def past(self) -> Past:
+        encoder, part = Encoder.load(self.folder.encoder), self.config.kept
+        kept = None if part is None else EncodedRows(self.folder.kept, encoder, part.sizes, part.checksums)
+        return Past(
+            encoder, read_counts(self.folder.path, self.config.counts, encoder), self.record().rows, kept
+        )

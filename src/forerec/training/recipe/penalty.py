@@ -1,0 +1,107 @@
+"""An L2 penalty on table rows that touches only the rows of each batch."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from forerec.data import Feature
+from forerec.sparse import KeyedJaggedTensor
+from forerec.tables import EmbeddingBagCollection, named_collections
+
+
+class RowPenalty:
+    """Each use of a row bears 1 / (its uses) of the row's penalty, so an epoch applies it once in all.
+
+    A row with few uses is thus held near zero, and a frequent one is all but free. A pooled list is
+    penalised through its vector, at the mean share of its ids. The penalty is no term of the loss: its
+    gradient is added to that of the looked-up vectors, in any model's collections that read the features.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        features: Sequence[Feature],
+        uses: Mapping[str, np.ndarray],
+        device: torch.device,
+    ) -> None:
+        self._places = {feature.name: place for place, feature in enumerate(features)}
+        self._singles = sum(not feature.is_list for feature in features)
+        sizes = [len(uses[name]) for name in self._places]
+        self._folded = sizes != [feature.rows for feature in features]
+        self._sizes = torch.tensor(sizes, device=device)[:, None]
+        self._starts = torch.tensor([0, *accumulate(sizes)][:-1], device=device)[:, None]
+        counts = torch.from_numpy(np.concatenate([uses[name] for name in self._places]))
+        self._shares = counts.clamp(min=1).reciprocal().to(device)
+        self._collections: dict[str, tuple[Any, Tensor | None]] = {}
+        for path, collection in named_collections(model).items():
+            lookups = [(key, table.spec.width) for table in collection.tables for key in table.spec.features]
+            if all(key in self._places for key, _ in lookups):
+                # The feature of each pooled column, which the usual layout does not need.
+                owners = torch.tensor([self._places[key] for key, width in lookups for _ in range(width)])
+                plain = lookups == [(name, lookups[0][1]) for name in self._places]
+                self._collections[path] = collection, None if plain else owners.to(device)
+
+    def _of_ids(self, ids: Tensor, start: int, stop: int) -> Tensor:
+        """`ids` has a line for each of the features from `start` to `stop`."""
+        return self._shares.take(
+            (ids % self._sizes[start:stop] if self._folded else ids) + self._starts[start:stop]
+        )
+
+    def of_bags(self, sparse: KeyedJaggedTensor) -> Tensor:
+        """Each bag's share, [B, features], in a batch of the encoder's."""
+        rows, singles = sparse.stride(), self._singles
+        lines = [self._of_ids(sparse.values()[: singles * rows].view(singles, rows), 0, singles)]
+        for name, place in list(self._places.items())[singles:]:
+            ids, lengths = sparse[name].values(), sparse[name].lengths().long()
+            bags = torch.repeat_interleave(lengths, output_size=len(ids))
+            sums = self._shares.new_zeros(rows).index_add_(
+                0, bags, self._of_ids(ids[None], place, place + 1)[0]
+            )
+            lines.append((sums / lengths.clamp(min=1))[None])
+        return torch.cat(lines).T
+
+    @contextlib.contextmanager
+    def applied(self, bags: Tensor, strength: float, others: Mapping[str, Tensor]) -> Iterator[None]:
+        """Context manager for a forward pass. `bags` is from `of_bags`.
+
+        `others` has the strengths of the collections that have their own, by path: one for each feature.
+        """
+        with contextlib.ExitStack() as stack:
+            for path, (collection, owners) in self._collections.items():
+                if isinstance(collection, EmbeddingBagCollection):
+                    weights = others.get(path, strength) * bags
+                    hook = functools.partial(
+                        _penalise_bags, weights if owners is None else weights[:, owners]
+                    )
+                else:
+                    hook = functools.partial(self._penalise_ids, strength)
+                stack.enter_context(collection.register_forward_hook(hook, with_kwargs=True))
+            yield
+
+    def _penalise_ids(self, strength: float, _: nn.Module, args: Any, kwargs: Any, out: Any) -> None:
+        sparse = args[0] if args else next(iter(kwargs.values()))
+        for name, rows in out.items():
+            if (place := self._places.get(name)) is not None:
+                ids = sparse[name].values().to(self._shares.device)
+                _pull(rows.values(), strength * self._of_ids(ids[None], place, place + 1).T)
+
+
+def _penalise_bags(weights: Tensor, _: nn.Module, args: Any, kwargs: Any, out: Any) -> None:
+    if len(out.values()) == len(weights):  # A user's model may also look up batches of its own making.
+        _pull(out.values(), weights)
+
+
+def _pull(vectors: Tensor, weights: Tensor) -> None:
+    """Add weight × vector to the gradient of `vectors`, [N, parts × width]. `weights` is [N, parts]."""
+    if vectors.requires_grad:
+        shape = len(vectors), weights.shape[1], vectors.shape[1] // weights.shape[1]
+        values = vectors.detach().reshape(shape)
+        vectors.register_hook(
+            lambda g: torch.addcmul(g.reshape(shape), values, weights[:, :, None]).flatten(1)
+        )
