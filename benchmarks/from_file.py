@@ -18,11 +18,12 @@ from benchmarks.harness import Options, check_agreement, cores
 from benchmarks.results import Result
 from benchmarks.sides import BenchmarkError, Side, Task
 from forerec.data import DataOptions, prepare, synth
-from forerec.data.batches.prepared import read_counts
-from forerec.models.description import Architecture, build_model
-from forerec.training.loop.learner import UNIT, Learner
+from forerec.models.description import build_model
+from forerec.training.folder import RunFolder
+from forerec.training.loop.learner import UNIT
 from forerec.training.loop.trainer import falling_rate
 from forerec.training.recipe.choice import Recipe
+from forerec.training.tasks.ranking import RankingLearner
 
 CASES = {"criteo": 500_000}  # Rows.
 MOST_ROUNDS = 3  # A round is a whole command.
@@ -46,8 +47,7 @@ class InMemory(Task):
         self.seed = data.seed
         self.log, self.data = log, data
         prepared = prepare([log], log.with_name("encoded"), data)
-        self.rows, self.encoder = prepared.train, prepared.encoder
-        self.uses = read_counts(prepared.folder, prepared.counts, self.encoder).uses
+        self.prepared, self.rows, self.config = prepared, prepared.train, RunFolder(run).read_config()
         self.batches = list(self.rows.batches(self.recipe.batch_size, seed=self.seed))
 
     def preparation(self) -> float:
@@ -62,8 +62,7 @@ class InMemory(Task):
         torch.manual_seed(self.seed)
         model = build_model(self.description)
         model = fr.shard(model, fr.plan(model, fr.Topology(world_size=1, device_type="cpu")))
-        architecture = Architecture(**self.description["architecture"])
-        learner = Learner(model, architecture, self.recipe, self.encoder, self.uses, self.rows.rows, {})
+        learner = RankingLearner(model, self.config, self.recipe, self.prepared)
         learner.start(self.seed)
         total, start = 0.0, time.perf_counter()
         for step, batch in enumerate(self.batches):

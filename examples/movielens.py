@@ -1,6 +1,7 @@
 """Write MovieLens ratings as train.csv and test.csv: `python examples/movielens.py FOLDER`.
 
-The label `y` is a rating of 4 or more, and every fifth row goes to the test file.
+The label `y` is a rating of 4 or more, and every fifth row goes to the test file. events.csv has who rated
+what and when.
 
 The ratings are MovieLens latest-small (2016), from GroupLens at the University of Minnesota:
 F. Maxwell Harper and Joseph A. Konstan, "The MovieLens Datasets: History and Context", 2015.
@@ -33,6 +34,7 @@ def main() -> None:
     for name, rows in zip(("train.csv", "test.csv"), split_ratings(), strict=True):
         rows.to_csv(folder / name, index=False)
         print(f"{folder / name}: {len(rows):,} MovieLens ratings (GroupLens, University of Minnesota)")
+    load_ratings()[["userId", "movieId", "timestamp"]].to_csv(folder / "events.csv", index=False)
 
 
 if __name__ == "__main__":

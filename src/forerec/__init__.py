@@ -12,6 +12,7 @@ from forerec.models.interaction import dot_interaction
 from forerec.optim.gradients import clip_grad_norm_
 from forerec.pipeline import Schedule, Stage, prefetch
 from forerec.planner import Access, Constraint, Plan, Topology
+from forerec.retrieval import top_k
 from forerec.rows import read_rows, row_counts, write_rows
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from forerec.specs import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
@@ -76,6 +77,7 @@ __all__ = [
     "row_counts",
     "save",
     "shard",
+    "top_k",
     "unwrap",
     "write_rows",
 ]

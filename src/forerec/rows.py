@@ -66,19 +66,24 @@ def row_counts(model: nn.Module) -> dict[str, RowCounts]:
     return dict(zip(tables, (RowCounts(*sums) for sums in np.sum(shares, 0).tolist()), strict=True))
 
 
+def find_table(model: nn.Module, name: str) -> Table:
+    """By its name or its key."""
+    tables = named_tables(model)
+    named = [tables[name]] if name in tables else [t for t in tables.values() if t.spec.name == name]
+    if len(named) != 1:
+        raise InputError(f"{name!r} must be one of the model's tables, which are {list(tables)}")
+    return named[0]
+
+
 def _shared(
     model: nn.Module, name: str, ids: Any, values: torch.Tensor | None
 ) -> tuple[Table, Channel | None, list[torch.Tensor], torch.Tensor]:
     """The table, the ranks' channel, each rank's checked ids, and this rank's values."""
     model = model.replicas[0] if isinstance(model, DeviceReplicas) else model
     channel = None if (comm := communicator_of(model)) is None else comm.channel("step")
-    tables = named_tables(model)
-    named = [tables[name]] if name in tables else [t for t in tables.values() if t.spec.name == name]
 
     def check() -> int:
-        if len(named) != 1:
-            raise InputError(f"{name!r} must be one of the model's tables, which are {list(tables)}")
-        spec, rows = named[0].spec, torch.as_tensor(ids)
+        spec, rows = find_table(model, name).spec, torch.as_tensor(ids)
         if rows.dim() != 1 or (len(rows) and (rows.is_floating_point() or rows.dtype is torch.bool)):
             raise InputError(f"ids must be a vector of integers, not {rows.dtype} {list(rows.shape)}")
         if not spec.keyed and len(wrong := (rows := rows.long())[(rows < 0) | (rows >= spec.rows)]):
@@ -98,7 +103,7 @@ def _shared(
         (every := list(joined.split(counts)))[channel.rank].copy_(own)
         channel.all_reduce("ids", joined).result()
     floats = own if values is None else values.detach().to("cpu", torch.float32).contiguous()
-    return named[0], channel, every, floats
+    return find_table(model, name), channel, every, floats
 
 
 def _read_shards(owner: Owner, table: Table, ids: torch.Tensor, values: torch.Tensor) -> None:

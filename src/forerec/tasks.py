@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -40,31 +40,20 @@ class Figure:
 
 @dataclass(frozen=True)
 class Task:
-    """One kind of prediction. A model gives *outputs*, which are shifted and stretched into *values*.
+    """One kind of prediction.
 
     Attributes:
         labels: How a label's cells are read.
-        units: From a label's mean and deviation in training, the shift and the stretch.
-        first_output: From the label's mean, the output that is best without any feature.
-        losses: Each row's loss, from outputs and labels that are in the outputs' units. Its curvature is
-            about that of the log loss, so that one recipe serves every task.
-        slopes: The first and second derivatives of those losses by the outputs.
-        scores: What users get, from the values.
-        metrics: They take the values.
-        loss: The entry of the metrics that decides which model is kept. Lower is better.
-        mean_loss: That entry, from the mean of `losses` and the stretch.
-        headline: The entry that users quote.
+        model: The default settings under [model].
+        loss: The name of the training loss among the figures.
+        mean_loss: That figure, from the mean of the rows' losses and the outputs' stretch.
+        headline: The figure that users quote.
         headline_rises: Whether a higher one is better.
-        figures: Every entry but `rows`.
+        figures: Every entry of the metrics but `rows`.
     """
 
-    labels: Literal["classes", "numbers"]
-    units: Callable[[float, float], tuple[float, float]]
-    first_output: Callable[[float], float]
-    losses: Callable[[Tensor, Tensor], Tensor]
-    slopes: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
-    scores: Callable[[Tensor], Tensor]
-    metrics: type[Metrics]
+    labels: Literal["classes", "numbers", "events"]
+    model: dict[str, Any]
     loss: str
     mean_loss: Callable[[float, float], float]
     headline: str
@@ -73,8 +62,38 @@ class Task:
 
     @property
     def curves(self) -> tuple[str, str]:
-        """The entries that are followed during training."""
+        """The figures that are followed during training."""
         return self.loss, self.headline
+
+
+@dataclass(frozen=True)
+class RankingTask(Task):
+    """A task that scores each row. A model gives *outputs*, which are shifted and stretched into *values*.
+
+    Attributes:
+        units: From a label's mean and deviation in training, the shift and the stretch.
+        first_output: From the label's mean, the output that is best without any feature.
+        losses: Each row's loss, from outputs and labels that are in the outputs' units. Its curvature is
+            about that of the log loss, so that one recipe serves every task.
+        slopes: The first and second derivatives of those losses by the outputs.
+        scores: What users get, from the values.
+        metrics: They take the values. Their entry `loss` decides which model is kept.
+    """
+
+    units: Callable[[float, float], tuple[float, float]]
+    first_output: Callable[[float], float]
+    losses: Callable[[Tensor, Tensor], Tensor]
+    slopes: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+    scores: Callable[[Tensor], Tensor]
+    metrics: type[Metrics]
+
+
+class Draws(NamedTuple):
+    """What is random in a next-item step. It comes with the batch, so no division into ranks changes it."""
+
+    noise: Tensor  # int64 [targets], from 0 to 2**31: chooses the dropout masks at each position.
+    offsets: Tensor  # float32 [negatives]: the log of the number of items that each stands for.
+    repeats: bool  # Whether users come back to items. If not, no item of a history is a negative for it.
 
 
 def _log_loss_slopes(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -82,9 +101,10 @@ def _log_loss_slopes(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarra
     return chances - labels, chances * (1 - chances)
 
 
-TASKS = {
-    "binary": Task(
+TASKS: dict[str, Task] = {
+    "binary": RankingTask(
         labels="classes",
+        model={},
         units=lambda mean, deviation: (0.0, 1.0),
         first_output=lambda mean: math.log(max(mean, 1e-6) / max(1 - mean, 1e-6)),
         losses=lambda outputs, labels: binary_cross_entropy_with_logits(outputs, labels, reduction="none"),
@@ -102,8 +122,9 @@ TASKS = {
             "calibration": Figure("Calibration", "predicted over actual"),
         },
     ),
-    "regression": Task(
+    "regression": RankingTask(
         labels="numbers",
+        model={},
         units=lambda mean, deviation: (mean, deviation / 2),
         first_output=lambda mean: 0.0,
         losses=lambda outputs, labels: (outputs - labels).square() / 8,
@@ -120,28 +141,56 @@ TASKS = {
             "r2": Figure("R\N{SUPERSCRIPT TWO}", "0 is a constant score"),
         },
     ),
+    "next-item": Task(
+        labels="events",
+        model={"name": "sasrec", "dim": 64, "linear": False},
+        loss="logloss",
+        mean_loss=lambda loss, stretch: loss,
+        headline="ndcg",
+        headline_rises=True,
+        figures={
+            "ndcg": Figure("NDCG@10", "over all items"),
+            "hit_rate": Figure("Hit rate@10", "the next item is among the ten"),
+            "coverage": Figure("Coverage", "of the items, in some user's ten"),
+            "popular_ndcg": Figure("Popular NDCG@10", "with the most popular items"),
+            "popular_hit_rate": Figure("Popular hit rate@10", "with the most popular items"),
+            "popular_coverage": Figure("Popular coverage", "with the most popular items"),
+            "logloss": Figure("Log loss", "lower is better"),
+        },
+    ),
 }
 
 
 class Objective:
-    """A task with the labels of one log.
+    """A task with the labels of one log."""
 
-    Outputs, labels and scores have the shape [rows] for one label, and [rows, labels] for several.
-    """
+    def __init__(self, task: Task, labels: Sequence[str]) -> None:
+        self.task, self.labels, self.stretches = task, tuple(labels), [1.0] * len(labels)
+        self.outputs: tuple[str, ...] = ("items", "scores")
 
-    def __init__(self, task: Task, labels: Sequence[str], moments: Sequence[Sequence[float]]) -> None:
+    def named(self, figure: str, label: str) -> str:
+        """The name of one label's figure: `auc` if it is the only label, and else such as `auc_click`."""
+        return figure if len(self.labels) == 1 else f"{figure}_{label}"
+
+    def checked(self, outputs: Any, rows: int) -> Tensor:
+        """What a model gave for so many rows."""
+        return outputs
+
+
+class RankingObjective(Objective):
+    """Outputs, labels and scores have the shape [rows] for one label, and [rows, labels] for several."""
+
+    task: RankingTask
+
+    def __init__(self, task: RankingTask, labels: Sequence[str], moments: Sequence[Sequence[float]]) -> None:
         """`moments` has each label's mean and deviation in training."""
-        self.task, self.labels = task, tuple(labels)
+        super().__init__(task, labels)
         self.outputs = tuple(self.named("score", label) for label in labels)
         self.first_outputs = [task.first_output(mean) for mean, _ in moments]
         units = [task.units(*each) for each in moments]
         self.stretches = [stretch for _, stretch in units]
         self._plain = all(each == (0, 1) for each in units)
         self._units = torch.tensor(units, dtype=torch.float64, device="cpu").T
-
-    def named(self, figure: str, label: str) -> str:
-        """The name of one label's figure: `auc` if it is the only label, and else such as `auc_click`."""
-        return figure if len(self.labels) == 1 else f"{figure}_{label}"
 
     def checked(self, outputs: object, rows: int) -> Tensor:
         """What a model gave for so many rows, which for one label may also be [rows, 1]."""

@@ -15,7 +15,7 @@ from forerec.data.writers import TableWriter
 from forerec.models import DLRM
 from forerec.models.description import build_model
 from forerec.training.folder import RunFolder
-from forerec.training.loop.learner import Learner
+from forerec.training.tasks.ranking import RankingLearner as Learner
 from tests.support.logs import read_scores
 
 SAMPLE = Path(__file__).parents[1] / "samples/run-v1"

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from forerec.training import threads
-from forerec.training.loop.learner import Learner
+from forerec.training.tasks.ranking import RankingLearner as Learner
 from tests.support.logs import read_scores
 
 CORES = 4

@@ -97,7 +97,7 @@ def test_the_stored_sample_scores_tables_and_dicts_as_its_run_did():
 
 @pytest.mark.parametrize("model", [EXPORT, RUN])
 def test_predict_keeps_the_rows_order_over_several_devices(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("forerec.training.scoring.BATCH_SIZE", 7)
+    monkeypatch.setattr("forerec.training.scoring.SCORED_ROWS", 7)
     assert main(["predict", str(model), str(LOG), "--out", f"{tmp_path}/s.csv", "--devices", "cpu,cpu"]) == 0
     np.testing.assert_allclose(read_scores(tmp_path / "s.csv"), SCORES, atol=1e-6)
 

@@ -53,9 +53,7 @@ def report(tmp_path):
             "tables": {},
             **given,
         }
-        write_report(
-            tmp_path / "report.html", objective=Objective(TASKS["binary"], ["y"], [(0.5, 0.5)]), **arguments
-        )
+        write_report(tmp_path / "report.html", objective=Objective(TASKS["binary"], ["y"]), **arguments)
         return Page(tmp_path / "report.html")
 
     return write

@@ -9,11 +9,11 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
+from forerec.data.batches.rows import SCORED_ROWS
 from forerec.errors import InputError
 from forerec.training import run
 from forerec.training.job import Job, Silence
 from forerec.training.loop import trainer
-from forerec.training.measuring import BATCH_SIZE
 from forerec.training.scoring import evaluate, predict
 from forerec.training.stopping import Stopped
 from tests.support.logs import read_scores, write_log
@@ -197,10 +197,10 @@ def train_and_count(group, *arguments):
 
 def test_no_row_is_lost_where_ranks_get_unequal_or_empty_shares(ranks, tmp_path):
     """The last batch has one row for three ranks, in training and in scoring."""
-    log = write_log(tmp_path / "log.csv", BATCH_SIZE + 1)
+    log = write_log(tmp_path / "log.csv", SCORED_ROWS + 1)
     sections = STREAMED | {"data": {"valid_fraction": 0}, "train": {"epochs": 1, "batch_size": 1024}}
     scores, rows = ranks.run(3, train_and_count, tmp_path / "three", log, sections)[0]
-    assert len(scores) == rows == BATCH_SIZE + 1
+    assert len(scores) == rows == SCORED_ROWS + 1
     np.testing.assert_allclose(scores, run_scores(None, tmp_path / "one", log, sections), atol=1e-5)
 
 

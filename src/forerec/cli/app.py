@@ -13,7 +13,7 @@ from forerec.cli import launch
 from forerec.cli.doctor import doctor
 from forerec.cli.export import export
 from forerec.cli.plan import plan
-from forerec.cli.score import evaluate, predict
+from forerec.cli.score import evaluate, predict, recommend, vectors
 from forerec.cli.serve import serve
 from forerec.cli.synth import synth
 from forerec.cli.train import train
@@ -38,12 +38,12 @@ def _on_local_paths(command: Callable[..., None]) -> Callable[..., None]:
 
 
 app = typer.Typer(
-    help="Train recommendation models on click logs, and score logs with them.",
+    help="Train recommendation models on logs, and score or recommend with them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, evaluate, predict, export, serve, plan, synth, doctor):
+for command in (train, evaluate, predict, recommend, vectors, export, serve, plan, synth, doctor):
     app.command()(_on_local_paths(command))
 
 

@@ -1,4 +1,4 @@
-"""`forerec evaluate` and `forerec predict`."""
+"""The commands that use a model on files: `evaluate`, `predict`, `recommend` and `vectors`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +14,8 @@ Devices = Annotated[
     Option(metavar="LIST", help="Devices of this one process, such as cuda:0,cuda:1 or cpu,cpu."),
 ]
 PlanFile = Annotated[Path | None, Option(metavar="FILE", help="A saved plan for --devices, as JSON.")]
+K = Annotated[int, Option("--k", min=1, max=65_536, metavar="N", help="The length of each user's list.")]
+Repeat = Annotated[bool, Option("--repeat", help="Also recommend items that the user has had.")]
 
 
 def evaluate(
@@ -23,6 +25,12 @@ def evaluate(
     group: Annotated[
         str | None, Option(metavar="COLUMN", help="Also give gauc, the AUC within this column's groups.")
     ] = None,
+    history: Annotated[
+        list[Path] | None,
+        Option(metavar="DATA", help="For next-item: the earlier events. Default: all but each user's last."),
+    ] = None,
+    k: K = 10,
+    repeat: Repeat = False,
     skip_bad_rows: options.SkipBadRows = False,
     encoding: options.Encoding = None,
     custom: options.OwnModel = None,
@@ -34,13 +42,14 @@ def evaluate(
     memory: options.Memory = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure a model on labelled rows: AUC, log loss and calibration, or the errors of a regression."""
+    """Measure a model on labelled rows: AUC and log loss, the errors of a regression, or NDCG."""
     from forerec.training import scoring
 
+    lists = scoring.Lists(k, repeat, tuple(history or ()))
     where = scoring.Devices(options.device_names(devices), plan)
     run_job(
         context.obj,
-        lambda job: scoring.evaluate(job, model, data, skip_bad_rows, where, encoding, group, custom),
+        lambda job: scoring.evaluate(job, model, data, skip_bad_rows, where, encoding, group, custom, lists),
         ranks=ranks,
         device=device,
         backend=backend,
@@ -85,6 +94,74 @@ def predict(
         ranks=ranks,
         device=device,
         backend=backend,
+        memory=memory,
+        as_json=as_json,
+    )
+
+
+def recommend(
+    context: Context,
+    model: Model,
+    history: Annotated[list[Path], Argument(help="Files of the users' events.", show_default=False)],
+    out: Annotated[Path, Option(metavar="FILE", help="A .csv or .parquet file.", show_default=False)],
+    k: K = 10,
+    repeat: Repeat = False,
+    overwrite: options.Overwrite = False,
+    skip_bad_rows: options.SkipBadRows = False,
+    encoding: options.Encoding = None,
+    ranks: options.Ranks = None,
+    device: options.Device = "cpu",
+    backend: options.Backend = None,
+    devices: Devices = None,
+    plan: PlanFile = None,
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write each user's best items, as the columns user, rank, item and score."""
+    from forerec.training import opening, recommending
+
+    where, lists = (
+        opening.Devices(options.device_names(devices), plan),
+        recommending.Lists(k, repeat, history),
+    )
+    run_job(
+        context.obj,
+        lambda job: recommending.recommend(job, model, lists, out, overwrite, where, skip_bad_rows, encoding),
+        ranks=ranks,
+        device=device,
+        backend=backend,
+        memory=memory,
+        as_json=as_json,
+    )
+
+
+def vectors(
+    context: Context,
+    model: Model,
+    column: Annotated[str, Option(metavar="NAME", help="A column of ids in the log.", show_default=False)],
+    out: Annotated[Path, Option(metavar="FILE", help="A .parquet file.", show_default=False)],
+    data: Annotated[
+        list[Path] | None,
+        Argument(help="Files with the ids. A next-item model knows its items without them."),
+    ] = None,
+    overwrite: options.Overwrite = False,
+    skip_bad_rows: options.SkipBadRows = False,
+    encoding: options.Encoding = None,
+    custom: options.OwnModel = None,
+    device: options.Device = "cpu",
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write the vector of each id of a column, as the columns id and vector, for an index of your own."""
+    from forerec.training.vectors import write_vectors
+
+    run_job(
+        context.obj,
+        lambda job: write_vectors(
+            job, model, column, data or [], out, overwrite, skip_bad_rows, encoding, custom
+        ),
+        ranks=1,
+        device=device,
         memory=memory,
         as_json=as_json,
     )

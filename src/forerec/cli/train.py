@@ -25,7 +25,12 @@ def train(
         str | None,
         Option(metavar="COLUMNS", help="One or more. Default: label, click, clicked, target or y."),
     ] = None,
-    task: Annotated[str | None, Option(metavar="NAME", help="binary (the default) or regression.")] = None,
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="binary (the default), regression or next-item.")
+    ] = None,
+    user: Annotated[str | None, Option(metavar="COLUMN", help="For next-item: who had the item.")] = None,
+    item: Annotated[str | None, Option(metavar="COLUMN", help="For next-item: the item's id.")] = None,
+    time: Annotated[str | None, Option(metavar="COLUMN", help="For next-item: a time or a number.")] = None,
     weight: Annotated[
         str | None, Option(metavar="COLUMN", help="A row's weight in the loss and metrics.")
     ] = None,
@@ -56,7 +61,9 @@ def train(
         str | None,
         Option(metavar="NAME", help="deepfm (the default), dlrm, dcn, mmoe, or your MODULE:CLASS."),
     ] = None,
-    dim: Annotated[int | None, Option(metavar="N", help="The width of the tables. Default: 16.")] = None,
+    dim: Annotated[
+        int | None, Option(metavar="N", help="The width of the tables. Default: 16, or 64 for next-item.")
+    ] = None,
     epochs: Annotated[int | None, Option(metavar="N", help="At most. Default: by the log's size.")] = None,
     batch_size: Annotated[
         int | None, Option(metavar="N", help="Rows in a step, over all ranks. Default: by the log's size.")
@@ -82,6 +89,9 @@ def train(
     columns = {"dense": dense, "sparse": sparse, "list": lists, "vector": vector, "ignore": ignore}
     flags = {
         "task": task,
+        "user": user,
+        "item": item,
+        "time": time,
         "label": label,
         "weight": weight,
         "split_by": split_by,

@@ -9,12 +9,20 @@ from forerec.planner import checks
 from forerec.specs import MAX_ROWS
 from forerec.tasks import TASKS
 
+_OF_EVENTS = ("user", "item", "time", "context", "negatives")
+_OF_ROWS = ("label", "weight", "split_by", "dense", "sparse", "list", "vector", "min_count", "max_vocabulary")
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
     """How a log becomes features. Column names match in any case, and with or without spaces."""
 
     task: str = "binary"
+    user: str | None = None  # These three are the columns of the task next-item.
+    item: str | None = None
+    time: str | None = None
+    context: int = 64  # The latest events of a history that a next-item model reads.
+    negatives: int = 1024  # The items that are drawn for each of its steps.
     # Several are a list, or joined by commas. None takes the column named label, click, clicked, target or y.
     label: str | tuple[str, ...] | None = None
     weight: str | None = None  # The column of each row's weight in the loss and the metrics.
@@ -46,6 +54,8 @@ class DataOptions:
         for name, low, high in (
             ("seed", -(2**63), 2**64 - 1),
             ("rehearsal", 0, 1000),
+            ("context", 1, 1024),
+            ("negatives", 1, 65_536),
             ("min_count", 1, 2**31 - 1),
             ("max_vocabulary", 0, 2**28),
             ("hash_rows", 3, MAX_ROWS),
@@ -58,7 +68,7 @@ class DataOptions:
                 raise InputError(f"{name} must be an integer from {low:,} to {high:,}, not {value!r}")
         if not isinstance(self.valid_fraction, int | float) or not 0 <= self.valid_fraction < 1:
             raise InputError(f"valid_fraction must be at least 0 and below 1, not {self.valid_fraction!r}")
-        for name in ("weight", "split_by", "positive", "date_format"):
+        for name in ("weight", "split_by", "positive", "date_format", *_OF_EVENTS[:3]):
             if not isinstance(value := getattr(self, name), str | None):
                 raise InputError(f"{name} must be text, not {value!r}")
         if not isinstance(self.label, str | None):
@@ -66,6 +76,10 @@ class DataOptions:
                 raise InputError(f"label must be text, or a list of column names, not {self.label!r}")
             object.__setattr__(self, "label", tuple(self.label))
         checks.choice("the task", self.task, TASKS)
+        unused = _OF_ROWS if TASKS[self.task].labels == "events" else _OF_EVENTS
+        if given := [name for name in unused if getattr(self, name) != getattr(DataOptions, name)]:
+            other = "" if unused is _OF_ROWS else ", or pass --task next-item"
+            raise InputError(f"the task {self.task} has no use for {given[0]}: leave it out{other}")
         if TASKS[self.task].labels != "classes" and (self.positive, self.positive_from) != (None, None):
             raise InputError(f"the task {self.task} has no classes: leave out positive and positive_from")
         check_encoding(self.encoding)

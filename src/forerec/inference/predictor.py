@@ -15,13 +15,18 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from forerec.data import Batch, Encoder
+from forerec.data.encoding.catalogue import HISTORY
+from forerec.data.events.histories import in_batches
+from forerec.data.readers.cells import Bags
 from forerec.errors import InputError, UsageError
 from forerec.inference import loading, plans
 from forerec.inference.folder import ExportFolder, UpdateFolder
+from forerec.inference.recommending import Recommendations, as_lists, best_items
 from forerec.inference.versions import Gate, Version, overwrite
 from forerec.kernels import checked_device
 from forerec.models.description import OwnModel
-from forerec.planner import Constraint, Plan, Topology
+from forerec.planner import Constraint, Plan, Topology, checks
+from forerec.retrieval import MAX_K
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor
 from forerec.tables import named_collections, parse_devices
 
@@ -33,7 +38,7 @@ class Predictor:
 
     Any number of threads may call it. Calls go to the replicas in turn, and run on the caller's thread.
     `checksum` names the model's content. `outputs` names its scores: ("score",), or ("score_A", "score_B")
-    for a model of the labels A and B.
+    for a model of the labels A and B, or ("items", "scores") for a next-item model.
     """
 
     def __init__(self, version: Version) -> None:
@@ -141,6 +146,7 @@ class Predictor:
         It warns of a column that was known in training, and is now nearly always unseen or missing.
         """
         with self.gate:
+            _ = self.encoder.ranking  # A next-item model is refused before its input is missed.
             batch = self.encoder.encode(rows, watch := self.version.watch)
             for warning in watch.take_warnings() if watch else ():
                 warnings.warn(warning, stacklevel=2)
@@ -148,11 +154,37 @@ class Predictor:
 
     def score(self, batch: Batch) -> np.ndarray:
         """The scores of a batch that the encoder made, as `predict` gives them."""
-        objective = self.encoder.objective
+        objective = self.encoder.ranking
         scores = objective.scores(objective.checked(self.logits(batch), len(batch.dense))).numpy()
         if np.isnan(scores).any():
             raise InputError("the model gives scores that are not numbers; train it again")
         return scores
+
+    def recommend(self, histories: Any, k: int = 10, *, repeat: bool = False) -> Recommendations:
+        """A next-item model's k best items for each history, by their raw ids, with their scores.
+
+        Args:
+            histories: For each user, a list of raw item ids, oldest first, or those joined by vertical bars.
+                Unknown items are skipped. A history with no known item gets the most popular ones.
+            k: From 1 to 65,536.
+            repeat: Whether a history's own items may be recommended.
+
+        Raises:
+            InputError: For a ranking model, or a history of more than 100,000 items.
+        """
+        with self.gate:
+            encoder, model = self.encoder, self.version.model
+            catalogue, k = encoder.catalogue, checks.integer("k", k, 1, MAX_K)
+            known = encoder.encode({HISTORY: histories}).sparse
+            bags = Bags(known.offsets().numpy().astype(np.int64), known.values().numpy())
+            result = Recommendations([], [])
+            for batch in in_batches(bags, None, encoder.options.context, 0, 1):
+                items, scores = as_lists(
+                    catalogue, *best_items(model, catalogue, batch, self.logits(batch), k, repeat)
+                )
+                result.items.extend(items)
+                result.scores.extend(scores)
+            return result
 
     def logits(self, batch: Batch) -> torch.Tensor:
         """On the CPU."""
@@ -173,7 +205,10 @@ class Predictor:
                     if encoder is not None:
                         dense = torch.zeros(1, encoder.dense_width, device=device)
                         replica(dense, _one_row(encoder.keys).to(device))
-            if encoder is not None:
+            if encoder is not None and encoder.recommends:
+                for count in (1, 16):  # A few queries are searched one by one, and more in tiles.
+                    self.recommend([encoder.catalogue.ids[:1].to_pylist()] * count)
+            elif encoder is not None:
                 self.score(encoder.encode({name: pa.nulls(1, pa.string()) for name in encoder.inputs}))
 
 

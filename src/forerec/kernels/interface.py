@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from forerec.kernels.jobs import Bags, Groups, Ints, Jobs, Selection, Step, Vectors, Window
-from forerec.specs import Rule
+from forerec.specs import DataType, Rule
 
 # Besides following an optimizer's rule, the update kernel can write each row's summed gradient to slot u
 # of `weights`, where u is the row's place in `Groups.rows`; or that gradient's sum of squares.
@@ -126,6 +126,15 @@ class Kernels(Protocol):
     def interact_backward(
         self, dense: Tensor | None, sparse: Tensor, gradient: Tensor
     ) -> tuple[Tensor | None, Tensor]: ...
+
+    def best_rows(self, rows: Tensor, data_type: DataType, queries: Tensor, k: int, barred: Tensor) -> Tensor:
+        """For each query, the `ranking` keys of its k best rows, descending: int64 [queries, k].
+
+        Args:
+            rows: At most 2**32, as they are stored, each in one piece.
+            queries: Finite float32 [queries, width], on the CPU.
+            barred: On the CPU, ascending: `query << 32 | row` for each row that a query must not get.
+        """
 
     @property
     def SlotIndex(self) -> Callable[[int], Any]:

@@ -65,7 +65,9 @@ class ClickModel(nn.Module):
     def amplify(self, layer: nn.Module, gains: Sequence[float]) -> None:
         """For `start_from`. The layer's inputs are the dense ones, then the features' vectors."""
         weight = cast(Tensor, layer.weight)
-        weight[:, self.dense_features :] *= torch.tensor(gains, device=weight.device).repeat_interleave(self.widths[0])
+        weight[:, self.dense_features :] *= torch.tensor(gains, device=weight.device).repeat_interleave(
+            self.widths[0]
+        )
 
     def through(self, values: Tensor, part: str) -> Tensor:
         """The result of the "bottom" layers, or of the "top" ones and the last."""

@@ -17,16 +17,18 @@ from forerec.models.dcn import DCNv2
 from forerec.models.deepfm import DeepFM
 from forerec.models.dlrm import ACTIVATIONS, DLRM
 from forerec.models.mmoe import MMoE
+from forerec.models.sasrec import SASRec
 from forerec.planner import checks
-from forerec.specs import MAX_WIDTH, EmbeddingBagConfig, PoolingType
-from forerec.tables import EmbeddingBagCollection
+from forerec.specs import MAX_WIDTH, EmbeddingBagConfig, EmbeddingConfig, PoolingType
+from forerec.tables import EmbeddingBagCollection, EmbeddingCollection
 
 # Each model's class, and its layer arguments with their defaults. None is the class's own default.
-MODELS: dict[str, tuple[type[ClickModel], dict[str, Any]]] = {
+MODELS: dict[str, tuple[type[nn.Module], dict[str, Any]]] = {
     "deepfm": (DeepFM, {"top": [64, 32]}),
     "dlrm": (DLRM, {"bottom": None, "top": [256, 128], "activation": "silu"}),
     "dcn": (DCNv2, {"top": [64, 32], "cross_layers": 2, "cross_rank": 32}),
     "mmoe": (MMoE, {"top": [32, 32], "experts": 4}),
+    "sasrec": (SASRec, {"layers": 1, "heads": 2}),
 }
 OwnModel = type[nn.Module] | str | None  # A user's class, or its name as MODULE:CLASS.
 MAX_LAYER = 65_536
@@ -49,13 +51,24 @@ class Architecture:
     cross_rank: int | None = None
     activation: str | None = None
     experts: int | None = None
+    layers: int | None = None
+    heads: int | None = None
 
     def __post_init__(self) -> None:
         defaults = {} if self.is_custom else MODELS[checks.choice("the model", self.name, MODELS)][1]
         checks.integer("dim", self.dim, 1, MAX_WIDTH)
         if not isinstance(self.linear, bool):
             raise InputError(f"linear must be true or false, not {self.linear!r}")
-        for key in ("bottom", "top", "cross_layers", "cross_rank", "activation", "experts"):
+        for key in (
+            "bottom",
+            "top",
+            "cross_layers",
+            "cross_rank",
+            "activation",
+            "experts",
+            "layers",
+            "heads",
+        ):
             value = getattr(self, key)
             if value is None:
                 object.__setattr__(self, key, defaults.get(key))
@@ -65,7 +78,7 @@ class Architecture:
                 )
             elif key == "activation":
                 checks.choice(key, value, ACTIVATIONS)
-            elif key.startswith("cross") or key == "experts":
+            elif key not in ("bottom", "top"):
                 checks.integer(key, value, 1, MAX_LAYER if key == "cross_rank" else MAX_LAYERS)
             elif isinstance(value, list | tuple) and len(value) <= MAX_LAYERS:
                 object.__setattr__(self, key, [checks.integer(key, size, 1, MAX_LAYER) for size in value])
@@ -75,6 +88,10 @@ class Architecture:
     @property
     def is_custom(self) -> bool:
         return isinstance(self.name, str) and ":" in self.name
+
+    @property
+    def reads_histories(self) -> bool:
+        return self.name == "sasrec"
 
     @property
     def has_pairs(self) -> bool:
@@ -120,6 +137,13 @@ def build_model(description: dict[str, Any], device: str = "meta", model: OwnMod
     """
     architecture = Architecture(**description["architecture"])
     features = description["features"]
+    if architecture.reads_histories:
+        (items,), bound = features, 0.25 / math.sqrt(architecture.dim)
+        config = EmbeddingConfig(
+            items["rows"], architecture.dim, items["name"], weight_init_min=-bound, weight_init_max=bound
+        )
+        sizes = {key: getattr(architecture, key) for key in MODELS[architecture.name][1]}
+        return architecture.find_class(model)(EmbeddingCollection([config], device=device), **sizes)
     # The spread of the summed dot products grows with the number of features times this bound squared.
     bound = 0.05 * math.sqrt(8 / max(len(features), 8))
     configs = [

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
 
 from forerec.errors import InputError
 from forerec.inference import Predictor
@@ -75,7 +77,10 @@ class Model:
                 except Exception as error:
                     outcomes[place] = _detached(error)
                     continue
-                if not request.rows.joinable:
+                if (
+                    not request.rows.joinable
+                    or request.parameters != next(iter(joined.values()), request).parameters
+                ):
                     outcomes |= self._score({place: request}, observe)
                 elif (rows := rows + request.rows.count) <= self._max_rows:
                     joined[place] = request
@@ -89,16 +94,29 @@ class Model:
     def _score(self, batch: dict[int, Request], observe: Callable[[int], None]) -> dict[int, Outcome]:
         signature, version = self.signature, self.predictor.checksum
         try:
-            scores = self.predictor.predict(signature.columns([each.rows for each in batch.values()]))
+            columns = signature.columns([each.rows for each in batch.values()])
+            outputs = self._outputs(columns, next(iter(batch.values())).parameters)
         except Exception as error:
             if len(batch) == 1:
                 return dict.fromkeys(batch, _detached(error))
             return {place: self._score({place: each}, observe)[place] for place, each in batch.items()}
-        observe(len(scores))
-        scores = scores.reshape(len(scores), len(signature.outputs))
         outcomes: dict[int, Outcome] = {}
+        first = 0
         for place, request in batch.items():
-            own = {name: scores[: request.rows.count, at] for at, name in enumerate(signature.outputs)}
+            own = {name: values[first : first + request.rows.count] for name, values in outputs.items()}
             outcomes[place] = write_answer(self._name, version, request, own)
-            scores = scores[request.rows.count :]
+            first += request.rows.count
+        observe(first)
         return outcomes
+
+    def _outputs(self, columns: dict[str, Any], parameters: dict[str, Any]) -> dict[str, np.ndarray]:
+        """Where a list is short, its last places have an empty id and the lowest float32."""
+        if not self.signature.recommends:
+            scores, names = self.predictor.predict(columns), self.signature.outputs
+            return dict(zip(names, scores.reshape(len(scores), len(names)).T, strict=True))
+        lists = self.predictor.recommend(*columns.values(), **parameters)
+        shape = len(lists.items), parameters["k"]
+        items, scores = np.full(shape, "", object), np.full(shape, np.finfo(np.float32).min, np.float32)
+        for row, (ids, values) in enumerate(zip(*lists, strict=True)):
+            items[row, : len(ids)], scores[row, : len(ids)] = [str(each) for each in ids], values
+        return {"items": items, "scores": scores}

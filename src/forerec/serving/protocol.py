@@ -16,6 +16,7 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 CURRENT = "1"  # In a URL, the version that is being served, whichever that is. Its own name is its checksum.
 
 _LONGEST_ID = 1024
+_MOST_ITEMS = 1 << 18  # In an answer.
 _KINDS = {dict: "an object", list: "an array", str: "a string", int: "an integer", bool: "true or false"}
 _REQUIRED: Any = object()
 
@@ -44,6 +45,7 @@ class Request:
     rows: Rows
     id: str | None
     outputs: dict[str, bool]  # Those that it asks for, each with whether it is wanted in binary.
+    parameters: dict[str, Any]  # For `Predictor.recommend`.
 
 
 def _field(owner: Any, key: str, kind: type, where: str, default: Any = _REQUIRED) -> Any:
@@ -188,21 +190,34 @@ def read_request(message: Message, signature: Signature, max_rows: int, max_byte
         raise TooLarge(f"the request's id is longer than the limit of {_LONGEST_ID:,} characters.")
     if count != 1:
         _repeat(tensors, single, signature, count, max_bytes)
-    return Request(signature.read(tensors, count), identifier, _wanted_outputs(request, signature.outputs))
+    outputs = _wanted_outputs(request, signature.outputs)
+    parameters = _list_parameters(request, count) if signature.recommends else {}
+    return Request(signature.read(tensors, count), identifier, outputs, parameters)
+
+
+def _list_parameters(request: dict, rows: int) -> dict[str, Any]:
+    given = _field(request, "parameters", dict, "the request", {})
+    if (k := _field(given, "k", int, "the request's parameters", 10)) * max(rows, 1) > _MOST_ITEMS:
+        raise TooLarge(f"rows times k is past the limit of {_MOST_ITEMS:,}. Split the request.")
+    return {"k": k, "repeat": _field(given, "repeat", bool, "the request's parameters", False)}
 
 
 def write_answer(name: str, version: str, request: Request, scores: dict[str, np.ndarray]) -> Message:
-    """`scores` has float32 [rows] for each output."""
+    """`scores` has an array for each output: of float32, or of text."""
     outputs: list[dict[str, Any]] = []
     tensors = []
     for output, binary in request.outputs.items():
         values = scores[output]
-        outputs.append({"name": output, "datatype": "FP32", "shape": [len(values)]})
+        datatype = "BYTES" if values.dtype == object else "FP32"
+        outputs.append({"name": output, "datatype": datatype, "shape": list(values.shape)})
         if binary:
-            outputs[-1]["parameters"] = {"binary_data_size": 4 * len(values)}
-            tensors.append(values.astype("<f4", copy=False).tobytes())
+            is_text = datatype == "BYTES"
+            tensors.append(
+                pack(output, datatype, [*values.flat]) if is_text else values.astype("<f4").tobytes()
+            )
+            outputs[-1]["parameters"] = {"binary_data_size": len(tensors[-1])}
         else:
-            outputs[-1]["data"] = values.tolist()
+            outputs[-1]["data"] = values.ravel().tolist()
     answer: dict[str, Any] = {"model_name": name, "model_version": version, "outputs": outputs}
     if request.id is not None:
         answer["id"] = request.id
@@ -219,7 +234,11 @@ def describe_model(name: str, version: str, signature: Signature) -> dict[str, A
             {"name": n, "datatype": kind, "shape": [-1, *signature.dims(n)]}
             for n, kind in signature.datatypes.items()
         ],
-        "outputs": [{"name": n, "datatype": "FP32", "shape": [-1]} for n in signature.outputs],
+        "outputs": [
+            {"name": n, "datatype": kind, "shape": [-1, *dims]}
+            for n in signature.outputs
+            for kind, dims in [signature.output_type(n)]
+        ],
     }
 
 
@@ -234,6 +253,10 @@ def describe_config(name: str, signature: Signature, max_rows: int) -> dict[str,
             {"name": n, "data_type": types[kind], "dims": signature.dims(n)}
             for n, kind in signature.datatypes.items()
         ],
-        "output": [{"name": n, "data_type": "TYPE_FP32", "dims": []} for n in signature.outputs],
+        "output": [
+            {"name": n, "data_type": types[kind], "dims": dims}
+            for n in signature.outputs
+            for kind, dims in [signature.output_type(n)]
+        ],
         "dynamic_batching": {},
     }

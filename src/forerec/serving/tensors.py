@@ -132,6 +132,14 @@ class Signature:
         ]
         self._spelt = [(at, name) for at, name in enumerate(self._text) if inputs[name] != "sparse"]
 
+    @property
+    def recommends(self) -> bool:
+        return "items" in self.outputs
+
+    def output_type(self, name: str) -> tuple[str, list[int]]:
+        """An output's datatype, and the shape of one of its rows."""
+        return "BYTES" if name == "items" else "FP32", [-1] * self.recommends
+
     def dims(self, name: str) -> list[int]:
         """The shape of one row of an input."""
         return [self.widths[name]] if name in self.widths else []

@@ -39,6 +39,9 @@ class EarlierRun:
             names = now.data.label if isinstance(now.data.label, str) else ",".join(now.data.label)
             if fold(names) == fold(",".join(Encoder.load(self.folder.encoder).labels)):
                 free["label"] = before.data.label
+        for key in ("user", "item", "time"):
+            if fold(getattr(now.data, key) or "") == fold(getattr(before.data, key) or ""):
+                free[key] = getattr(before.data, key)
         fixed = Settings(dataclasses.replace(now.data, **free), now.model, before.train)
         if changes := fixed.differences(before.sections()):
             raise InputError(

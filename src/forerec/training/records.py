@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from forerec.data.batches.prepared import Part
+from forerec.data.batches.rows import Part
 from forerec.data.manifest import REMEDY, checked
 from forerec.manifests import Format, Manifest, Record
 

@@ -15,28 +15,26 @@ from torch import nn
 from forerec import checkpoint
 from forerec.checkpoint.folder import sync
 from forerec.data import Prepared, fingerprint, prepare
-from forerec.data.batches.prepared import read_counts
+from forerec.data.events.sequences import MANY_REPEATS
 from forerec.data.names import listing
 from forerec.data.permissions import withhold, withholding
 from forerec.data.readers.files import list_files, separate_files, signature
 from forerec.data.readers.tally import describe_rows
 from forerec.errors import InputError, writing
-from forerec.models.description import Architecture, OwnModel, build_model
+from forerec.models.description import OwnModel, build_model
 from forerec.planner import Plan
 from forerec.training import records
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
-from forerec.training.loop.learner import Learner
 from forerec.training.loop.trainer import Trainer, describe
 from forerec.training.measuring import Measures
 from forerec.training.origin import EarlierRun
 from forerec.training.outputs import check_outputs, permissions_to_withhold
-from forerec.training.recipe.choice import choose_recipe, novelty
-from forerec.training.recipe.evidence import linear_penalties
-from forerec.training.report.dependence import column_dependence
+from forerec.training.recipe.choice import Recipe, choose_recipe
 from forerec.training.report.page import write_report
 from forerec.training.settings import Sections, Settings, read_toml
 from forerec.training.stopping import handling_signals
+from forerec.training.tasks import learner_for
 from forerec.training.traces import check_trace, trace_of_rank
 from forerec.version import VERSION
 
@@ -176,12 +174,12 @@ def _create(
     _refuse_leaks(prepared)
     if not encoder.features:
         raise InputError("the log has no sparse feature; name a column with --sparse")
-    recipe = choose_recipe(settings.train, prepared, settings.model, not valid, origin)
+    recipe = _recipe(request, settings, prepared, origin)
     description = records.Description(
         architecture=earlier.config.description.architecture if earlier else settings.sections()["model"],
         dense_features=encoder.dense_width,
         features=[records.TableRecord(name=f.name, rows=f.rows, is_list=f.is_list) for f in encoder.features],
-        outputs=len(encoder.labels),
+        outputs=len(encoder.objective.labels),
     )
     signatures = [signature(file.path) for file in files]
     if earlier and (again := set(signatures) & set(earlier.config.trained_on)):
@@ -197,8 +195,8 @@ def _create(
         description=description,
         split_by=prepared.split_by,
         origin=origin,
-        linear_penalties=linear_penalties(
-            prepared, earlier.config.linear_penalties if earlier else {}, novelty(prepared, origin)
+        linear_penalties=learner_for(settings.data).priors(
+            prepared, earlier.config.linear_penalties if earlier else {}, origin
         ),
         kept=prepared.kept,
         counts=prepared.counts,
@@ -206,15 +204,28 @@ def _create(
     build_model(config.described, model=custom)  # So that a model that does not suit the log leaves no run.
     encoder.save(folder.encoder)
     with writing(folder.path):  # A checkpoint is of no use if a power cut takes the rows that it belongs to.
-        shutil.move(folder.rows / folder.counts.name, folder.counts)
-        shutil.copytree(folder.rows / folder.kept.name, folder.kept, dirs_exist_ok=True)
-        for part in (folder.rows, folder.encoder, folder.counts, folder.kept):
+        shutil.copy(folder.rows / folder.counts.name, folder.counts)
+        if prepared.kept is not None:
+            shutil.copytree(folder.rows / folder.kept.name, folder.kept, dirs_exist_ok=True)
+        for part in filter(Path.exists, (folder.rows, folder.encoder, folder.counts, folder.kept)):
             for path in (*part.rglob("*"), part, part.parent):
                 sync(path)
     folder.write(config)
 
 
+def _recipe(
+    request: Request, settings: Settings, prepared: Prepared, origin: records.Origin | None
+) -> Recipe:
+    defaults = learner_for(settings.data).defaults(prepared, settings.model, origin)
+    return choose_recipe(defaults, settings.train, prepared.valid.rows > 0 and not request.valid)
+
+
 def _roles(prepared: Prepared) -> list[str]:
+    if prepared.encoder.recommends:
+        log, items = prepared.encoder.catalogue.log, len(prepared.encoder.catalogue)
+        hint = f"{log.repeats:.0%} of the events repeat an item: see --repeat of recommend and evaluate"
+        lines = [f"{items:,} items in {log.item!r}, grouped by {log.user!r} and ordered by {log.time!r}"]
+        return lines + [hint] * (log.repeats >= MANY_REPEATS)
     roles = [column.describe() for column in prepared.encoder.columns]
     name, role = (max(len(line[key]) for line in roles) for key in ("name", "role"))
     return [f"{line['name']:<{name}}  {line['role']:<{role}}  {line['reason']}" for line in roles]
@@ -240,22 +251,12 @@ def _fit(job: Job, folder: RunFolder, request: Request, settings: Settings, cust
     job.watcher.advance("building the model", 0)
     config, prepared, seed = folder.read_config(), Prepared.open(folder.rows), settings.data.seed
     encoder, origin = prepared.encoder, config.origin
-    recipe = choose_recipe(settings.train, prepared, settings.model, not request.valid, origin)
-    uses = read_counts(folder.path, config.counts, encoder).uses
-    rows = prepared.rows + (origin.rows if origin else 0)
+    recipe, kind = _recipe(request, settings, prepared, origin), learner_for(settings.data)
     torch.manual_seed(seed)  # The tables draw their seeds from it.
     module = build_model(config.described, model=custom)
-    with job.place(module, encoder, folder.work, recipe.batch_size, "rowwise_adagrad") as (model, plan):
-        learner = Learner(
-            model,
-            Architecture(**config.description.architecture),
-            recipe,
-            encoder,
-            uses,
-            rows,
-            config.linear_penalties,
-        )
-        trainer = Trainer(job, folder, learner, prepared, seed, request.checkpoint_every, request.trace)
+    with job.place(module, encoder, folder.work, recipe.batch_size, kind.rule) as (model, plan):
+        learner = kind(model, config, recipe, prepared)
+        trainer = Trainer(job, folder, learner, seed, request.checkpoint_every, request.trace)
         if job.on_first(folder.checkpoint.exists):
             trainer.resume()
         elif origin and request.origin:
@@ -270,7 +271,7 @@ def _fit(job: Job, folder: RunFolder, request: Request, settings: Settings, cust
             if progress.valid is None:
                 measures = trainer.search()
                 progress.valid = measures.result() if measures else {}
-                dependence = column_dependence(job, model, prepared) if measures else {}
+                dependence = learner.dependence(job) if measures else {}
                 job.on_first(lambda: _report(trainer, config, plan, measures, dependence))
             job.watcher.say(f"keeping: {describe(progress.best)}")
             if recipe.refit:

@@ -2,10 +2,7 @@
 
 import contextlib
 import functools
-import tempfile
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,16 +12,14 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from forerec import checkpoint
-from forerec.data import Batch, BatchStream, Encoder, ScoreWriter
-from forerec.data.names import fold, listing
+from forerec.data import BatchStream, Encoder, ScoreWriter
+from forerec.data.batches.rows import SCORED_ROWS
+from forerec.data.names import fold
 from forerec.data.permissions import withhold, withholding
 from forerec.data.readers.cells import read_cells
-from forerec.data.readers.files import list_files, signature
 from forerec.data.readers.parsing import MISSING_KEY
 from forerec.data.readers.tally import describe_rows
 from forerec.errors import InputError
-from forerec.inference import Predictor
 from forerec.inference.folder import check_free, is_export
 from forerec.metrics.grouped import grouped_auc
 from forerec.models.description import OwnModel
@@ -32,19 +27,11 @@ from forerec.tables import data_types
 from forerec.training.exporting import export_run, open_run
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
-from forerec.training.measuring import BATCH_SIZE, Scored, by_model, labels_of, measures_of, watched
-from forerec.training.outputs import check_outputs, permissions_to_withhold
+from forerec.training.measuring import Scored, labels_of, measures_of, watched
+from forerec.training.opening import Devices, check_output, name_training_files, open_model
+from forerec.training.recommending import Lists, measure_lists, sample_scores
 from forerec.training.sampling import sample_batch
-
-Scorer = Callable[[Iterable[Batch]], Scored]
-
-
-@dataclass(frozen=True)
-class Devices:
-    """Where a predictor puts a model. With neither given, a run is scored on the job's ranks."""
-
-    names: Sequence[str] = ()
-    plan: Path | None = None
+from forerec.training.tasks.ranking import RankingMeasures
 
 
 def evaluate(
@@ -56,19 +43,26 @@ def evaluate(
     encoding: str | None = None,
     group: str | None = None,
     custom: OwnModel = None,
+    lists: Lists | None = None,
 ) -> dict[str, Any]:
     """The task's metrics of each label. With a `group`, rank 0 keeps every row's score to add `gauc`."""
-    with _open(job, model, devices, custom) as (encoder, score):
-        objective, carried = encoder.objective, [] if group is None else [group]
+    with open_model(job, model, devices, custom) as opened:
+        encoder, score, _ = opened
+        if encoder.recommends and group is None:
+            name_training_files(job, model, paths)
+            return measure_lists(job, opened, paths, lists or Lists(), skip_bad_rows, encoding)
+        if lists not in (None, Lists()):
+            raise InputError("--history, --k and --repeat are for a next-item model, and --group is not")
+        objective, carried = encoder.ranking, [] if group is None else [group]
         if carried and objective.task.labels != "classes":
             raise InputError("--group gives the AUC within groups, which needs a binary label")
         stream = _stream(job, encoder, paths, encoding, True, skip_bad_rows, carried)
-        _name_training_files(job, model, paths)
+        name_training_files(job, model, paths)
         if encoder.weight is not None and not stream.weighted:
             job.watcher.say(f"the rows have no column {encoder.weight!r}, so each weighs 1")
         groups = _Groups(job, stream)
         scored = groups.keeping(score(stream)) if carried else score(stream)
-        result = measures_of(job, objective, scored).result()
+        result = measures_of(job, RankingMeasures(objective), scored).result()
         if carried:
             names = [objective.named("gauc", label) for label in objective.labels]
             result |= zip(names, job.on_first(groups.aucs), strict=True)
@@ -117,15 +111,6 @@ def _account(job: Job, stream: BatchStream) -> None:
         job.watcher.say(f"warning: {warning}")
 
 
-def _name_training_files(job: Job, model: Path, paths: Sequence[Path]) -> None:
-    """Training cannot know which of a folder's files were meant for a test, so evaluation tells."""
-    if is_export(model):
-        return
-    trained_on = set(RunFolder(model).read_config().trained_on)
-    if seen := [str(file.path) for file in list_files(paths) if signature(file.path) in trained_on]:
-        job.watcher.say(f"warning: the run was trained on {listing(seen)}, so these figures flatter it")
-
-
 def predict(
     job: Job,
     model: Path,
@@ -141,14 +126,14 @@ def predict(
     """Write the columns `keep` and the scores of each row, in order. Rank 0 alone writes."""
 
     def check() -> int:
-        withheld = _check_output(out, model, paths, devices.plan if devices else None)
+        withheld = check_output(out, model, paths, devices.plan if devices else None)
         ScoreWriter(out, overwrite=overwrite)  # It refuses a wrong or taken name.
         return withheld
 
     withheld = job.on_first(check)
     with contextlib.ExitStack() as stack:
-        encoder, score = stack.enter_context(_open(job, model, devices, custom))
-        objective, keep = encoder.objective, list(dict.fromkeys(keep))
+        encoder, score, _ = stack.enter_context(open_model(job, model, devices, custom))
+        objective, keep = encoder.ranking, list(dict.fromkeys(keep))
         if taken := [name for name in keep if fold(name) in map(fold, objective.outputs)]:
             raise InputError(f"--keep cannot take {taken[0]!r}, since the scores get that name")
         stream = _stream(job, encoder, paths, encoding, False, skip_bad_rows, keep)
@@ -185,7 +170,7 @@ def export(
 
     Rows that cannot be read stop it before anything is written.
     """
-    withheld = _check_output(out, run, paths)
+    withheld = check_output(out, run, paths)
     check_free(out)
     # A wrong run or precision is named before any scoring.
     data_types(open_run(RunFolder(run), custom)[0], precision)
@@ -200,7 +185,7 @@ def export(
     after = measure(out)
     change = (after.scores - before.scores).abs()
     result |= {
-        "measured_on": f"{len(change):,} {'given' if paths else 'made-up'} rows",
+        "measured_on": f"{len(change):,} {'made-up' if after.made_up else 'given'} rows",
         "mean_score_change": float(change.mean()),
         "max_score_change": float(change.max()),
     }
@@ -217,6 +202,7 @@ class _Measured:
     headlines: dict[str, float | None] = field(default_factory=dict)  # Each label's, such as its AUC.
     sign: int = 1  # 1 if a higher headline is better, and else -1.
     skipped: int = 0
+    made_up: bool = False  # Whether the scores are of made-up rows.
 
 
 def _measure(
@@ -229,26 +215,23 @@ def _measure(
             scores.append(objective.scores(outputs))
             yield batch, outputs
 
-    with _open(job, model, None, custom) as (encoder, score):
-        objective, task = encoder.objective, encoder.objective.task
+    with open_model(job, model, None, custom) as opened:
+        encoder, score, _ = opened
+        if encoder.recommends:
+            result = measure_lists(job, opened, paths, Lists(), skip_bad_rows, encoding) if paths else {}
+            headlines = {"ndcg": result["ndcg"]} if paths else {}
+            return _Measured(sample_scores(opened), headlines, 1, result.get("skipped", 0), made_up=True)
+        objective, task = encoder.ranking, encoder.ranking.task
         if not paths:
-            ((_, outputs),) = score([sample_batch(encoder, BATCH_SIZE)])
-            return _Measured(objective.scores(outputs))
+            ((_, outputs),) = score([sample_batch(encoder, SCORED_ROWS)])
+            return _Measured(objective.scores(outputs), made_up=True)
         stream = _stream(job, encoder, paths, encoding, labels=True, skip_bad_rows=skip_bad_rows)
-        result = measures_of(job, objective, keeping(score(stream))).result()
+        result = measures_of(job, RankingMeasures(objective), keeping(score(stream))).result()
         if not is_export(model):  # The export is then measured on the same rows.
             _account(job, stream)
         names = [objective.named(task.headline, label) for label in objective.labels]
         sign = 1 if task.headline_rises else -1
         return _Measured(torch.cat(scores), {name: result[name] for name in names}, sign, stream.skipped)
-
-
-def _check_output(out: Path, model: Path, paths: Sequence[Path], plan: Path | None = None) -> int:
-    """Refuse an output that overlaps an input. Returns the permission bits that the output must lack."""
-    run = RunFolder(model)
-    exported = is_export(model)
-    check_outputs("--out", [out], paths, [*([model] if exported else run.parts), plan])
-    return permissions_to_withhold(out, paths, [model] if exported else [run.encoder, run.model])
 
 
 def _stream(
@@ -263,7 +246,7 @@ def _stream(
     return BatchStream(
         encoder,
         paths,
-        BATCH_SIZE,
+        SCORED_ROWS,
         labels=labels,
         rank=job.rank,
         world_size=job.world_size,
@@ -271,59 +254,3 @@ def _stream(
         encoding=encoding,
         carried=carried,
     )
-
-
-def _by_predictor(
-    job: Job, predictor: Predictor, pool: ThreadPoolExecutor, batches: Iterable[Batch]
-) -> Scored:
-    """In order, with a batch on each device while the next is read."""
-
-    def score(batch: Batch) -> tuple[Batch, Tensor]:
-        job.threads.adjust()
-        return batch, predictor.encoder.objective.checked(predictor.logits(batch), len(batch.dense))
-
-    running: deque[Future[tuple[Batch, Tensor]]] = deque()
-    for batch in batches:
-        running.append(pool.submit(score, batch))
-        if len(running) > len(predictor.devices):
-            yield running.popleft().result()
-    yield from (each.result() for each in running)
-
-
-@contextlib.contextmanager
-def _open(
-    job: Job, path: Path, devices: Devices | None, custom: OwnModel
-) -> Iterator[tuple[Encoder, Scorer]]:
-    folder = RunFolder(path)
-    if not (is_export(path) or folder.config.exists()):
-        raise InputError(
-            f"{path} is not a run or an export: give a folder that `forerec train` or `forerec export` wrote"
-        )
-    if is_export(path) or (devices or Devices()) != Devices():
-        with (
-            _predictor(job, path, devices or Devices(), custom) as predictor,
-            ThreadPoolExecutor(len(predictor.devices)) as pool,
-        ):
-            yield predictor.encoder, functools.partial(_by_predictor, job, predictor, pool)
-        return
-    module, _, encoder = open_run(folder, custom)
-    with job.place(module, encoder, folder.path, BATCH_SIZE, None) as (model, _):
-        checkpoint.load(folder.model, model)
-        yield encoder, functools.partial(by_model, model.eval(), encoder.objective)
-
-
-@contextlib.contextmanager
-def _predictor(job: Job, path: Path, devices: Devices, custom: OwnModel) -> Iterator[Predictor]:
-    """A run is first exported, without loss, to a temporary folder."""
-    if job.world_size > 1 and devices != Devices():
-        raise InputError("--devices and --plan are for one process: leave out either them or --ranks")
-    if devices.names and job.device.type != "cpu":
-        raise InputError("--devices takes the place of --device: give only one of them")
-    with contextlib.ExitStack() as stack:
-        if not is_export(path):
-            run, path = (
-                path,
-                Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forerec-")), "model"),
-            )
-            export_run(run, path, "fp32", model=custom)
-        yield Predictor.load(path, devices.names or [job.device], devices.plan, model=custom)

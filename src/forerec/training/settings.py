@@ -11,6 +11,7 @@ from typing import Any, Self
 from forerec.data import DataOptions
 from forerec.errors import InputError
 from forerec.models.description import Architecture
+from forerec.tasks import TASKS
 from forerec.training.recipe.choice import Recipe
 
 Sections = Mapping[str, Mapping[str, Any]]
@@ -42,7 +43,13 @@ class Settings:
                 if unknown := [key for key in values if key not in known]:
                     raise InputError(f"[{section}] has no setting {unknown[0]!r}; it has {', '.join(known)}")
                 merged[section] |= {key: value for key, value in values.items() if value is not None}
-        return cls(DataOptions(**merged["data"]), Architecture(**merged["model"]), merged["train"])
+        data = DataOptions(**merged["data"])
+        model = Architecture(**TASKS[data.task].model | merged["model"])
+        if model.reads_histories != (TASKS[data.task].labels == "events"):
+            raise InputError(f"the model {model.name} does not suit the task {data.task}: leave --model out")
+        if "dropout" in merged["train"] and not model.reads_histories:
+            raise InputError("dropout is a setting of the task next-item: leave it out")
+        return cls(data, model, merged["train"])
 
     def sections(self) -> dict[str, dict[str, Any]]:
         """In the types that JSON gives back."""

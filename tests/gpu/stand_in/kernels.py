@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from forerec.kernels import _backends, cpu
+from forerec.kernels import _backends, cpu, ranking
 from tests.gpu.stand_in.tensors import DEVICE, unwatched
 from tests.support.peer import import_triton
 
@@ -119,6 +119,7 @@ class PinnedMemory:
 class Backend:
     def __init__(self, recorder):
         self._recorder, self.SlotIndex = recorder, functools.partial(_SlotIndex, recorder)
+        self.best_rows = ranking.best_rows  # The GPU's own, which is made of torch's operations.
 
     def __getattr__(self, name):
         return functools.partial(self._run, name, getattr(cpu, name))

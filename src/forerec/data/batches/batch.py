@@ -116,6 +116,10 @@ class Slicing:
         if parts:
             yield self._own(join(parts), keys)
 
+    def own(self, rows: int) -> slice:
+        """This rank's run of a global batch's rows."""
+        return slice(*(rows * rank // self.world_size for rank in (self.rank, self.rank + 1)))
+
     def _own(self, block: Block, keys: Sequence[str]) -> Batch:
-        first, stop = (len(block) * rank // self.world_size for rank in (self.rank, self.rank + 1))
-        return block.slice(first, stop).to_batch(keys, len(block))
+        own = self.own(len(block))
+        return block.slice(own.start, own.stop).to_batch(keys, len(block))

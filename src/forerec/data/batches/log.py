@@ -53,11 +53,17 @@ class Log:
     _split_by: str | None  # The log's own name for the column that was asked for.
 
     def __init__(
-        self, files: list[File], valid: list[File], options: DataOptions, file: IO[bytes], progress: Progress
+        self,
+        files: list[File],
+        valid: list[File],
+        options: DataOptions,
+        tally: Tally,
+        file: IO[bytes],
+        progress: Progress,
     ) -> None:
         self._files, self._valid, self._options = files, valid, options
         self._file, self._progress = file, progress
-        self.tally = Tally(options.skip_bad_rows)
+        self.tally = tally
         self.leaks: list[str] = []
         self.rehearsed = 0
 
@@ -136,7 +142,9 @@ class Log:
             yield parsed, truth
             self._progress("reading rows", self._spool.rows)
 
-    def encode(self, folder: Path, encoder: Encoder, past: Past | None) -> tuple[list[RowWriter], str | None]:
+    def encode(
+        self, folder: Path, encoder: Encoder, past: Past | None
+    ) -> tuple[dict[str, RowWriter], str | None]:
         """Write the training, validation and kept rows. Also returns the column that split them, if any."""
         roles = {column.name: column.role for column in encoder.columns}
         holdout = choose_holdout(self._spool, self._options, self._split_by, roles, bool(self._valid))
@@ -156,7 +164,7 @@ class Log:
             self._progress("reading validation rows", valid.rows)
         for writer in (train, valid, kept):
             writer.flush()
-        return [train, valid, kept], holdout.column
+        return {"train": train, "valid": valid, "kept": kept}, holdout.column
 
     def _encode_spool(
         self, encoder: Encoder, holdout: Holdout, train: RowWriter, valid: RowWriter, keeper: Keeper

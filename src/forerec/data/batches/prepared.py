@@ -4,31 +4,32 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Generic, Self, TypeVar, cast
 
 from pydantic import Field
 
 from forerec.data.batches.log import Log, Progress
 from forerec.data.batches.past import Past
-from forerec.data.batches.rows import EncodedRows
+from forerec.data.batches.rows import EncodedRows, Part
 from forerec.data.encoding.counts import Counts
 from forerec.data.encoding.encoder import Encoder
+from forerec.data.events.log import prepare_events
+from forerec.data.events.sequences import Sequences
 from forerec.data.manifest import REMEDY, checked, manifest_bytes
 from forerec.data.options import DataOptions
-from forerec.data.readers.files import Paths, fingerprint, separate_files
+from forerec.data.readers.files import File, Paths, fingerprint, separate_files
+from forerec.data.readers.tally import Tally
 from forerec.errors import InputError, writing
 from forerec.manifests import Format, Manifest, Record
+from forerec.tasks import TASKS
 
 COUNTS, KEPT = "counts.safetensors", "kept"
-
-
-class Part(Manifest):
-    sizes: list[int]
-    checksums: dict[str, int]
+Rows = TypeVar("Rows", EncodedRows, Sequences)
 
 
 class _Record(Manifest):
     fingerprint: str
+    events: int | None = None
     skipped: int
     left_out: dict[str, int] = Field(default_factory=dict)
     leaks: list[str] = Field(default_factory=list)
@@ -48,12 +49,13 @@ _FORMAT = Format(_Record, REMEDY, migrations=[_one_to_two], content=checked)
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Prepared(Generic[Rows]):
     folder: Path
     encoder: Encoder
-    train: EncodedRows
-    valid: EncodedRows  # May hold no rows.
+    train: Rows
+    valid: Rows  # May hold no rows.
     fingerprint: str
+    events: int | None  # In a log of events, whose rows to train on are those with one before them.
     skipped: int  # Bad rows, of training and validation files.
     left_out: dict[str, int]  # Those and all other lines that are no rows, by reason.
     leaks: list[str]  # The columns that alone tell a label, of those whose role was not given.
@@ -65,7 +67,7 @@ class Prepared:
     @property
     def rows(self) -> int:
         """Those that were read from the files."""
-        return self.train.rows + self.valid.rows - self.rehearsed
+        return self.events or self.train.rows + self.valid.rows - self.rehearsed
 
     @classmethod
     def open(cls, folder: str | Path) -> Self:
@@ -75,7 +77,10 @@ class Prepared:
     def _open(cls, folder: Path, encoder: Encoder) -> Self:
         facts = dict(_FORMAT.read(folder / "prepared.json"))
         for name in ("train", "valid"):
-            facts[name] = EncodedRows(folder / name, encoder, facts[name].sizes, facts[name].checksums)
+            part, kind = (encoder, facts[name].sizes, facts[name].checksums), cast(Any, name)
+            facts[name] = (
+                Sequences(folder, *part, kind) if facts["events"] else EncodedRows(folder / name, *part)
+            )
         return cls(folder, encoder, **facts)
 
 
@@ -108,30 +113,58 @@ def prepare(
         shutil.rmtree(partial, ignore_errors=True)  # A killed process may have left it.
         partial.mkdir(parents=True)
         try:
-            source = fingerprint(paths, valid)
-            with tempfile.TemporaryFile(dir=partial) as file:
-                log = Log(files, valid_files, options, file, progress or _silent)
-                encoder, counts = log.fit() if past is None else log.extend(past.encoder, past.counts)
-                writers, split_by = log.encode(partial, encoder, past)
+            source, tally = fingerprint(paths, valid), Tally(options.skip_bad_rows)
+            write = _write_events if TASKS[options.task].labels == "events" else _write_rows
+            encoder, counts, facts = write(
+                files, valid_files, partial, options, tally, past, progress or _silent
+            )
             encoder.save(partial)
-            train, held_out, kept = (Part(sizes=each.sizes, checksums=each.checksums) for each in writers)
             record = _Record(
                 fingerprint=source,
-                skipped=log.tally.skipped,
-                left_out=dict(log.tally.left_out),
-                leaks=log.leaks,
-                split_by=split_by,
+                skipped=tally.skipped,
+                left_out=dict(tally.left_out),
                 counts=counts.save(partial / COUNTS),
-                rehearsed=log.rehearsed,
-                kept=kept,
-                train=train,
-                valid=held_out,
+                **facts,
             )
             (partial / "prepared.json").write_bytes(manifest_bytes(_FORMAT.version, record.model_dump()))
             partial.replace(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
     return Prepared._open(folder, encoder)
+
+
+def _write_rows(
+    files: list[File],
+    valid: list[File],
+    folder: Path,
+    options: DataOptions,
+    tally: Tally,
+    past: Past | None,
+    progress: Progress,
+) -> tuple[Encoder, Counts, Record]:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        log = Log(files, valid, options, tally, file, progress)
+        encoder, counts = log.fit() if past is None else log.extend(past.encoder, past.counts)
+        writers, split_by = log.encode(folder, encoder, past)
+    parts = {name: Part(sizes=each.sizes, checksums=each.checksums) for name, each in writers.items()}
+    return encoder, counts, {"leaks": log.leaks, "split_by": split_by, "rehearsed": log.rehearsed, **parts}
+
+
+def _write_events(
+    files: list[File],
+    valid: list[File],
+    folder: Path,
+    options: DataOptions,
+    tally: Tally,
+    past: Past | None,
+    progress: Progress,
+) -> tuple[Encoder, Counts, Record]:
+    if valid:
+        raise InputError("the task next-item validates on each user's last event: leave out --valid")
+    encoder, train, held = prepare_events(
+        files, folder, options, tally, past.encoder if past else None, progress
+    )
+    return encoder, Counts(), {"events": tally.used, "train": train, "valid": held}
 
 
 def _silent(stage: str, count: int) -> None:

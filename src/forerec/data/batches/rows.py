@@ -7,7 +7,7 @@ mixes even a sorted log evenly. A piece is a file of fixed-size records and, per
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Self, cast
 
 import numpy as np
 
@@ -17,9 +17,18 @@ from forerec.data.encoding.encoder import Encoder
 from forerec.data.readers.cells import Bags
 from forerec.data.readers.targets import Truth
 from forerec.errors import InputError, StorageError
+from forerec.manifests import Manifest
 
+SCORED_ROWS = 4096  # In a batch that is only scored.
 PIECE_BYTES = 16 << 20
 _BUFFER_BYTES = 32 << 20
+
+
+class Part(Manifest):
+    """What is known of some pieces on disk."""
+
+    sizes: list[int]
+    checksums: dict[str, int]
 
 
 def _record_type(encoder: Encoder) -> np.dtype:
@@ -138,35 +147,44 @@ class EncodedRows:
         blocks = self._blocks([seed % 2**64, epoch] if shuffle else None, start * batch_size)
         return Slicing(batch_size, rank, world_size).batches(blocks, self._keys)
 
+    def to_score(self, rank: int, world_size: int) -> Iterator[Batch]:
+        return self.batches(SCORED_ROWS, rank=rank, world_size=world_size, shuffle=False)
+
+    def joined_by(self, valid: Self, batch_size: int, share: float) -> list[tuple[Self, int]]:
+        """The rows, and how many of their batches, of an epoch over `valid` and this share of these rows."""
+        return [(self, round(share * self.batch_count(batch_size))), (valid, valid.batch_count(batch_size))]
+
     def sample(self, rows: int) -> Block:
         """At most so many rows, drawn from one piece."""
         return next(self._blocks([0], 0)).slice(0, rows)
 
     def _blocks(self, seed: list[int] | None, skip: int) -> Iterator[Block]:
-        for piece in _order(len(self._sizes), seed, 0):
+        for piece in shuffled(len(self._sizes), seed, 0):
             if skip < self._sizes[piece]:
                 yield self._load(piece, seed, skip)
             skip = max(0, skip - self._sizes[piece])
 
     def _load(self, piece: int, seed: list[int] | None, skip: int) -> Block:
-        records = self._read(f"{piece}.rows", self._type, self._sizes[piece])
-        order, bags = _order(len(records), seed, piece + 1)[skip:], []
+        records = self._read(f"{piece}.rows", self._type)
+        order, bags = shuffled(len(records), seed, piece + 1)[skip:], []
         for index, lengths in enumerate(records["lengths"].T):
             offsets = offsets_from(lengths)
-            values = self._read(f"{piece}.list{index}", self._type["ids"].base, offsets[-1])
+            values = self._read(f"{piece}.list{index}", self._type["ids"].base)
             bags.append(Bags(offsets, values).take(order))
         records = _raw(records).take(order).view(self._type)
         weights = records["weight"][:, 0] if self._type["weight"].itemsize else None
         return Block(records["dense"], records["ids"], bags, Truth(records["labels"], weights))
 
-    def _read(self, name: str, dtype: np.dtype, count: int) -> np.ndarray:
-        path = self._folder / name
-        if path.is_file() and path.stat().st_size == count * dtype.itemsize:
-            data = np.fromfile(path, np.uint8)
-            if zlib.crc32(data.data) == self._checksums.get(name):
-                return data.view(dtype)
-        raise StorageError(f"{path} is missing or damaged. Restore it from a copy, or start again.")
+    def _read(self, name: str, dtype: np.dtype) -> np.ndarray:
+        return read_checked(self._folder / name, self._checksums.get(name)).view(dtype)
 
 
-def _order(size: int, seed: list[int] | None, stream: int) -> np.ndarray:
+def read_checked(path: Path, checksum: int | None) -> np.ndarray:
+    """The bytes of a file that has this CRC-32."""
+    if path.is_file() and zlib.crc32((data := np.fromfile(path, np.uint8)).data) == checksum:
+        return data
+    raise StorageError(f"{path} is missing or damaged. Restore it from a copy, or start again.")
+
+
+def shuffled(size: int, seed: list[int] | None, stream: int) -> np.ndarray:
     return np.arange(size) if seed is None else np.random.default_rng([*seed, stream]).permutation(size)

@@ -12,6 +12,7 @@ import pyarrow as pa
 import safetensors.numpy
 
 from forerec.data.batches.batch import Batch, Block
+from forerec.data.encoding.catalogue import Catalogue
 from forerec.data.encoding.drift import Drift, Watch
 from forerec.data.encoding.records import EncoderRecord, one_to_two
 from forerec.data.encoding.scaling import Scaling, scale_vectors
@@ -34,10 +35,10 @@ from forerec.data.readers.spellings import Spellings
 from forerec.data.readers.tally import Tally
 from forerec.data.readers.targets import Targets, Truth, number_labels
 from forerec.data.schema import Column, Feature
-from forerec.errors import MALFORMED, StorageError, writing
+from forerec.errors import MALFORMED, InputError, StorageError, writing
 from forerec.manifests import Format
 from forerec.planner import Access
-from forerec.tasks import TASKS, Objective
+from forerec.tasks import TASKS, Objective, RankingObjective, RankingTask
 
 _FORMAT = Format(EncoderRecord, REMEDY, migrations=[one_to_two])
 
@@ -75,10 +76,12 @@ class Encoder:
         vectors: Mapping[str, np.ndarray],
         negatives: Mapping[str, str],
         moments: Mapping[str, tuple[float, float]],
+        catalogue: Catalogue | None = None,
     ) -> None:
         """`vectors` has what `fit_vectors` gives, and `negatives` each label's class that `positive` leaves.
 
         `moments` has the mean and deviation of each label, in the order of the outputs, and of the weight.
+        A next-item model has no labels, and a `catalogue`.
         """
         features = sorted(features, key=lambda pair: pair[0].is_list)
         self.options, self.columns = options, tuple(columns)
@@ -86,7 +89,12 @@ class Encoder:
         self.weight = next((column.name for column in columns if column.role == "weight"), None)
         self.labels = tuple(name for name in moments if name != self.weight)
         self.moments = dict(moments)
-        self.objective = Objective(TASKS[options.task], self.labels, [moments[name] for name in self.labels])
+        self._catalogue, task = catalogue, TASKS[options.task]
+        self.objective = (
+            RankingObjective(task, self.labels, [moments[name] for name in self.labels])
+            if isinstance(task, RankingTask)
+            else Objective(task, [self.catalogue.log.item])
+        )
         unused = ("label", "weight", "ignored")
         self.inputs = {c.name: cast(Expected, c.role) for c in columns if c.role not in unused}
         self.widths = {name: each.shape[1] for name, each in vectors.items()}  # Of each vector.
@@ -110,6 +118,22 @@ class Encoder:
         self._key_rule = key_rule
         self.transforms = [transform for _, transform in features]
         self._singles = sum(not feature.is_list for feature in self.features)
+
+    @property
+    def recommends(self) -> bool:
+        return self._catalogue is not None
+
+    @property
+    def catalogue(self) -> Catalogue:
+        if self._catalogue is None:
+            raise InputError("this model scores rows: use predict. To recommend, train with --task next-item")
+        return self._catalogue
+
+    @property
+    def ranking(self) -> RankingObjective:
+        if not isinstance(self.objective, RankingObjective):
+            raise InputError("this model recommends items, and has no score for a row: use recommend")
+        return self.objective
 
     def with_features(self, features: Sequence[tuple[Feature, Transform]]) -> Self:
         """A copy with the same features in the same order, whose vocabularies may be longer."""
@@ -188,7 +212,7 @@ class Encoder:
         arrays = {f"{feature.name}.counts": feature.counts for feature in self.features}
         arrays |= {f"{name}.data": t.data for name, t in zip(self.keys, self.transforms, strict=True)}
         arrays |= {f"vector-{index}": moments for index, moments in enumerate(self._vectors.values())}
-        data = safetensors.numpy.save(arrays)
+        data = safetensors.numpy.save(arrays | (self.catalogue.arrays() if self.recommends else {}))
         content: dict[str, Any] = {
             "options": asdict(self.options),
             "columns": [asdict(column) for column in self.columns],
@@ -201,6 +225,7 @@ class Encoder:
             "negative": self._negatives,
             "moments": [[name, *each] for name, each in self.moments.items()],
         }
+        content |= {"catalogue": self.catalogue.log.model_dump()} if self.recommends else {}
         return dict(zip(self.FILES, (manifest_bytes(_FORMAT.version, content, data), data), strict=True))
 
     @classmethod
@@ -239,6 +264,9 @@ class Encoder:
             vectors,
             dict.fromkeys(labels, negative) if isinstance(negative, str) else negative,
             moments or dict.fromkeys(labels, (0.5, 0.5)),
+            Catalogue.from_arrays(record.catalogue, arrays, features[0].rows - 1)
+            if record.catalogue
+            else None,
         )
 
     def save(self, folder: str | Path) -> None:

@@ -32,7 +32,7 @@ def grow(
             keys, seen, _ = count_ids(spool, feature.column, encoder.inputs[feature.column], None)
             rows = transform.apply(keys, np.empty_like(keys))
             if transform.kind == "vocabulary":
-                _refuse_other_spelling(feature.column, transform.data, keys, seen)
+                refuse_other_spelling(feature.column, transform.data, keys, seen)
                 new = np.stack([keys[rows == 0], seen[rows == 0]])
                 rare = _merged(before.rare.get(feature.name, new[:, :0]), new)
                 earned = rare[1] >= encoder.options.min_count
@@ -70,7 +70,7 @@ def _refuse_empty_columns(encoder: Encoder, spool: Spool) -> None:
             )
 
 
-def _refuse_other_spelling(name: str, known: np.ndarray, keys: np.ndarray, seen: np.ndarray) -> None:
+def refuse_other_spelling(name: str, known: np.ndarray, keys: np.ndarray, seen: np.ndarray) -> None:
     """Ids that turn from 17 into u17 would all get new rows, and what the old ones learnt would be lost."""
     known, present = known[known != MISSING_KEY], keys != MISSING_KEY
     if not len(known) or seen[present].sum() < _FEW_ROWS or np.isin(keys[present], known[:65_536]).any():

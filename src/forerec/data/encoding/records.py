@@ -40,6 +40,20 @@ class ScalingRecord(Manifest):
     origin: Finite = 0.0
 
 
+class CatalogueRecord(Manifest):
+    """What a next-item model knows of its log."""
+
+    user: str
+    item: str
+    time: str
+    columns: list[str]  # All of the log's, for a file with no header.
+    spellings: dict[str, str] = Field(default_factory=dict)
+    id_type: str = Field(
+        default="string", pattern=r"^(string|u?int(8|16|32|64))$"
+    )  # The items', as Arrow names it.
+    repeats: Finite = 0.0  # The share of events whose user had had their item before.
+
+
 class EncoderRecord(Manifest):
     options: dict[str, Any]
     columns: list[ColumnRecord]
@@ -52,6 +66,7 @@ class EncoderRecord(Manifest):
     negative: str | dict[str, str] | None  # The class that `positive` leaves: of all labels, or of each.
     # The mean and deviation of each label and of the weight. A binary label's scores do not depend on them.
     moments: list[Annotated[tuple[str, Finite, Positive], Field(strict=False)]] = Field(default_factory=list)
+    catalogue: CatalogueRecord | None = None
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -63,7 +78,7 @@ class EncoderRecord(Manifest):
 
         numbers, ids = both | having("dense", "time"), both | having("sparse", "list", "vector")
         if not (
-            having("label")
+            bool(having("label")) is (self.catalogue is None)
             and numbers | ids
             and {name for name, *_ in self.moments} in (having("label", "weight"), having("weight"))
             and both <= having("dense", "sparse")

@@ -49,11 +49,18 @@ class Bags(NamedTuple):
     def used(self) -> np.ndarray:
         return self.values[self.offsets[0] : self.offsets[-1]]
 
+    @classmethod
+    def of_runs(cls, values: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> "Bags":
+        """Bag i is a copy of `values[starts[i]:ends[i]]`."""
+        offsets = offsets_from(lengths := ends - starts)
+        return cls(offsets, values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])])
+
     def take(self, rows: np.ndarray) -> "Bags":
-        starts = self.offsets[rows]
-        lengths = self.offsets[rows + 1] - starts
-        offsets = offsets_from(lengths)
-        return Bags(offsets, self.values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])])
+        return Bags.of_runs(self.values, self.offsets[rows], self.offsets[rows + 1])
+
+    def where(self, kept: np.ndarray) -> "Bags":
+        """The same bags with only some values. `kept` has a flag for each of `used()`."""
+        return Bags(offsets_from(kept)[self.offsets - self.offsets[0]], self.used()[kept])
 
 
 @dataclass(slots=True)

@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from forerec.data.arrays import repeat_text
+from forerec.data.arrays import decoded, is_list, repeat_text
 from forerec.data.limits import MAX_BAG
 from forerec.data.names import find_columns, fold, is_named_like_id, is_unnamed
 from forerec.data.readers.cells import Cells, read_cells, split_bars
 from forerec.data.readers.chunk import Chunk, Expected, Fault, Source
 from forerec.data.readers.compounds import Compounds, read_vectors, with_bars
 from forerec.data.readers.files import File, folder_columns, open_source
-from forerec.data.readers.parsing import LIST, TEXT, TIME
+from forerec.data.readers.parsing import LIST, MISSING, MISSING_KEY, TEXT, TIME
 from forerec.data.readers.spellings import Spellings
 from forerec.data.readers.tally import Tally
 from forerec.data.readers.targets import Targets, Truth
@@ -43,6 +44,15 @@ def _faults(cells: Cells, expected: Expected) -> tuple[np.ndarray, str] | None:
     return None
 
 
+def _missing(cells: Cells, expected: Expected) -> np.ndarray:
+    """A word such as NA is an id like any other."""
+    return (
+        cells.keys == MISSING_KEY
+        if expected == "sparse" and cells.offsets is None
+        else cells.kinds == MISSING
+    )
+
+
 class Parser:
     """Parses the chunks of one stream, whose columns must be what is `expected` of them."""
 
@@ -53,7 +63,10 @@ class Parser:
         spellings: Spellings,
         compounds: Compounds,
         tally: Tally,
+        required: bool = False,
     ) -> None:
+        """With `required`, a row that lacks one of those columns is a bad one."""
+        self._required = required
         self.expected, self.targets, self.spellings = expected, targets, spellings
         self.compounds, self.tally = compounds, tally
 
@@ -76,6 +89,17 @@ class Parser:
             return replace(split_bars(array, rule), numbers=cells.numbers, kinds=cells.kinds)
         return cells
 
+    def single_ids(self, parsed: Parsed, name: str) -> pa.Array:
+        """A column's ids as they were written, with those of its lists one after another."""
+        array, expected = decoded(parsed.chunk.columns[name]), self.expected[name]
+        if separators := self.compounds.separators.get(name):
+            array = with_bars(array, separators)
+        array, _ = self.spellings.read_ids(array, name, read_cells(array, self.spellings.key_rule), expected)
+        if expected == "list" and not is_list(array.type) and parsed.cells[name].offsets is not None:
+            array = pc.split_pattern(array.cast(pa.string()), "|")
+            return pc.ascii_trim_whitespace(array.flatten())
+        return array.flatten() if is_list(array.type) else array
+
     def parse(self, chunk: Chunk) -> Parsed | None:
         """None if every row was skipped."""
         wanted = dict(self.expected)
@@ -88,6 +112,9 @@ class Parser:
             if fault := _faults(cells[name], expected):
                 message = f"{chunk.quote(name, int(fault[0].argmax()))}, {fault[1]}."
                 faults.append(Fault(fault[0], f"a wrong value in {name!r}", message))
+            if self._required and (lacking := _missing(cells[name], expected)).any():
+                message = f"{chunk.quote(name, int(lacking.argmax()))}, but every row needs a value there."
+                faults.append(Fault(lacking, f"no value in {name!r}", message))
         truth = self.targets.read(chunk, cells, faults) if self.targets else None
         if not faults:
             self.tally.use(chunk.places)

@@ -1,5 +1,6 @@
 """CPU kernels, compiled by Numba for the host's vector width. No result depends on the thread count."""
 
+from forerec.kernels.cpu.best import best_rows
 from forerec.kernels.cpu.buffers import empty, put, zeros
 from forerec.kernels.cpu.group import Grouper as grouper
 from forerec.kernels.cpu.group import shift
@@ -15,6 +16,7 @@ from forerec.kernels.cpu.update import Updater as updater
 
 __all__ = [
     "SlotIndex",
+    "best_rows",
     "copy",
     "dots",
     "empty",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from forerec.data import Batch, EncodedRows
+from forerec.data.events.sequences import Sequences
 from forerec.training.job import Job
 
 
@@ -20,7 +21,9 @@ class Upcoming:
 
 @dataclass(frozen=True)
 class Passes:
-    parts: Sequence[tuple[EncodedRows, int]]  # Each with the number of its batches that an epoch takes.
+    parts: Sequence[
+        tuple[EncodedRows | Sequences, int]
+    ]  # Each with the number of its batches that an epoch takes.
     batch_size: int
     seed: int
 

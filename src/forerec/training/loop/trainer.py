@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from forerec import checkpoint
-from forerec.data import Prepared
 from forerec.errors import InputError
 from forerec.pipeline import prefetch
 from forerec.tables import dense_parameters
@@ -19,14 +18,12 @@ from forerec.training.job import Job
 from forerec.training.loop.learner import Learner
 from forerec.training.loop.passes import Passes, Upcoming
 from forerec.training.loop.progress import Progress
-from forerec.training.measuring import BATCH_SIZE, Measures, measure
+from forerec.training.measuring import Measures
 from forerec.training.recipe.choice import REFIT_PENALTY
 from forerec.training.stopping import Stopped, StopRequest
 
 STAIRS = 16  # In each epoch, and in the refit, the learning rates go down this many even stairs.
 REFIT_EPOCHS, REFIT_RATE = 0.4, 0.5  # The refit's epochs and first learning rates, over the kept model's.
-# A later model, under its weaker penalty, must be better by this much loss over all validation rows.
-EVIDENCE = 2.0
 SYNC_STEPS = 8  # How often ranks add up their losses and agree on whether a signal came.
 # Unless steps are given, a checkpoint is due this long after the last one, or later if saving would otherwise
 # take more than this share of the time.
@@ -46,13 +43,22 @@ class Trainer:
         job: Job,
         folder: RunFolder,
         learner: Learner,
-        prepared: Prepared,
         seed: int,
         checkpoint_every: int | None,
         trace: Path | None,
     ) -> None:
-        self.job, self.folder, self.learner, self.prepared, self.seed = job, folder, learner, prepared, seed
-        self.model, self.recipe, self.objective = learner.model, learner.recipe, prepared.encoder.objective
+        self.job, self.folder, self.learner, self.prepared, self.seed = (
+            job,
+            folder,
+            learner,
+            learner.prepared,
+            seed,
+        )
+        self.model, self.recipe, self.objective = (
+            learner.model,
+            learner.recipe,
+            self.prepared.encoder.objective,
+        )
         self.checkpoint_every = checkpoint_every
         self._upcoming = Upcoming()
         weights = sum(parameter.numel() for parameter in dense_parameters(self.model))
@@ -105,8 +111,7 @@ class Trainer:
         """Train on with the held-out rows, among the others unless the search was a single pass."""
         recipe, best = self.recipe, self.progress.best
         train, valid = self.prepared.train, self.prepared.valid
-        repeated = round(min(recipe.epochs - 1, 1) * train.batch_count(recipe.batch_size))
-        parts = [(train, repeated), (valid, valid.batch_count(recipe.batch_size))]
+        parts = train.joined_by(valid, recipe.batch_size, min(recipe.epochs - 1, 1))
         passes = Passes(parts, recipe.batch_size, self.seed + 1)
         stop = max(round(REFIT_EPOCHS * best["epoch"]), 1) * passes.steps_per_epoch
         self.job.watcher.say("training on with the held-out rows included")
@@ -190,11 +195,9 @@ class Trainer:
         }
 
     def _measure(self) -> Measures:
-        job = self.job
-        batches = self.prepared.valid.batches(
-            BATCH_SIZE, rank=job.rank, world_size=job.world_size, shuffle=False
+        return self.learner.measure(
+            self.job, self.prepared.valid.to_score(self.job.rank, self.job.world_size)
         )
-        return measure(job, self.model, self.objective, batches)
 
     def _evaluate(self, epoch: float, penalty: float, last: bool) -> dict[str, Any]:
         """Add a record to the history, and keep the model if it is the best so far. Returns the record."""
@@ -209,14 +212,15 @@ class Trainer:
         progress.history.append(record)
         progress.sums = [0.0] * len(progress.sums)
         self.job.watcher.say(describe(record))
+        margin = self.learner.evidence / max(self.prepared.valid.rows, 1)
         if loss is None or progress.to_beat is None or loss < progress.to_beat:
             if loss is not None and not last:
                 checkpoint.save(self.folder.best, self.model, self.learner.optimizers)
             progress.best, self._best_measures = record, measures
-            progress.to_beat = None if loss is None else loss - EVIDENCE / self.prepared.valid.rows
+            progress.to_beat = None if loss is None else loss - margin
             progress.setbacks = 0
         else:  # Interactions may appear only under a weaker penalty, so till then a level loss is fine.
-            is_level = loss < progress.to_beat + 2 * EVIDENCE / self.prepared.valid.rows
+            is_level = loss < progress.to_beat + 2 * margin
             progress.setbacks += not (is_level and self.recipe.penalty_of(math.ceil(epoch)) < penalty)
         return record
 

@@ -27,7 +27,7 @@ def linear_penalties(prepared: Prepared, before: Mapping[str, float], novelty: f
 
     A run that goes on mixes in the penalties from `before`. `novelty` is the new rows' share of all rows.
     """
-    encoder, objective = prepared.encoder, prepared.encoder.objective
+    encoder, objective = prepared.encoder, prepared.encoder.ranking
     cells = sum(feature.mean_length for feature in encoder.features) * len(objective.labels)
     block = prepared.train.sample(min(int(_CELLS / max(cells, 1)) + 1, _MOST_ROWS))
     labels, weights = cast(Truth, block.truth)

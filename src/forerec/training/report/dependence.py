@@ -19,7 +19,7 @@ def column_dependence(job: Job, model: nn.Module, prepared: Prepared) -> dict[st
 
     All ranks call it, and all score the same rows. The labels that the sample lacks are left out.
     """
-    encoder, objective = prepared.encoder, prepared.encoder.objective
+    encoder, objective = prepared.encoder, prepared.encoder.ranking
     block = prepared.valid.sample(min(max(_BUDGET // len(encoder.inputs), _LEAST_ROWS), _MOST_ROWS))
     batches = (each.to_batch(encoder.keys, len(block)) for each in _shuffled(encoder, block))
     sums = []

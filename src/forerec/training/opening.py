@@ -1,0 +1,114 @@
+"""Opening a run or an export to score with, and checking where the results may go."""
+
+import contextlib
+import functools
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from forerec import checkpoint
+from forerec.data import Batch, Encoder
+from forerec.data.batches.rows import SCORED_ROWS
+from forerec.data.names import listing
+from forerec.data.readers.files import list_files, signature
+from forerec.errors import InputError
+from forerec.inference import Predictor
+from forerec.inference.folder import is_export
+from forerec.models.description import OwnModel
+from forerec.training.exporting import export_run, open_run
+from forerec.training.folder import RunFolder
+from forerec.training.job import Job
+from forerec.training.measuring import Scored, by_model
+from forerec.training.outputs import check_outputs, permissions_to_withhold
+
+
+class Opened(NamedTuple):
+    encoder: Encoder
+    score: Callable[[Iterable[Batch]], Scored]
+    model: nn.Module  # For reading its tables.
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Where a predictor puts a model. With neither given, a run is scored on the job's ranks."""
+
+    names: Sequence[str] = ()
+    plan: Path | None = None
+
+
+def name_training_files(job: Job, model: Path, paths: Sequence[Path]) -> None:
+    """Training cannot know which of a folder's files were meant for a test, so evaluation tells."""
+    if is_export(model):
+        return
+    trained_on = set(RunFolder(model).read_config().trained_on)
+    if seen := [str(file.path) for file in list_files(paths) if signature(file.path) in trained_on]:
+        job.watcher.say(f"warning: the run was trained on {listing(seen)}, so these figures flatter it")
+
+
+def check_output(out: Path, model: Path, paths: Sequence[Path], plan: Path | None = None) -> int:
+    """Refuse an output that overlaps an input. Returns the permission bits that the output must lack."""
+    run = RunFolder(model)
+    exported = is_export(model)
+    check_outputs("--out", [out], paths, [*([model] if exported else run.parts), plan])
+    return permissions_to_withhold(out, paths, [model] if exported else [run.encoder, run.model])
+
+
+def _by_predictor(
+    job: Job, predictor: Predictor, pool: ThreadPoolExecutor, batches: Iterable[Batch]
+) -> Scored:
+    """In order, with a batch on each device while the next is read."""
+
+    def score(batch: Batch) -> tuple[Batch, Tensor]:
+        job.threads.adjust()
+        return batch, predictor.encoder.objective.checked(predictor.logits(batch), len(batch.dense))
+
+    running: deque[Future[tuple[Batch, Tensor]]] = deque()
+    for batch in batches:
+        running.append(pool.submit(score, batch))
+        if len(running) > len(predictor.devices):
+            yield running.popleft().result()
+    yield from (each.result() for each in running)
+
+
+@contextlib.contextmanager
+def open_model(job: Job, path: Path, devices: Devices | None, custom: OwnModel) -> Iterator[Opened]:
+    folder = RunFolder(path)
+    if not (is_export(path) or folder.config.exists()):
+        raise InputError(
+            f"{path} is not a run or an export: give a folder that `forerec train` or `forerec export` wrote"
+        )
+    if is_export(path) or (devices or Devices()) != Devices():
+        with (
+            _predictor(job, path, devices or Devices(), custom) as predictor,
+            ThreadPoolExecutor(len(predictor.devices)) as pool,
+        ):
+            score = functools.partial(_by_predictor, job, predictor, pool)
+            yield Opened(predictor.encoder, score, predictor.version.model)
+        return
+    module, _, encoder = open_run(folder, custom)
+    with job.place(module, encoder, folder.path, SCORED_ROWS, None) as (model, _):
+        checkpoint.load(folder.model, model)
+        yield Opened(encoder, functools.partial(by_model, model.eval(), encoder.objective), model)
+
+
+@contextlib.contextmanager
+def _predictor(job: Job, path: Path, devices: Devices, custom: OwnModel) -> Iterator[Predictor]:
+    """A run is first exported, without loss, to a temporary folder."""
+    if job.world_size > 1 and devices != Devices():
+        raise InputError("--devices and --plan are for one process: leave out either them or --ranks")
+    if devices.names and job.device.type != "cpu":
+        raise InputError("--devices takes the place of --device: give only one of them")
+    with contextlib.ExitStack() as stack:
+        if not is_export(path):
+            run, path = (
+                path,
+                Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forerec-")), "model"),
+            )
+            export_run(run, path, "fp32", model=custom)
+        yield Predictor.load(path, devices.names or [job.device], devices.plan, model=custom)

@@ -1,0 +1,135 @@
+"""A next-item model on files of events: each user's best items, and how good they are."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from forerec.data import Encoder
+from forerec.data.arrays import to_arrow
+from forerec.data.encoding.catalogue import ITEM
+from forerec.data.events.histories import USERS, Histories, HistoryStream, to_score
+from forerec.data.readers.cells import Bags
+from forerec.data.readers.tally import describe_rows
+from forerec.data.writers import TableWriter
+from forerec.inference.recommending import best_items
+from forerec.training.job import Job
+from forerec.training.measuring import measures_of, watched
+from forerec.training.opening import Devices, Opened, check_output, open_model
+from forerec.training.sampling import sample_batch
+from forerec.training.tasks.next_item import K, NextItemMeasures
+
+
+@dataclass(frozen=True)
+class Lists:
+    """What each user is recommended, and from which events."""
+
+    k: int = K
+    repeat: bool = False  # Whether the user's own items may be among them.
+    history: Sequence[Path] = ()
+
+
+def history_stream(
+    job: Job,
+    encoder: Encoder,
+    history: Sequence[Path],
+    skip_bad_rows: bool,
+    encoding: str | None,
+    later: Sequence[Path] | None = None,
+) -> HistoryStream:
+    """With `later`, the users are measured."""
+    job.watcher.advance("grouping events", 0)
+    return HistoryStream(
+        encoder,
+        history,
+        later or (),
+        measured=later is not None,
+        rank=job.rank,
+        world_size=job.world_size,
+        skip_bad_rows=skip_bad_rows,
+        encoding=encoding,
+    )
+
+
+def account(job: Job, stream: HistoryStream) -> None:
+    job.watcher.say(describe_rows(stream.events, stream.tally.left_out))
+    if stream.unknown:
+        warning = "warning: " * (2 * stream.unknown > stream.events)
+        job.watcher.say(
+            f"{warning}{stream.unknown:,} events of the histories have an item that the model does not know"
+        )
+
+
+def measure_lists(
+    job: Job, opened: Opened, paths: Sequence[Path], lists: Lists, skip_bad_rows: bool, encoding: str | None
+) -> dict[str, Any]:
+    """Against each user's items in `paths` or, with no history, against the last of them."""
+    history, later = (lists.history, paths) if lists.history else (paths, ())
+    stream = history_stream(job, opened.encoder, history, skip_bad_rows, encoding, later)
+    measures = NextItemMeasures(opened.encoder, opened.model, lists.k, lists.k, lists.repeat)
+    result = measures_of(job, measures, opened.score(stream)).result()
+    account(job, stream)
+    return result | {"k": lists.k, "skipped": stream.tally.skipped}
+
+
+def sample_scores(opened: Opened) -> Tensor:
+    """The best item's score for each of some made-up histories."""
+    encoder, made_up = opened.encoder, sample_batch(opened.encoder, USERS).sparse[ITEM]
+    batch = to_score(
+        Bags(made_up.offsets().numpy(), made_up.values().numpy()), encoder.options.context, USERS
+    )
+    ((_, vectors),) = opened.score([batch])
+    return torch.from_numpy(best_items(opened.model, encoder.catalogue, batch, vectors, 1, True)[1][:, 0])
+
+
+def recommend(
+    job: Job,
+    model: Path,
+    lists: Lists,
+    out: Path,
+    overwrite: bool = False,
+    devices: Devices | None = None,
+    skip_bad_rows: bool = False,
+    encoding: str | None = None,
+) -> dict[str, Any]:
+    """Write a row for each place of each user's list. Rank 0 alone writes."""
+
+    def check() -> int:
+        withheld = check_output(out, model, lists.history, devices.plan if devices else None)
+        TableWriter(out, pa.schema([]), overwrite=overwrite)  # It refuses a wrong or taken name.
+        return withheld
+
+    withheld, writer, written = job.on_first(check), None, 0
+    with contextlib.ExitStack() as stack:
+        encoder, score, module = stack.enter_context(open_model(job, model, devices, None))
+        stream = history_stream(job, encoder, lists.history, skip_bad_rows, encoding)
+        for batch, vectors in watched(job, score(stream)):
+            assert isinstance(batch, Histories)
+            best = best_items(module, encoder.catalogue, batch, vectors, lists.k, lists.repeat)
+            (rows, scores), users = (
+                (job.gather(torch.from_numpy(each)).numpy() for each in best),
+                stream.take(),
+            )
+            if job.rank == 0:
+                owners, places = np.nonzero(found := rows > 0)
+                columns = {
+                    "user": users.take(to_arrow(owners)),
+                    "rank": to_arrow(places + 1),
+                    "item": encoder.catalogue.written(rows[found]),
+                    "score": to_arrow(scores[found]),
+                }
+                if writer is None:
+                    schema = pa.schema({name: column.type for name, column in columns.items()})
+                    writer = stack.enter_context(
+                        TableWriter(out, schema, overwrite=overwrite, withheld=withheld)
+                    )
+                writer.write_columns(list(columns.values()))
+                written += len(owners)
+        account(job, stream)
+        return {"users": stream.users, "rows": written, "skipped": stream.tally.skipped, "out": str(out)}

@@ -1,0 +1,179 @@
+"""Training and measuring a model that scores each row."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from forerec.data import Batch, Prepared
+from forerec.data.batches.prepared import read_counts
+from forerec.graphs import graphed
+from forerec.models.base import ClickModel
+from forerec.models.description import Architecture
+from forerec.optim import RowWiseAdagrad
+from forerec.sparse import KeyedJaggedTensor
+from forerec.tables import dense_parameters, named_tables, unwrap
+from forerec.tasks import Metrics, RankingObjective
+from forerec.training.job import Job
+from forerec.training.loop.learner import DENSE_EPS, UNIT, Adam, Learner
+from forerec.training.measuring import Measures, by_model, evaluating, labels_of, measures_of
+from forerec.training.recipe.choice import Recipe, novelty
+from forerec.training.recipe.evidence import DENSE, USUAL, linear_penalties
+from forerec.training.recipe.path import ranking_defaults
+from forerec.training.recipe.penalty import RowPenalty
+from forerec.training.recipe.rates import layer_gains, table_rates
+from forerec.training.records import Config, Origin
+from forerec.training.report.dependence import column_dependence
+
+LINEAR_RATE = 12  # Times `dense_lr`: a linear weight has further to go than one of a layer's many.
+_LINEAR_TABLES = "linear.tables"
+
+
+class RankingMeasures:
+    """The metrics of each label, over the rows that have it and weigh something."""
+
+    def __init__(self, objective: RankingObjective) -> None:
+        self.objective = objective
+        self._metrics = [objective.task.metrics() for _ in objective.labels]
+        self._rows = torch.zeros(1 + len(objective.labels), dtype=torch.float64)  # All, then each label's.
+
+    def update(self, batch: Batch, outputs: Tensor) -> None:
+        shape = len(outputs), len(self._metrics)
+        values, labels = self.objective.values(outputs).view(shape), labels_of(batch).cpu().view(shape)
+        weights = None if batch.weights is None else batch.weights.cpu()
+        known = ~labels.isnan() if weights is None else ~labels.isnan() & (weights[:, None] > 0)
+        for metrics, own, truth, rows in zip(self._metrics, values.T, labels.T, known.T, strict=True):
+            metrics.update(own[rows], truth[rows], None if weights is None else weights[rows])
+        self._rows += torch.tensor([len(known), *known.sum(0)])
+
+    def merge(self, job: Job) -> None:
+        if job.world_size > 1:
+            self._rows = job.sum(self._rows)
+            self._metrics = [each.from_state(job.sum(each.state())) for each in self._metrics]
+
+    def by_label(self) -> dict[str, Metrics]:
+        parts = zip(self.objective.labels, self._metrics, self._rows[1:], strict=True)
+        return {label: metrics for label, metrics, rows in parts if rows}
+
+    def result(self) -> dict[str, Any]:
+        objective, results = self.objective, {label: each.result() for label, each in self.by_label().items()}
+        return {
+            objective.named(key, label): results[label][key]
+            if label in results
+            else 0
+            if key == "rows"
+            else None
+            for label in objective.labels
+            for key in (*objective.task.figures, "rows")
+        } | {"rows": int(self._rows[0])}
+
+    def loss(self) -> float | None:
+        """The sum of the labels' losses, each in the units of its output."""
+        stretches = dict(zip(self.objective.labels, self.objective.stretches, strict=True))
+        losses = [
+            m.result()[self.objective.task.loss] / stretches[label] for label, m in self.by_label().items()
+        ]
+        return sum(losses) if losses else None
+
+
+class RankingLearner(Learner):
+    rule, evidence = "rowwise_adagrad", 2.0
+
+    def __init__(self, model: nn.Module, config: Config, recipe: Recipe, prepared: Prepared) -> None:
+        super().__init__(model, config, recipe, prepared)
+        encoder, architecture = prepared.encoder, Architecture(**config.description.architecture)
+        self.module, self._objective = unwrap(model), encoder.ranking
+        # Of all the rows that the model has had or will get: their number, and their uses of each table row.
+        self._rows = prepared.rows + (config.origin.rows if config.origin else 0)
+        self._uses = uses = read_counts(prepared.folder, prepared.counts, encoder).uses
+        self._mean_weight = encoder.moments[encoder.weight][0] if encoder.weight else 1.0
+        has_linear = isinstance(self.module, ClickModel) and self.module.linear is not None
+        groups: dict[str, list[Tensor]] = {"layers": [], "linear": []}
+        dense = set(dense_parameters(model))
+        for name, parameter in self.module.named_parameters():
+            if parameter in dense and parameter.requires_grad:
+                groups["linear" if has_linear and name.startswith("linear.") else "layers"].append(parameter)
+        self.tables = RowWiseAdagrad(model)
+        self.dense = Adam(
+            [{"name": k, "params": own} for k, own in groups.items()], eps=DENSE_EPS, fused=True
+        )
+        self.optimizers = [self.tables, self.dense]
+        device = next(iter(dense), torch.empty(0)).device
+        own = {name: config.linear_penalties.get(name, USUAL) for name in (DENSE, *encoder.keys)}
+        self._dense_penalty = own.pop(DENSE)
+        linear = {
+            key: own[table.spec.name]
+            for key, table in named_tables(model).items()
+            if has_linear and key.startswith(_LINEAR_TABLES)
+        }
+        self._rates = table_rates(model, recipe, uses, linear, architecture.has_pairs)
+        strengths = torch.tensor([*own.values()], device=device) * self.scale
+        self._others = {_LINEAR_TABLES: strengths} if has_linear else {}
+        self._row_penalty = None
+        if recipe.epochs > 1:  # In a single pass, no row is fitted twice to one sample.
+            self._row_penalty = RowPenalty(self.module, encoder.features, uses, device)
+        self._pace: tuple[float, float] | None = None
+        # A user's forward may need the host.
+        self._learn = self._take_step if architecture.is_custom else graphed(model, self._take_step)
+
+    defaults = staticmethod(ranking_defaults)
+
+    @staticmethod
+    def priors(prepared: Prepared, before: Mapping[str, float], origin: Origin | None) -> dict[str, float]:
+        return linear_penalties(prepared, before, novelty(prepared, origin))
+
+    def measure(self, job: Job, batches: Iterable[Batch]) -> Measures:
+        with evaluating(self.model):
+            return measures_of(
+                job, RankingMeasures(self._objective), by_model(self.model, self._objective, batches)
+            )
+
+    def dependence(self, job: Job) -> dict[str, dict[str, float]]:
+        return column_dependence(job, self.model, self.prepared)
+
+    def start(self, seed: int) -> None:
+        if isinstance(self.module, ClickModel):
+            torch.manual_seed(seed)
+            self.module.start_from(self._objective.first_outputs, layer_gains(self.module, self._uses))
+
+    def set_pace(self, rate: float, penalty: float) -> None:
+        if self._pace == (rate, penalty):
+            return
+        self._pace = rate, penalty
+        for group in self.tables.param_groups:
+            own = self._rates[group["name"]]
+            group["lr"], group["eps"] = rate * own.lr, own.eps_at(penalty) / UNIT
+        layers, linear = self.dense.param_groups
+        layers["lr"] = rate * self.recipe.rate**4 * self.recipe.dense_lr
+        linear["lr"] = rate * self.recipe.rate * self.recipe.dense_lr * LINEAR_RATE
+        if self._row_penalty is not None:
+            linear["weight_decay"] = self._dense_penalty * self.recipe.batch_size / self._rows / UNIT
+
+    def step(self, batch: Batch) -> Tensor:
+        assert self._pace is not None
+        labels = self._objective.in_output_units(labels_of(batch))
+        weights = None if batch.weights is None else batch.weights / self._mean_weight
+        bags = None if self._row_penalty is None else self._row_penalty.of_bags(batch.sparse)
+        return self._learn(batch.dense, batch.sparse, labels, weights, bags, self._pace[1])
+
+    def _take_step(
+        self,
+        dense: Tensor,
+        sparse: KeyedJaggedTensor,
+        labels: Tensor,
+        weights: Tensor | None,
+        bags: Tensor | None,
+        penalty: float,
+    ) -> Tensor:
+        """The part that a CUDA graph can hold. `bags` has their shares of the penalty."""
+        with contextlib.ExitStack() as stack:
+            if self._row_penalty is not None and bags is not None:
+                stack.enter_context(self._row_penalty.applied(bags, penalty * self.scale, self._others))
+            if self.recipe.bf16:
+                stack.enter_context(torch.autocast(dense.device.type, torch.bfloat16, cache_enabled=False))
+            outputs = self._objective.checked(self.model(dense, sparse), len(dense)).float()
+        losses, shares = self._objective.losses(outputs, labels, weights)
+        self.descend(losses)
+        return torch.stack([losses.detach().sum(0), shares.sum(0)])

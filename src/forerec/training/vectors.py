@@ -1,0 +1,128 @@
+"""A model's vectors by raw id, for a search index of the user's own."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from forerec.data.arrays import to_arrow
+from forerec.data.encoding.catalogue import ITEM
+from forerec.data.encoding.written import WrittenIds, common_type
+from forerec.data.names import find_columns
+from forerec.data.readers.cells import read_cells
+from forerec.data.readers.files import list_files
+from forerec.data.readers.parsing import MISSING_KEY
+from forerec.data.readers.reader import Reader
+from forerec.data.readers.tally import Tally, describe_rows
+from forerec.data.writers import TableWriter
+from forerec.errors import InputError
+from forerec.models.description import OwnModel
+from forerec.rows import read_rows
+from forerec.tables import named_tables
+from forerec.tables.devices import DeviceReplicas
+from forerec.training.job import Job
+from forerec.training.measuring import watched
+from forerec.training.opening import Opened, check_output, open_model
+from forerec.training.recommending import account, history_stream
+
+_ROWS = 1 << 16  # That are read at a time.
+Blocks = Iterator[tuple[pa.Array, Tensor]]  # Ids, with their vectors.
+
+
+def write_vectors(
+    job: Job,
+    model: Path,
+    column: str,
+    paths: Sequence[Path],
+    out: Path,
+    overwrite: bool = False,
+    skip_bad_rows: bool = False,
+    encoding: str | None = None,
+    custom: OwnModel = None,
+) -> dict[str, Any]:
+    """In one process. Ids for which the model has no vector of their own are left out."""
+    withheld, writer, written = check_output(out, model, paths), None, 0
+    if out.suffix.lower() not in (".parquet", ".pq"):
+        raise InputError(f"{out}: vectors are written as Parquet, so end the name in .parquet.")
+    TableWriter(out, pa.schema([]), overwrite=overwrite)  # It refuses a taken name.
+    with contextlib.ExitStack() as stack:
+        opened = stack.enter_context(open_model(job, model, None, custom))
+        find = _of_events if opened.encoder.recommends else _of_rows
+        for ids, vectors in find(job, opened, column, paths, skip_bad_rows, encoding):
+            lists = pa.FixedSizeListArray.from_arrays(
+                to_arrow(vectors.cpu().numpy().ravel()), vectors.shape[1]
+            )
+            if writer is None:
+                schema = pa.schema({"id": ids.type, "vector": lists.type})
+                writer = stack.enter_context(TableWriter(out, schema, overwrite=overwrite, withheld=withheld))
+            writer.write_columns([ids, lists])
+            job.watcher.advance("writing vectors", written := written + len(ids))
+        if not written:
+            raise InputError(
+                f"the model has a vector for none of the ids in {column!r}. Has their format changed?"
+            )
+    return {"rows": written, "out": str(out)}
+
+
+def _need(paths: Sequence[Path], column: str) -> None:
+    if not paths:
+        raise InputError(f"the model does not hold the ids of {column!r} as text: give files that have them")
+
+
+def _of_events(
+    job: Job, opened: Opened, column: str, paths: Sequence[Path], skip_bad_rows: bool, encoding: str | None
+) -> Blocks:
+    """A user's vector is that of the history, so its dot product with an item's is their score."""
+    catalogue = opened.encoder.catalogue
+    (name,) = find_columns([column], [catalogue.log.user, catalogue.log.item], "the model")
+    if name == catalogue.log.item:
+        for first in range(1, len(catalogue) + 1, _ROWS):
+            rows = np.arange(first, min(first + _ROWS, len(catalogue) + 1))
+            yield catalogue.written(rows), read_rows(opened.model, ITEM, rows)
+        return
+    _need(paths, name)
+    stream = history_stream(job, opened.encoder, paths, skip_bad_rows, encoding)
+    for batch, vectors in watched(job, opened.score(stream)):
+        known = batch.sparse.lengths().cpu() > 0
+        yield stream.take().filter(to_arrow(known.numpy())), vectors.cpu()[known]
+    account(job, stream)
+
+
+def _of_rows(
+    job: Job, opened: Opened, column: str, paths: Sequence[Path], skip_bad_rows: bool, encoding: str | None
+) -> Blocks:
+    encoder, tally, ids = opened.encoder, Tally(skip_bad_rows), WrittenIds()
+    pairs = {
+        f.column: (f, t) for f, t in zip(encoder.features, encoder.transforms, strict=True) if t.takes_keys
+    }
+    (name,) = find_columns([column], list(pairs), "the model, among its ids,")
+    _need(paths, name)
+    (feature, transform), parser = pairs[name], encoder.parser(tally, labels=False)
+    parser.expected, order = {name: parser.expected[name]}, [each.name for each in encoder.columns]
+    for parsed in Reader(list_files(paths), parser, order, encoder.moments, encoding):
+        values = parser.single_ids(parsed, name)
+        keys = read_cells(values, parser.spellings.key_rule).keys
+        ids.add(keys[keys != MISSING_KEY], values.filter(to_arrow(keys != MISSING_KEY)))
+        job.watcher.advance("reading rows", tally.used)
+    keys, _, text = ids.result()
+    rows = transform.apply(keys, np.empty_like(keys))
+    known = np.flatnonzero((rows > 0) | (transform.kind == "hashed"))
+    job.watcher.say(describe_rows(tally.used, tally.left_out))
+    job.watcher.say(
+        f"{len(keys):,} ids, of which {len(keys) - len(known):,} are too rare or new to have a vector"
+    )
+    module = opened.model.replicas[0] if isinstance(opened.model, DeviceReplicas) else opened.model
+    tables = [
+        (t.spec.width, key) for key, t in named_tables(module).items() if feature.name in t.spec.features
+    ]
+    if not tables:
+        raise InputError(f"the model has no table for {name!r}")
+    table = max(tables, key=lambda each: each[0])[1]  # Not the linear term's.
+    for some in np.split(known, range(_ROWS, len(known), _ROWS)):
+        written = text.take(to_arrow(some)).cast(pa.type_for_alias(common_type(ids.kinds)))
+        yield written, read_rows(module, table, torch.from_numpy(rows[some]))

@@ -1,0 +1,127 @@
+"""The best rows of a table, against a sort of all scores in NumPy."""
+
+import numpy as np
+import pytest
+import torch
+
+import forerec as fr
+from forerec.kernels import cpu, ranking
+from forerec.specs import DataType
+from forerec.storage.formats import pack, unpack
+from tests.ranks.product import shard_as
+from tests.support.tables import one_table, placed, threads
+
+
+def by_sorting(rows, queries, k, exclude=None):
+    scores = (queries.double().numpy() @ rows.double().numpy().T).astype(np.float32)
+    for own, ids in zip(scores, exclude or (), strict=False):
+        own[[each for each in ids if 0 <= each < len(own)]] = -np.inf
+    scores = np.pad(scores, ((0, 0), (0, k)), constant_values=-np.inf)
+    ids = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    scores = np.take_along_axis(scores, ids, 1)
+    return np.where(scores == -np.inf, -1, ids), scores
+
+
+def awkward(random, count, width):
+    """Values of any size and offset, with rows that repeat, nearly repeat, or are zero."""
+    values = random.standard_normal((count, width)) * 10.0 ** random.integers(-4, 3)
+    values = values * random.lognormal(size=width) + random.choice([0, 30])
+    values[random.integers(count, size=count // 2)] = values[random.integers(count, size=count // 2)]
+    near = random.integers(count, size=count // 4)
+    values[near] = values[0] * (1 + 1e-7 * random.standard_normal((len(near), width)))
+    values[random.integers(count, size=count // 8)] = 0
+    return torch.from_numpy(values).float()
+
+
+@pytest.mark.parametrize("data_type", DataType)
+def test_both_back_ends_give_the_order_of_a_full_sort(data_type, monkeypatch):
+    monkeypatch.setattr(ranking, "_BLOCK_VALUES", 20_000)
+    for seed in range(24):
+        random = np.random.default_rng(seed)
+        width, count = random.choice([1, 3, 7, 16, 33, 64, 130]), random.choice([1, 3, 4, 17, 40])
+        rows, k = random.choice([1, 6, 300, 3500]), random.choice([1, 10, 50])
+        stored = pack(awkward(random, 2 * rows, width), data_type, "t")[:: 1 + seed % 2][:rows]
+        values = unpack(stored, data_type, width).float()
+        if data_type.coded:  # A lookup rounds once.
+            table = fr.quantize(one_table(rows, width), data_type.value.lower())
+            table.tables[0].stored.data = stored.contiguous()
+            values = fr.read_rows(table, "t", torch.arange(rows))
+        queries = awkward(random, count, width)
+        exclude = [np.unique(own[own >= 0][::2]) for own in by_sorting(values, queries, k)[0]]
+        barred = torch.from_numpy(np.concatenate([at << 32 | ids for at, ids in enumerate(exclude)]))
+        expected = by_sorting(values, queries, k, exclude)
+        for back_end, count in ((cpu, 1), (cpu, 3), (ranking, 1)):
+            with threads(count):
+                keys = back_end.best_rows(stored, data_type, queries, int(k), barred)
+            np.testing.assert_array_equal(ranking.split_keys(keys.numpy()), expected, f"seed {seed}")
+
+
+def tied_table(**options):
+    """Small whole numbers, so that most scores are shared."""
+    model = one_table(61, 6, **options)
+    model.tables[0].weight.data = torch.randint(-1, 2, (61, 6)).float()
+    return model
+
+
+def check(model, rows, seed=0, count=7):
+    queries = torch.randint(-2, 3, (count, 6), generator=torch.Generator().manual_seed(seed)).float()
+    exclude = [[-1, 99, *range(at, 61, 2 + at)] for at in range(count)]
+    for k in (5, 70):
+        np.testing.assert_array_equal(
+            fr.top_k(model, "t", queries, k, exclude), by_sorting(rows, queries, k, exclude)
+        )
+
+
+@pytest.mark.parametrize("tier", ["device", "host", "disk"])
+def test_every_tier_gives_the_same_rows_and_the_padding_id_scores_zero(tier, tmp_path, monkeypatch):
+    monkeypatch.setattr("forerec.retrieval._READ_VALUES", 100)
+    monkeypatch.setattr("forerec.retrieval._QUERIES", 4)
+    rows = fr.read_rows(tied_table(padding_idx=3), "t", torch.arange(61))
+    cache = {} if tier == "device" else {"cache_rows": 5}
+    check(placed(tied_table(padding_idx=3), tmp_path, tier=tier, **cache), rows)
+
+
+@pytest.mark.parametrize("sharding", ["table", "row", "column", "grid", "replicated"])
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_shards_on_several_devices_break_ties_as_one_table_does(sharding, precision):
+    whole = fr.quantize(tied_table(), precision)
+    plan = fr.plan(whole, fr.Topology(4, "cpu"), {"t": fr.Constraint(sharding)}, optimizer=None)
+    check(fr.shard(whole, plan, devices=["cpu"] * 4), fr.read_rows(whole, "t", torch.arange(61)))
+
+
+def on_ranks(group):
+    for sharding in ("table", "row", "column", "replicated"):
+        rows = tied_table().tables[0].weight.detach()
+        model = shard_as(group, tied_table(), {"t": fr.Constraint(sharding)})
+        check(model, rows, seed=group.rank())
+        check(model, rows, count=3 * group.rank())
+    with pytest.raises(fr.ForerecError, match="shape"):
+        fr.top_k(model, "t", torch.zeros(1, 6 + group.rank()), 3)
+
+
+def test_each_rank_searches_the_whole_table_with_its_own_queries(ranks):
+    ranks.run(2, on_ranks)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("u", torch.ones(1, 6), 3), "one of the model's tables"),
+        (("t", torch.ones(6), 3), r"shape \[queries, 6\]"),
+        (("t", torch.ones(1, 6), 0), "k must"),
+        (("t", torch.ones(1, 6) / 0, 3), "infinite"),
+        (("t", torch.ones(2, 6), 3, [[1]]), "for each of the 2 queries"),
+        (("t", torch.ones(1, 6), 3, [[1.5]]), "integer ids"),
+    ],
+)
+def test_wrong_arguments_are_named(arguments, message):
+    with pytest.raises(fr.InputError, match=message):
+        fr.top_k(tied_table(), *arguments)
+
+
+@pytest.mark.parametrize("queries", [1, 8])
+def test_a_row_that_is_not_a_number_is_not_passed_over(queries):
+    model = tied_table()
+    model.tables[0].weight.data[40, 2] = torch.nan
+    with pytest.raises(fr.InputError, match="not numbers"):
+        fr.top_k(model, "t", torch.ones(queries, 6), 3)
