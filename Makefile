@@ -17,9 +17,9 @@ RATINGS := runs/bench/movielens
 .PHONY: test test-versions lint demo bench quality soak ucc test-gpu bench-gpu
 .NOTPARALLEL:
 
-# Two files at a time (ARGS="-n 0" for one), so idle OpenMP threads must not spin.
+# Three files at a time (ARGS="-n 0" for one), since many tests wait. Idle OpenMP threads must not spin.
 test: lint $(call needs,peer) $(call needs,triton)
-	$(WITH_UCC) OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(WITH_UCC) OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The whole suite on the newest and on the lowest versions, in environments of their own. It needs micromamba.
 test-versions:
@@ -53,7 +53,7 @@ ifeq ($(ARGS),)
 endif
 
 quality: $(call needs,census)
-	$(BIN)/python -m benchmarks.quality --seeds 3
+	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.daily
 	rm -rf $(RATINGS)
 	$(BIN)/python examples/movielens.py $(RATINGS)

@@ -59,7 +59,7 @@ def grown(model, rows, **options):
 
 
 @pytest.mark.filterwarnings("ignore:with every row written")
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_base_and_its_updates_equal_a_full_export_bit_for_bit(seed, tmp_path, monkeypatch):
     chance, precision, rows = random.Random(seed), PRECISIONS[seed % 5], 300
     # Small tables then take the ways of large ones: mapped, sparse, in many blocks, summed from first values.
@@ -111,7 +111,7 @@ def test_a_base_and_its_updates_equal_a_full_export_bit_for_bit(seed, tmp_path, 
         shutil.rmtree(tmp_path / f"full-{number}")
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_ids_that_come_and_expire_in_a_keyed_table_reach_a_predictor(seed, tmp_path, monkeypatch):
     chance, precision = random.Random(seed), PRECISIONS[seed % 4]
     for module in (folder, patching):

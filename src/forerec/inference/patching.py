@@ -69,7 +69,9 @@ class Patch:
         target = _whole_rows(self.table.matrix.view(torch.uint8).numpy())
         self._overwrite = Overwrite(target, places, _whole_rows(self._rows))
         if self.in_place:
-            target[places] = target[places]  # The pages are mapped and made writable now, not in the pause.
+            # The pages are made writable now, and not in the pause. Torch lets calls go on meanwhile.
+            data, rows = torch.from_numpy(self.table.matrix.view(torch.uint8).numpy()), torch.tensor(places)
+            data[rows, 0], data[rows, -1] = data[rows, 0], data[rows, -1]
         else:
             self._overwrite()
 
