@@ -12,9 +12,12 @@ needs = $(if $(filter .venv,$(VENV)),.venv/.has-$(1))
 UCC := $(CURDIR)/.ucc/lib/libucc.so.1
 WITH_UCC = $(if $(wildcard $(UCC)),FOREREC_UCC_LIBRARY=$${FOREREC_UCC_LIBRARY:-$(UCC)})
 
+# So does MinIO, the S3 server that the tests of object stores start on loopback.
+MINIO := $(CURDIR)/.s3/bin/minio
+
 RATINGS := runs/bench/movielens
 
-.PHONY: test test-versions lint demo bench quality soak ucc test-gpu bench-gpu
+.PHONY: test test-versions lint demo bench quality soak ucc s3 test-gpu bench-gpu
 .NOTPARALLEL:
 
 # Three files at a time (ARGS="-n 0" for one), since many tests wait. Idle OpenMP threads must not spin.
@@ -68,6 +71,9 @@ soak: $(call needs,dev)
 
 ucc:
 	test -e $(UCC) || micromamba create --yes --quiet --prefix $(CURDIR)/.ucc --channel conda-forge ucc=1.8.0
+
+s3:
+	test -e $(MINIO) || micromamba create --yes --quiet --prefix $(CURDIR)/.s3 --channel conda-forge minio-server
 
 # These two install nothing: they run from the source tree, on the Python that has the machine's CUDA torch.
 test-gpu:

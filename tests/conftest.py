@@ -28,3 +28,25 @@ def ucc():
     available, text = status()
     if not available:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(text)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from tests.support.store import MINIO, Store
+
+    if MINIO is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("MinIO is missing: run `make s3`")
+    server = Store(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def store(s3_server, monkeypatch):
+    """The running S3 server, to which every s3:// URL then leads, with a new bucket at `store.url`."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    if s3_server.process is None:
+        s3_server.start()
+    s3_server.url = s3_server.new_bucket()
+    return s3_server

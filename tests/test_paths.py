@@ -19,7 +19,7 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 def test_a_function_refuses_an_address_and_writes_nothing(call, kind, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(fr.InputError, match=r"is an address \(s3://\)"):
+    with pytest.raises(fr.InputError, match=r"s3://bucket/run is a URL"):
         CALLS[call](kind(ADDRESS))
     assert not list(tmp_path.iterdir())
 

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from forerec import optim
-from forerec.checkpoint import full_state_dict, load, load_full_state_dict, save
+from forerec.checkpoint import full_state_dict, has_checkpoint, load, load_full_state_dict, save
 from forerec.errors import CollectiveError, ForerecError, InputError, PlanError, StorageError, UsageError
 from forerec.graphs import graphed
 from forerec.metrics import BinaryMetrics
@@ -64,6 +64,7 @@ __all__ = [
     "fit",
     "full_state_dict",
     "graphed",
+    "has_checkpoint",
     "load",
     "load_full_state_dict",
     "mean_loss",

@@ -4,12 +4,12 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from forerec.errors import MALFORMED, ForerecError, StorageError
+from forerec.paths import Location
 
 Record = dict[str, Any]
 _NAMED = 3  # Faults that one error lists.
@@ -69,7 +69,7 @@ class Format(Generic[M]):
         record = json.loads(json.dumps(plain))  # As a reader will see it.
         return {"format": self.name, "version": self.version, "sha256": checksum(record), "content": record}
 
-    def read(self, file: Path) -> M:
+    def read(self, file: Location) -> M:
         try:
             return self.parse(file.read_bytes(), file)
         except ForerecError:

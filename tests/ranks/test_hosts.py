@@ -5,19 +5,23 @@ import dataclasses
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import safetensors
 import safetensors.torch
 
+import forerec as fr
 from forerec.checkpoint import load
-from forerec.cli import main
 from tests.ranks import product, reference
 from tests.ranks.launched import SCENARIO
+from tests.serving.support import until
 from tests.support.logs import read_scores, write_log
+from tests.support.store import Store
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for examples, and known only inside the namespaces.
 CABLE = "cable0"
@@ -53,8 +57,15 @@ def hosts():
         yield names
 
 
-def torchrun(hosts, *arguments):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": CABLE, "OMP_NUM_THREADS": "1"}
+def torchrun(hosts, *arguments, meanwhile=None):
+    """`meanwhile` gets the launchers, and may end them."""
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": CABLE,
+        "UCX_NET_DEVICES": CABLE,
+        "UCX_TLS": "tcp,self",
+        "OMP_NUM_THREADS": "1",
+    }
     with contextlib.ExitStack() as cleanup:
         launchers = []
         for node, name in enumerate(hosts):
@@ -64,23 +75,60 @@ def torchrun(hosts, *arguments):
                 *map(str, arguments),
             ]
             launcher = cleanup.enter_context(
-                subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment)
+                subprocess.Popen(
+                    command, cwd=Path(__file__).parents[2], env=environment, start_new_session=True
+                )
             )
             cleanup.callback(launcher.terminate)
             launchers.append(launcher)
-        assert [launcher.wait(240) for launcher in launchers] == [0, 0]
+        if meanwhile:
+            meanwhile(launchers)
+        else:
+            assert [launcher.wait(240) for launcher in launchers] == [0, 0]
 
 
-def test_the_command_trains_across_two_hosts_as_in_one_process(hosts, tmp_path):
-    log = write_log(tmp_path / "log.csv", 1000)
-    config = tmp_path / "config.toml"
-    config.write_text("train = { epochs = 1 }")
-    train = ["train", str(log), "--config", str(config), "--out"]
-    torchrun(hosts, "-m", "forerec", "--", *train, tmp_path / "two")
-    assert main([*train, str(tmp_path / "one")]) == 0
-    for run in ("one", "two"):
-        assert main(["predict", str(tmp_path / run), str(log), "--out", str(tmp_path / f"{run}.csv")]) == 0
-    assert read_scores(tmp_path / "two.csv") == pytest.approx(read_scores(tmp_path / "one.csv"), abs=1e-5)
+def python_on(host, *arguments):
+    subprocess.run(["ip", "netns", "exec", host, sys.executable, *map(str, arguments)], check=True)
+
+
+UPLOAD = """
+import sys, pyarrow.fs as fs
+client = fs.S3FileSystem(endpoint_override=sys.argv[1], region="us-east-1", allow_bucket_creation=True)
+client.create_dir("logs")
+fs.copy_files(sys.argv[2], "logs/log.csv", destination_filesystem=client)
+"""
+
+
+def test_two_hosts_train_from_a_store_to_a_store_survive_a_kill_and_equal_one_process(
+    hosts, ucc, s3_server, tmp_path, monkeypatch
+):
+    """The ranks talk over Gloo before the kill, and over UCC after it. The run is on no shared disk."""
+    store = Store(tmp_path, ("ip", "netns", "exec", hosts[0]), ADDRESSES[0])
+    for name, value in store.environment.items():
+        monkeypatch.setenv(name, value)
+    log, config = write_log(tmp_path / "log.csv", 1000), tmp_path / "config.toml"
+    config.write_text("train = { epochs = 3, batch_size = 32 }")
+    url, stored = "s3://logs", tmp_path / "data/logs/run"  # Where the server keeps the run's objects.
+
+    def kill(launchers):
+        until((stored / "work/checkpoint/checkpoint.json").exists)
+        for launcher in launchers:
+            ranks = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
+            for process in (launcher.pid, *map(int, ranks)):
+                os.kill(process, signal.SIGKILL)
+
+    store.start()
+    try:
+        python_on(hosts[1], "-c", UPLOAD, f"http://{store.address}", log)
+        train = ["-m", "forerec", "--", "train", f"{url}/log.csv", "--config", config, "--out", f"{url}/run"]
+        torchrun(hosts, *train, "--checkpoint-every=5", "--backend=gloo", meanwhile=kill)
+        assert not (stored / "model").exists()
+        torchrun(hosts, *train, "--resume", "--backend=forerec_ucc")
+        python_on(hosts[1], "-m", "forerec", "predict", f"{url}/run", log, "--out", tmp_path / "two.csv")
+    finally:
+        store.kill()
+    alone = fr.fit(log, config=config, progress=False).predict(pd.read_csv(log))
+    assert read_scores(tmp_path / "two.csv") == pytest.approx(alone, abs=1e-4)
 
 
 def test_torchrun_trains_across_two_hosts_as_plain_pytorch_does(hosts, tmp_path):

@@ -1,13 +1,13 @@
 """Tensors that every rank holds whole: flattened, cut and packed into pieces by name."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import torch
 
 from forerec.checkpoint.manifest import Record
 from forerec.checkpoint.pieces import PieceWriter, bad_piece, read_piece
 from forerec.errors import StorageError
+from forerec.paths import Location
 
 
 def describe(tensor: torch.Tensor) -> Record:
@@ -49,7 +49,7 @@ def _cut(tensors: Mapping[str, torch.Tensor], limit: int) -> Iterator[dict[str, 
 
 
 def read_tensors(
-    folder: Path, pieces: list[Record], targets: Mapping[str, torch.Tensor], *, write: bool
+    folder: Location, pieces: list[Record], targets: Mapping[str, torch.Tensor], *, write: bool
 ) -> None:
     """Check the pieces that hold the targets, and if `write` is set, fill the targets in place."""
     whole = {name: tensor.detach().contiguous() for name, tensor in targets.items()}

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 from forerec.checkpoint.manifest import Record
 from forerec.checkpoint.pieces import PieceWriter, bad_piece, read_piece
+from forerec.paths import Location
 from forerec.specs import MAX_KEYED_STEPS, Shard, state_widths
 from forerec.storage import DTYPES, row_groups_of
 from forerec.tables import RowBlock, Table
@@ -31,7 +31,7 @@ def write_table(writer: PieceWriter, table: Table, with_state: bool) -> list[Rec
 
 
 def read_table(
-    folder: Path, table: Table, saved: Record, shards: list[Shard], with_state: bool
+    folder: Location, table: Table, saved: Record, shards: list[Shard], with_state: bool
 ) -> Iterator[RowBlock]:
     """The saved blocks that may hold ids of these shards, each checked."""
     groups = table.placement.row_groups

@@ -1,9 +1,7 @@
 """Reading a checkpoint into a model under any plan."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -16,21 +14,20 @@ from forerec.checkpoint.parts import check_alike, parts_of
 from forerec.checkpoint.team import Team
 from forerec.errors import MALFORMED, ForerecError, InputError, StorageError, UsageError
 from forerec.manifests import checksum
+from forerec.paths import Location, Where, locate
 
 
-def load(
-    path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers = (), *, grow: bool = False
-) -> dict[str, Any]:
-    """Load what `save` wrote, under any plan and number of ranks, and return its `extra`.
+def load(path: Where, model: nn.Module, optimizers: Optimizers = (), *, grow: bool = False) -> dict[str, Any]:
+    """Load what `save` wrote to a folder or URL, under any plan and number of ranks. Returns its `extra`.
 
     All ranks call it together. Nothing changes until every rank has checked every piece that it needs.
     Optimizers may come in any order. One that is left out keeps its state, that of the tables too.
 
     With `grow`, a table may have more rows than it was saved with. Those get their first values.
     """
-    team = Team(model)
-    reader = _Reader(Path(path), model, team.rank, grow)
-    check = _blaming_manifest(Path(path), "Restore it from a copy")(reader.check)
+    team, folder = Team(model), locate(path)
+    reader = _Reader(folder, model, team.rank, grow)
+    check = _blaming_manifest(folder, "Restore it from a copy")(reader.check)
     if len(set(team.together("check", lambda: check(optimizers)))) > 1:
         raise InputError(
             f"the ranks do not load the same thing from {path}: give all one checkpoint and optimizers"
@@ -40,7 +37,7 @@ def load(
 
 
 @contextlib.contextmanager
-def _blaming_manifest(folder: Path, remedy: str) -> Iterator[None]:
+def _blaming_manifest(folder: Location, remedy: str) -> Iterator[None]:
     """A checksum shows that a manifest is as it was written, not that forerec wrote it."""
     try:
         yield
@@ -51,7 +48,7 @@ def _blaming_manifest(folder: Path, remedy: str) -> Iterator[None]:
 
 
 class _Reader:
-    def __init__(self, folder: Path, model: nn.Module, rank: int, grow: bool) -> None:
+    def __init__(self, folder: Location, model: nn.Module, rank: int, grow: bool) -> None:
         self.folder, self.model, self.rank, self.grow = folder, model, rank, grow
 
     def check(self, optimizers: Optimizers) -> str:

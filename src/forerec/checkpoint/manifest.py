@@ -2,13 +2,13 @@
 
 import json
 import re
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from forerec.errors import StorageError
 from forerec.manifests import Format, Manifest, Record, unseal
+from forerec.paths import Location
 from forerec.specs import Rule
 
 NAME = "checkpoint.json"
@@ -115,7 +115,7 @@ def all_pieces(content: Record) -> list[Record]:
     return [piece for holder in (content, *content["tables"].values()) for piece in holder["pieces"]]
 
 
-def read(folder: Path) -> Record:
+def read(folder: Location) -> Record:
     if not (folder / NAME).exists():
         raise StorageError(
             f"there is no committed checkpoint at {folder}: give a folder that save() has finished writing"

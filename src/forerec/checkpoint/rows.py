@@ -1,7 +1,6 @@
 """A table's rows in pieces. The manifest gives each one's rows and columns, so a rank reads only its own."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from forerec.checkpoint import keyed
 from forerec.checkpoint.manifest import Record
 from forerec.checkpoint.pieces import PieceWriter, bad_piece, read_piece
 from forerec.errors import InputError
+from forerec.paths import Location
 from forerec.specs import state_widths
 from forerec.storage import DTYPES, FirstValues
 from forerec.tables import RowBlock, Table
@@ -91,7 +91,9 @@ def write_table(writer: PieceWriter, table: Table, with_state: bool) -> list[Rec
     return pieces
 
 
-def read_table(folder: Path, table: Table, saved: Record, rank: int, with_state: bool) -> Iterator[RowBlock]:
+def read_table(
+    folder: Location, table: Table, saved: Record, rank: int, with_state: bool
+) -> Iterator[RowBlock]:
     """The saved blocks that may hold some of this rank's shards, each checked."""
     shards = [shard for shard in table.placement.shards if shard.rank == rank]
     if table.spec.keyed:

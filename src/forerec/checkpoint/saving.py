@@ -1,7 +1,6 @@
 """Writing a checkpoint."""
 
 import json
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,27 +16,27 @@ from forerec.checkpoint.parts import parts_of
 from forerec.checkpoint.pieces import PIECE_BYTES, PieceWriter
 from forerec.checkpoint.team import Team
 from forerec.errors import InputError, writing
-from forerec.paths import local_path
+from forerec.paths import Where, locate
 from forerec.tables import named_tables
 
 _REMEDY = "It needs free space, and a writable folder that all ranks share"
 
 
 def save(
-    path: str | os.PathLike[str],
+    path: Where,
     model: nn.Module,
     optimizers: Optimizers = (),
     *,
     extra: Mapping[str, Any] | None = None,
     piece_bytes: int = PIECE_BYTES,
 ) -> None:
-    """Write the model, the optimizers and rank 0's JSON-able `extra` to a folder that all ranks share.
+    """Write the model, the optimizers and rank 0's JSON-able `extra` to a folder or URL that all ranks share.
 
     All ranks call it together, and it returns after the commit or raises on all of them. A checkpoint
     that is already at `path` stays whole until the new one replaces it. Rows stream out in pieces of about
     `piece_bytes`.
     """
-    folder, team = local_path(path).absolute(), Team(model)
+    folder, team = locate(path).absolute(), Team(model)
     what = f"a checkpoint to {folder}"
     draft = Draft(folder) if team.rank == 0 else None
 

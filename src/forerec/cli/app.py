@@ -18,23 +18,28 @@ from forerec.cli.serve import serve
 from forerec.cli.synth import synth
 from forerec.cli.train import train
 from forerec.errors import ForerecError, InputError
-from forerec.paths import local_path
+from forerec.paths import local_path, locate
 from forerec.training.display import tell
 from forerec.training.stopping import Stopped, handling_signals, stop_now
 
+_LOCAL = ("trace", "token_file")
 
-def _on_local_paths(command: Callable[..., None]) -> Callable[..., None]:
-    """The command, refusing an address such as s3://bucket/run for any of its paths."""
+
+def _taking_urls(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, with each of its paths that is a URL, such as s3://bucket/run, made into one."""
+
+    def located(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [located(name, each) for each in value]
+        return (
+            value if not isinstance(value, Path) else local_path(value) if name in _LOCAL else locate(value)
+        )
 
     @functools.wraps(command)
-    def checked(**arguments: Any) -> None:
-        for value in arguments.values():
-            for each in value if isinstance(value, list) else [value]:
-                if isinstance(each, Path):
-                    local_path(each)
-        command(**arguments)
+    def call(**arguments: Any) -> None:
+        command(**{name: located(name, value) for name, value in arguments.items()})
 
-    return checked
+    return call
 
 
 app = typer.Typer(
@@ -44,7 +49,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (train, evaluate, predict, recommend, vectors, export, serve, plan, synth, doctor):
-    app.command()(_on_local_paths(command))
+    app.command()(_taking_urls(command))
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -1,6 +1,7 @@
 """`forerec plan`: where a model's tables would live."""
 
 import shutil
+import tempfile
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -68,7 +69,10 @@ def _from_run(path: Path) -> "Described":
     specs, batch_size = table_specs(build_model(description)), config.settings.train["batch_size"]
     statistics = Encoder.load(folder.encoder).access()
     return Described(
-        specs, statistics, topology={"disk": shutil.disk_usage(path).total}, batch_size=batch_size
+        specs,
+        statistics,
+        topology={"disk": shutil.disk_usage(path if isinstance(path, Path) else tempfile.gettempdir()).total},
+        batch_size=batch_size,
     )
 
 

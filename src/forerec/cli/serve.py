@@ -73,7 +73,7 @@ def serve(
         raise InputError(f"--max-body must be from 1 byte to 1GiB, not {max_body}.")
     settings = Settings(
         path=model,
-        name=Path(os.path.abspath(model)).name if name is None else name,
+        name=os.path.basename(os.path.abspath(str(model))) if name is None else name,
         devices=list(options.device_names(devices)),
         plan=plan,
         model=custom,

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -17,8 +16,12 @@ import pyarrow.parquet
 import torch
 
 from forerec.data.arrays import decoded, is_list, repeat_text, to_arrow
-from forerec.data.permissions import keep_mode, withhold
 from forerec.errors import InputError, writing
+from forerec.paths import (
+    Where,
+    locate,
+)
+from forerec.paths.atomic import replacing
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t", "": ","}
@@ -49,28 +52,26 @@ class TableWriter:
     """
 
     def __init__(
-        self, path: str | Path, schema: pa.Schema, *, overwrite: bool, bare: bool = False, withheld: int = 0
+        self, path: Where, schema: pa.Schema, *, overwrite: bool, bare: bool = False, withheld: int = 0
     ) -> None:
-        self.path, self._schema, self._bare = Path(path), schema, bare
+        self.path, self._schema, self._bare = locate(path), schema, bare
         self._withheld = withheld
         self._compression = _COMPRESSIONS.get(self.path.suffix.lower())
-        self._suffix = (Path(self.path.stem) if self._compression else self.path).suffix.lower()
+        self._suffix = Path(Path(self.path.name).stem if self._compression else self.path.name).suffix.lower()
         if self._suffix not in _SEPARATORS and (self._suffix not in (".parquet", ".pq") or self._compression):
             raise InputError(
                 f"{path}: end the name in .csv, .tsv or .parquet; text may add .gz, .zst or .bz2."
             )
         if self.path.exists() and not (overwrite and self.path.is_file()):
             raise InputError(f"{path} already exists. Remove it, or choose another name.")
-        self._partial = self.path.with_name(f".{self.path.name}.{os.getpid()}.partial")
         self._pending: list[pa.Table] = []
         self._pending_rows = 0
 
     def __enter__(self) -> Self:
         with writing(self.path), ExitStack() as stack:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            stack.push(self._discard)
-            self._partial.touch(0o600 if self.path.exists() else 0o666 & ~self._withheld)
-            stream = self._stream = stack.enter_context(pa.output_stream(self._partial, self._compression))
+            partial = stack.enter_context(replacing(self.path, self._withheld))
+            stream = self._stream = stack.enter_context(pa.output_stream(partial, self._compression))
             if self._suffix in _SEPARATORS:
                 separator = "\t" if self._bare else _SEPARATORS[self._suffix]
                 if not self._bare:
@@ -88,11 +89,6 @@ class TableWriter:
             self._open = stack.pop_all()
         return self
 
-    def _discard(self, error_type: type | None, *details: Any) -> None:
-        """If even the header cannot be written, `__exit__` is not called."""
-        if error_type is not None:
-            self._partial.unlink(missing_ok=True)
-
     def write_columns(self, columns: list[pa.Array]) -> None:
         if not len(columns[0]):  # Arrow's CSV writer emits stray bytes for an empty chunk.
             return
@@ -109,19 +105,13 @@ class TableWriter:
                 self._writer.write_table(pa.concat_tables(self._pending))
         self._pending, self._pending_rows = [], 0
 
-    def __exit__(self, error_type: type | None, *details: Any) -> None:
-        try:
-            if error_type is None:
+    def __exit__(self, error_type: Any, *details: Any) -> None:
+        if error_type is None:
+            with self._open:
                 self._flush()
-                with writing(self.path):
-                    self._open.close()
-                    keep_mode(self.path, self._partial)
-                    withhold(self._partial, self._withheld)
-                    self._partial.replace(self.path)
-        finally:
+        else:
             with suppress(OSError):  # The first error is the one to report.
-                self._open.close()
-            self._partial.unlink(missing_ok=True)
+                self._open.__exit__(error_type, *details)
 
 
 class ScoreWriter(TableWriter):
@@ -129,7 +119,7 @@ class ScoreWriter(TableWriter):
 
     def __init__(
         self,
-        path: str | Path,
+        path: Where,
         outputs: Sequence[str] = ("score",),
         kept: Sequence[pa.Field] = (),
         *,

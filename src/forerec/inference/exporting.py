@@ -1,6 +1,5 @@
 """Writing an export."""
 
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import torch
 from torch import nn
 
 from forerec.checkpoint import pieces, rows
-from forerec.checkpoint.access import narrow_access
 from forerec.inference import folder, manifest, ordering
 from forerec.inference.checksums import NO_IDS, Packer, spell
 from forerec.inference.folder import ExportFolder, UpdateFolder
@@ -18,7 +16,12 @@ from forerec.inference.manifest import Export, StoredTable
 from forerec.inference.sources import LiveModel, SavedModel, facts_of, tensors_of
 from forerec.inference.updating import write_update
 from forerec.manifests import Record
-from forerec.paths import local_path
+from forerec.paths import (
+    Location,
+    Where,
+    locate,
+)
+from forerec.paths.permissions import narrow_access
 from forerec.specs import DataType
 from forerec.tables import RowBlock, data_types, table_specs, unwrap
 
@@ -26,12 +29,12 @@ FILLED_BYTES = 16 << 20  # A table up to this size is stored whole, since that i
 
 
 def export(
-    path: str | os.PathLike[str],
+    path: Where,
     model: nn.Module,
     precision: str | Mapping[str, str] | None = None,
     *,
-    checkpoint: str | os.PathLike[str] | None = None,
-    since: str | os.PathLike[str] | None = None,
+    checkpoint: Where | None = None,
+    since: Where | None = None,
 ) -> None:
     """Write a model's weights to a new folder, which `Predictor.load(path, model=...)` reads.
 
@@ -46,9 +49,9 @@ def export(
     Raises:
         InputError: If `path` exists, a table holds NaN, or the model has other shapes than `since`.
     """
-    source = LiveModel(model) if checkpoint is None else SavedModel(unwrap(model), Path(checkpoint))
-    earlier = None if since is None else open_folder(Path(since))
-    write(local_path(path), source, precisions(model, precision, earlier), earlier)
+    source = LiveModel(model) if checkpoint is None else SavedModel(unwrap(model), locate(checkpoint))
+    earlier = None if since is None else open_folder(locate(since))
+    write(locate(path), source, precisions(model, precision, earlier), earlier)
 
 
 def precisions(
@@ -63,7 +66,7 @@ def precisions(
 
 
 def write(
-    path: Path,
+    path: Location,
     source: LiveModel | SavedModel,
     types: Mapping[str, DataType],
     since: ExportFolder | UpdateFolder | None,

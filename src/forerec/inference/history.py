@@ -4,10 +4,8 @@ An update holds only changes, so this comes from the export at the start of its 
 """
 
 import contextlib
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,6 +16,10 @@ from forerec.inference import deltas, loading
 from forerec.inference.checksums import NO_IDS, Packer, find, hash_rows
 from forerec.inference.folder import ExportFolder, UpdateFolder, is_export, is_update
 from forerec.inference.manifest import StoredTable
+from forerec.paths import (
+    Location,
+    follow,
+)
 
 
 class Layer(NamedTuple):
@@ -42,13 +44,13 @@ def _stacked(layers: tuple[Layer, ...], new: Layer) -> tuple[Layer, ...]:
 
 @dataclass(frozen=True)
 class History:
-    export: Path
+    export: Location
     export_checksum: str
     layers: Mapping[str, tuple[Layer, ...]]  # By table, the oldest first.
     encoder: deltas.Files | None  # None while it is the export's.
 
     @classmethod
-    def read(cls, since: ExportFolder | UpdateFolder, near: Path) -> Self:
+    def read(cls, since: ExportFolder | UpdateFolder, near: Location) -> Self:
         """Follows an update's chain back. Its folders are also looked for in `near`."""
         finder, updates = _Finder(near), []
         while isinstance(since, UpdateFolder):
@@ -135,14 +137,14 @@ def _starts_alike(saved: StoredTable, packer: Packer) -> bool:
 class _Finder:
     """Finds the folders of a chain by their checksums, since they may have been moved or renamed."""
 
-    def __init__(self, near: Path) -> None:
-        self._near, self._seen, self._searched = near, set[Path](), set[Path]()
+    def __init__(self, near: Location) -> None:
+        self._near, self._seen, self._searched = near, set[Location](), set[Location]()
         self._by_checksum: dict[str, list[ExportFolder | UpdateFolder]] = {}
 
     def before(self, update: UpdateFolder) -> ExportFolder | UpdateFolder:
         """An export of the model that the update applies to or, failing that, the update before it."""
         content = update.content
-        recorded = [Path(os.path.normpath(update.path / each)) for each in content.earlier]
+        recorded = [follow(update.path, each) for each in content.earlier]
         home = update.path.parent
         for path in recorded:
             self._note(path)
@@ -159,14 +161,14 @@ class _Finder:
             f"in {home}, or write a full export and go on from there"
         )
 
-    def _search(self, folder: Path) -> None:
+    def _search(self, folder: Location) -> None:
         if folder not in self._searched:
             self._searched.add(folder)
             with contextlib.suppress(OSError):
-                for path in sorted(folder.iterdir()):
+                for path in sorted(list[Location](folder.iterdir()), key=str):
                     self._note(path)
 
-    def _note(self, path: Path) -> None:
+    def _note(self, path: Location) -> None:
         if path not in self._seen:
             self._seen.add(path)
             with contextlib.suppress(ForerecError, OSError):  # It may be anything, and anyone's.
@@ -176,7 +178,7 @@ class _Finder:
                     alike.insert(0 if isinstance(found, ExportFolder) else len(alike), found)
 
 
-def open_folder(path: Path) -> ExportFolder | UpdateFolder:
+def open_folder(path: Location) -> ExportFolder | UpdateFolder:
     if not (is_export(path) or is_update(path)):
         raise InputError(f"{path} is neither an export nor an update: give a folder that `export` wrote")
     return UpdateFolder(path, copy=False) if is_update(path) else ExportFolder(path, copy=False)

@@ -1,7 +1,6 @@
 """Memory maps of a model's files. Writing to a mapped file changes the model, and shortening one kills it."""
 
 import contextlib
-import io
 import mmap
 import os
 import sys
@@ -18,7 +17,7 @@ _forks: list[object] = [object()]  # Its one item is replaced at each fork.
 os.register_at_fork(before=lambda: _forks.__setitem__(0, object()))
 
 
-def map_in_place(file: io.BufferedReader) -> mmap.mmap:
+def map_in_place(file: Any) -> mmap.mmap:
     return mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
 
 

@@ -1,15 +1,14 @@
 """The plan that an export is loaded under."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from forerec.data import Encoder
 from forerec.errors import PlanError
+from forerec.paths import Where, locate
 from forerec.planner import Constraint, Plan, Topology
 from forerec.specs import Placement, Shard, TableSpec, whole_placement
 from forerec.tables import plan, table_specs
@@ -36,9 +35,9 @@ def default_plan(model: nn.Module, encoder: Encoder | None, devices: list[torch.
     return Plan(Topology(count, ranks_per_host=count, disk=0), placements)
 
 
-def read_plan(path: str | os.PathLike[str]) -> Plan:
+def read_plan(path: Where) -> Plan:
     try:
-        return Plan.from_json(Path(path).read_bytes())
+        return Plan.from_json(locate(path).read_bytes())
     except OSError as error:
         raise PlanError(
             f"cannot read the plan {str(path)[:200]} ({error.strerror}): give a file of Plan.to_json()"

@@ -25,6 +25,7 @@ from forerec.inference.recommending import Recommendations, as_lists, best_items
 from forerec.inference.versions import Gate, Version, overwrite
 from forerec.kernels import checked_device
 from forerec.models.description import OwnModel
+from forerec.paths import Where
 from forerec.planner import Constraint, Plan, Topology, checks
 from forerec.retrieval import MAX_K
 from forerec.sparse import JaggedTensor, KeyedJaggedTensor
@@ -52,7 +53,7 @@ class Predictor:
     @classmethod
     def load(
         cls,
-        path: PathLike,
+        path: Where,
         devices: Sequence[torch.device | str] = ("cpu",),
         plan: Plan | PathLike | None = None,
         *,
@@ -74,7 +75,7 @@ class Predictor:
         targets = [checked_device(device) for device in parse_devices(devices)]
         return cls(Version.load(ExportFolder(path, verify, copy), model, targets, plan))
 
-    def apply(self, update: PathLike) -> None:
+    def apply(self, update: Where) -> None:
         """Become the model that an update gives, which `export` wrote with `since`.
 
         Other threads may go on calling. Each call sees the model wholly before or wholly after, and waits
@@ -106,7 +107,7 @@ class Predictor:
 
     @staticmethod
     def make_plan(
-        path: PathLike,
+        path: Where,
         topology: Topology,
         constraints: Mapping[str, Constraint] | None = None,
         *,

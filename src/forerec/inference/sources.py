@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,9 @@ from forerec.checkpoint.parts import check_alike, parts_of
 from forerec.errors import InputError, UsageError
 from forerec.inference import ordering
 from forerec.inference.manifest import Lookup, TableFacts, Tensor
+from forerec.paths import (
+    Location,
+)
 from forerec.rows import read_rows
 from forerec.specs import DataType
 from forerec.tables import (
@@ -47,7 +49,7 @@ class LiveModel:
         if empty := [key for key, table in self.tables.items() if not table.loaded]:
             raise UsageError(f"the weights of the tables {empty} were never loaded: see load_full_state_dict")
         self.dense = _dense_of(model)
-        self.files: list[Path] = []
+        self.files: list[Location] = []
         self._model, self._written = model, _WRITTEN.setdefault(unwrap(model), {})
         self._marks = {key: t.changes.mark() for key, t in self.tables.items() if t.spec.data_type.trains}
 
@@ -83,7 +85,7 @@ class LiveModel:
 class SavedModel:
     """Only the model's shapes and initialisers are read, so it may be on the meta device."""
 
-    def __init__(self, model: nn.Module, folder: Path) -> None:
+    def __init__(self, model: nn.Module, folder: Location) -> None:
         content = manifest.read(folder)
         self._folder, self._saved = folder, content["tables"]
         pieces = [folder / piece["file"] for piece in manifest.all_pieces(content)]

@@ -1,6 +1,5 @@
 """Writing an update: what a model holds that an earlier export or update does not."""
 
-import os
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ import numpy as np
 import torch
 
 from forerec.checkpoint import pieces
-from forerec.checkpoint.access import narrow_access
 from forerec.checkpoint.parts import check_alike
 from forerec.errors import InputError
 from forerec.inference import deltas, folder, loading, manifest, ordering
@@ -21,13 +19,18 @@ from forerec.inference.history import History, Layer, OldRows
 from forerec.inference.manifest import ChangedTable, RebuiltFile, TableFacts, Update
 from forerec.inference.sources import LiveModel, SavedModel, facts_of, tensors_of
 from forerec.manifests import Record
+from forerec.paths import (
+    Location,
+    route,
+)
+from forerec.paths.permissions import narrow_access
 from forerec.specs import DataType
 
 _ANEW = "Write a full export instead"
 
 
 def write_update(
-    path: Path,
+    path: Location,
     source: LiveModel | SavedModel,
     since: ExportFolder | UpdateFolder,
     types: Mapping[str, DataType],
@@ -67,7 +70,7 @@ def write_update(
             number=follows.number + 1 if follows else 1,
             earlier=[
                 *map(str, earlier),
-                *(os.path.relpath(each, os.path.realpath(path)) for each in earlier),
+                *(route(path, each) for each in earlier),
             ],
             description=before.description if encoder is None else description,
             tables=tables,

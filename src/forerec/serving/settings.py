@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from forerec.errors import InputError
+from forerec.paths import (
+    Location,
+)
 
 TOKEN_VARIABLE = "FOREREC_TOKEN"
 _LARGEST_TOKEN = 4096
@@ -14,12 +17,12 @@ _LARGEST_TOKEN = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    path: Path
+    path: Location
     name: str
     devices: Sequence[str]
     plan: Path | None
     model: str | None = None  # The MODULE:CLASS of a user's own model.
-    updates: Path | None  # A folder in which updates appear.
+    updates: Location | None  # A folder in which updates appear.
     host: str
     port: int
     allowed_hosts: Sequence[str]  # In lower case: the names of proxies, and of web pages that may call.
@@ -38,7 +41,7 @@ class Settings:
         for name in self.allowed_hosts:
             if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name):
                 raise InputError(f"--allow-host takes a name alone, such as ml.example.com, not {name!r}.")
-        if self.updates is not None and not self.updates.is_dir():
+        if isinstance(self.updates, Path) and not self.updates.is_dir():
             raise InputError(f"--updates {self.updates} is not a folder. Make it first: it may be empty.")
         if not 0 < self.timeout <= 86_400:
             raise InputError(f"--timeout must be above 0 and at most 86,400 seconds, not {self.timeout}.")

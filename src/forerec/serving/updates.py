@@ -5,16 +5,21 @@ import logging
 import os
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 from forerec.errors import ForerecError, InputError
 from forerec.inference import Predictor
 from forerec.inference.folder import UPDATE_MANIFEST, UpdateFolder, is_export
+from forerec.paths import (
+    Location,
+    Url,
+    locate,
+)
 from forerec.serving.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS, _LOOKING_SHARE = 0.05, 0.02  # Between looks, and the most of the time that they may take.
+_STORE_PAUSE_SECONDS = 1.0
 _SETTLE_SECONDS = 0.5  # A fault is reported once it has lasted this long: a copy may be under way.
 _RETRY_SECONDS = 60  # A failed update is tried again though it is unchanged: a disk may have been full.
 Stamp = tuple[tuple[int, int], ...]  # When each of some files last changed, and its size.
@@ -36,6 +41,8 @@ class _Entry:
 def _stamp(path: str, whole: bool) -> Stamp:
     """Empty if the files are being removed."""
     with contextlib.suppress(OSError):
+        if isinstance(url := locate(path), Url):  # Each look is a request, so a finished one is left alone.
+            return tuple((each.st_ctime_ns, each.st_size) for each in url.files().values()) if whole else ()
         if not whole:
             files = [os.path.join(path, UPDATE_MANIFEST)]
         else:
@@ -47,11 +54,12 @@ def _stamp(path: str, whole: bool) -> Stamp:
 class Follower:
     """Applies a folder's updates to one predictor. One thread at a time may call it."""
 
-    def __init__(self, folder: Path, predictor: Predictor, metrics: Metrics) -> None:
+    def __init__(self, folder: Location, predictor: Predictor, metrics: Metrics) -> None:
         self._folder, self._predictor, self._metrics = folder, predictor, metrics
         self._entries: dict[str, _Entry] = {}
         self._readable, self._caught_up = True, True
-        self.pause = _PAUSE_SECONDS  # How long to wait after a step that found nothing to do.
+        self._least_pause = _STORE_PAUSE_SECONDS if isinstance(folder, Url) else _PAUSE_SECONDS
+        self.pause = self._least_pause  # How long to wait after a step that found nothing to do.
 
     def step(self) -> bool:
         """Try the next update, and tell whether there was one. If not, report those that are left."""
@@ -68,7 +76,7 @@ class Follower:
     def _look(self) -> None:
         start = time.thread_time()
         try:
-            paths = [each.path for each in os.scandir(self._folder) if not each.name.startswith(".")]
+            paths = [str(each) for each in self._folder.iterdir() if not each.name.startswith(".")]
         except OSError as error:
             if self._readable:
                 log.error("the model goes on serving, but its folder of updates cannot be read: %s", error)
@@ -81,12 +89,12 @@ class Follower:
                 entry, news = self._read(path), True
             self._entries[path] = entry
         if not news:
-            self.pause = max(_PAUSE_SECONDS, (time.thread_time() - start) / _LOOKING_SHARE)
+            self.pause = max(self._least_pause, (time.thread_time() - start) / _LOOKING_SHARE)
 
     def _read(self, path: str) -> _Entry:
         entry = _Entry(_stamp(path, whole=True), time.monotonic())
         try:
-            if is_export(Path(path)):  # The export itself may be kept beside its updates.
+            if is_export(locate(path)):  # The export itself may be kept beside its updates.
                 self._finish(path, entry)
             else:
                 entry.update = UpdateFolder(path)

@@ -1,17 +1,20 @@
 """From a finished run to an export."""
 
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from forerec.data import Encoder
-from forerec.data.permissions import withhold, withholding
 from forerec.inference.exporting import precisions, write
 from forerec.inference.folder import UpdateFolder
 from forerec.inference.history import open_folder
 from forerec.inference.sources import SavedModel
 from forerec.models.description import OwnModel, build_model
+from forerec.paths import (
+    Location,
+    files_under,
+)
+from forerec.paths.permissions import withhold, withholding
 from forerec.specs import DataType
 from forerec.tables import table_specs
 from forerec.training.folder import RunFolder
@@ -25,7 +28,7 @@ def open_run(folder: RunFolder, model: OwnModel = None) -> tuple[nn.Module, dict
 
 
 def export_run(
-    run: Path, out: Path, precision: str | None, since: Path | None = None, model: OwnModel = None
+    run: Location, out: Location, precision: str | None, since: Location | None = None, model: OwnModel = None
 ) -> dict[str, Any]:
     """Tables that the precision would not shrink, such as the linear term's, stay in float32.
 
@@ -42,7 +45,7 @@ def export_run(
     result = {
         "out": str(out),
         "precision": min(types.values(), key=lambda each: each.bits).value.lower() if since else precision,
-        "bytes": sum(file.stat().st_size for file in out.rglob("*") if file.is_file()),
+        "bytes": sum(status.st_size for status in files_under(out).values()),
         "checksum": written.checksum,
     }
     if isinstance(written, UpdateFolder):
@@ -61,7 +64,7 @@ def export_run(
 
 
 def update_from_run(
-    run: Path, out: Path, precision: str | None, since: Path, model: OwnModel = None
+    run: Location, out: Location, precision: str | None, since: Location, model: OwnModel = None
 ) -> dict[str, Any]:
     """Like an export, an update is no more readable than the run, and cannot be put inside its inputs."""
     folder = RunFolder(run)

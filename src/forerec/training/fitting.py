@@ -22,7 +22,7 @@ from forerec.data.readers.request import read_request
 from forerec.errors import ForerecError, InputError
 from forerec.inference import Predictor
 from forerec.kernels import checked_device
-from forerec.paths import local_path
+from forerec.paths import Location, Where, local_path, locate
 from forerec.planner import checks, parse_size
 from forerec.training.display import Display, tell
 from forerec.training.exporting import export_run
@@ -31,20 +31,18 @@ from forerec.training.run import Request, train
 from forerec.training.settings import flag_sections, read_toml
 from forerec.training.threads import following_load
 
-PathLike = str | os.PathLike[str]
-
 
 def fit(
     data: Any,
-    out: PathLike | None = None,
+    out: Where | None = None,
     *,
     valid: Any = None,
     model: str | type[nn.Module] | None = None,
-    from_: PathLike | None = None,
-    config: PathLike | Mapping[str, Mapping[str, Any]] | None = None,
+    from_: Where | None = None,
+    config: Where | Mapping[str, Mapping[str, Any]] | None = None,
     resume: bool = False,
     checkpoint_every: int | None = None,
-    trace: PathLike | None = None,
+    trace: Where | None = None,
     ranks: int = 1,
     device: str | torch.device = "cpu",
     backend: str | None = None,
@@ -84,18 +82,18 @@ def fit(
     target = checked_device(torch.device(device))
     custom = None if isinstance(model, str | None) or not isinstance(model, type) else model
     name = model if custom is None else f"{custom.__module__}:{custom.__qualname__}"
-    config_file = None if isinstance(config, Mapping | None) else local_path(config)
+    config_file = None if isinstance(config, Mapping | None) else locate(config)
     layers = [*([config] if isinstance(config, Mapping) else []), flag_sections(flags | {"model": name})]
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forerec-")))
         request = Request(
-            out=scratch / "run" if out is None else local_path(out),
+            out=scratch / "run" if out is None else locate(out),
             paths=_as_paths(data, scratch / "data"),
             valid=[] if valid is None else _as_paths(valid, scratch / "valid"),
             layers=layers,
             config_file=config_file,
             custom=custom,
-            origin=None if from_ is None else local_path(from_),
+            origin=None if from_ is None else locate(from_),
             checkpoint_every=checkpoint_every,
             resume=resume,
             trace=None if trace is None else local_path(trace),
@@ -120,12 +118,12 @@ def fit(
         return Predictor.load(scratch / "export", [target], model=kind)
 
 
-def _as_paths(data: Any, file: Path) -> list[Path]:
+def _as_paths(data: Any, file: Path) -> list[Location]:
     """Rows in memory are written to `file` as Parquet, and so take the way of every other log."""
     if isinstance(data, str | os.PathLike):
-        return [local_path(data)]
+        return [locate(data)]
     if isinstance(data, Sequence) and all(isinstance(each, str | os.PathLike) for each in data):
-        return [local_path(each) for each in data]
+        return [locate(each) for each in data]
     if hasattr(data, "reset_index") and hasattr(data, "columns"):
         names = [*(name for name in data.index.names if name is not None), *data.columns]
     elif isinstance(data, Mapping):

@@ -1,21 +1,24 @@
 """The files of a run, and the lock that lets one command at a time write them."""
 
 import contextlib
-import fcntl
 import json
-import os
 import re
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TextIO
 
+from forerec.checkpoint import has_checkpoint
 from forerec.data import Encoder
 from forerec.data.batches.prepared import COUNTS, KEPT
 from forerec.data.manifest import digest
-from forerec.data.permissions import keep_mode
-from forerec.errors import MALFORMED, InputError, writing
+from forerec.errors import MALFORMED, InputError
 from forerec.inference.folder import is_export
+from forerec.paths import (
+    Location,
+    Url,
+    Where,
+    files_under,
+    locate,
+)
+from forerec.paths.atomic import Lock, remove_tree, replace_bytes
 from forerec.training.records import CONFIG, NAME, RESULTS, Config, Results
 
 # All that training writes into `work`, with the names that each has while it is incomplete.
@@ -25,8 +28,8 @@ _WORK = re.compile(r"rows|best|checkpoint|\.(rows|best|checkpoint)\.(partial|unf
 class RunFolder:
     """`model` is committed last, so a run that has one is finished."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: Where) -> None:
+        self.path = locate(path)
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.json"
         self.report = self.path / "report.html"
@@ -43,6 +46,12 @@ class RunFolder:
         self.parts = [self.config, self.metrics, self.report, self.encoder, self.model, self.lock, self.work]
         self.parts += [self.counts, self.kept]
 
+    def is_finished(self) -> bool:
+        return _is_committed(self.model)
+
+    def has_checkpoint(self) -> bool:
+        return _is_committed(self.checkpoint)
+
     @contextlib.contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
         """Hold the run's lock. If a new run fails before it has a config, nothing is left of it."""
@@ -50,16 +59,16 @@ class RunFolder:
         if existed and is_new and not (self.path.is_dir() and not any(self.path.iterdir())):
             cause = ": its config.json is damaged, or not forerec's" if self.config.exists() else ""
             raise InputError(f"{self.path} already exists and is not a run{cause}; choose another --out")
+        taken = InputError(f"the run {self.path} already exists; choose another --out, or add --resume")
+        busy = InputError(
+            f"another command is writing the run {self.path}; wait for it, or choose another --out"
+        )
+        if isinstance(self.path, Url) and not (is_new or resume):  # There, taking the lock stops its holder.
+            raise taken
         self.path.mkdir(parents=True, exist_ok=True)
-        with open(self.lock, "a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"another command is writing the run {self.path}; wait for it, or choose another --out"
-                ) from None
+        with Lock(self.lock, busy) as self._held:
             if not (is_new or resume):
-                raise InputError(f"the run {self.path} already exists; choose another --out, or add --resume")
+                raise taken
             try:
                 yield
             finally:
@@ -72,9 +81,7 @@ class RunFolder:
 
     def _is_run(self) -> bool:
         """Whether forerec provably made this folder. Names such as config.json and encoder prove nothing."""
-        if (
-            not self.config.exists()
-        ):  # The lock is the first file of a run, and goes only into an empty folder.
+        if not self.config.exists():  # The lock is a run's first file, and goes only into an empty folder.
             return self.lock.exists()
         try:
             return json.loads(self.config.read_bytes())["format"] == NAME
@@ -88,8 +95,7 @@ class RunFolder:
             self.metrics,
             self.report,
             self.counts,
-            *self.kept.glob("0.rows"),
-            *self.kept.glob("0.list[0-9]*"),
+            *(file for file in files_under(self.kept) if re.fullmatch(r"0\.(rows|list\d+)", file.name)),
             *(self.encoder / name for name in Encoder.FILES),
             self.config,
         ):
@@ -98,16 +104,17 @@ class RunFolder:
         _remove_if_empty(self.kept)
 
     def clear_work(self) -> None:
-        for entry in self.work.glob("*"):
+        for entry in self.work.iterdir() if self.work.is_dir() else ():
             if _WORK.fullmatch(entry.name):
-                shutil.rmtree(entry)
+                remove_tree(entry)
         _remove_if_empty(self.work)
 
     def write(self, record: Config | Results) -> None:
         content = record.model_dump()
-        with replacing(self.config if isinstance(record, Config) else self.metrics) as stream:
-            head = {"format": NAME, "version": CONFIG.version, "sha256": digest(content)}
-            print(json.dumps(head | content, indent=2), file=stream)
+        head = {"format": NAME, "version": CONFIG.version, "sha256": digest(content)}
+        self._held.check()
+        text = json.dumps(head | content, indent=2) + "\n"
+        replace_bytes(self.config if isinstance(record, Config) else self.metrics, text.encode())
 
     def read_config(self) -> Config:
         if not self.config.exists():
@@ -121,7 +128,7 @@ class RunFolder:
         if is_export(self.path):
             raise InputError(f"{self.path} is already an export: give the run that `forerec train` wrote")
         config = self.read_config()
-        if not self.model.exists():
+        if not self.is_finished():
             raise InputError(
                 f"the run {self.path} has not finished; repeat its `forerec train` command with --resume"
             )
@@ -131,22 +138,11 @@ class RunFolder:
         return RESULTS.read(self.metrics)
 
 
-@contextlib.contextmanager
-def replacing(file: Path) -> Iterator[TextIO]:
-    """A stream whose text takes the file's place, whole, when the block ends."""
-    partial = Path(f"{file}.partial")
-    with writing(file):
-        try:
-            with open(partial, "w", encoding="utf-8", errors="backslashreplace") as stream:
-                yield stream  # The text may hold file names, which can be any bytes.
-                stream.flush()
-                os.fsync(stream.fileno())
-            keep_mode(file, partial)
-            partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
+def _is_committed(checkpoint: Location) -> bool:
+    """On a file system the folder appears whole, so one without its manifest is damaged, not unfinished."""
+    return has_checkpoint(checkpoint) if isinstance(checkpoint, Url) else checkpoint.exists()
 
 
-def _remove_if_empty(folder: Path) -> None:
+def _remove_if_empty(folder: Location) -> None:
     if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
         folder.rmdir()

@@ -14,6 +14,9 @@ from torch import Tensor, nn
 
 from forerec.comm import Channel, Message, communicator
 from forerec.data import Encoder
+from forerec.paths import (
+    Location,
+)
 from forerec.planner import Plan, Topology
 from forerec.specs import Rule
 from forerec.tables import plan, shard
@@ -110,16 +113,21 @@ class Job:
 
     @contextlib.contextmanager
     def place(
-        self, model: nn.Module, encoder: Encoder, folder: Path, batch_size: int, rule: Rule | None
+        self, model: nn.Module, encoder: Encoder, folder: Location, batch_size: int, rule: Rule | None
     ) -> Iterator[tuple[nn.Module, Plan]]:
-        """Plan and shard a meta model. Tables on the disk tier live under `folder` until the block ends."""
+        """Plan and shard a meta model. Tables on the disk tier live until the block ends.
+
+        They are under `folder` or, if that is a URL, among the temporary files.
+        """
+
+        local = folder if isinstance(folder, Path) else tempfile.gettempdir()
 
         def make_plan() -> str:  # On one rank, since hosts may differ in what they report of themselves.
             topology = Topology(
                 self.world_size,
                 self.device.type,
                 host_memory=self.memory,
-                disk=shutil.disk_usage(folder).total,
+                disk=shutil.disk_usage(local).total,
             )
             return plan(
                 model, topology, optimizer=rule, batch_size=batch_size, statistics=encoder.access()
@@ -129,5 +137,5 @@ class Job:
         with contextlib.ExitStack() as stack:
             storage = None
             if any(s.tier == "disk" for placement in chosen.placements.values() for s in placement.shards):
-                storage = stack.enter_context(tempfile.TemporaryDirectory(prefix="storage-", dir=folder))
+                storage = stack.enter_context(tempfile.TemporaryDirectory(prefix="storage-", dir=local))
             yield shard(model, chosen, self.group, storage), chosen

@@ -21,6 +21,9 @@ from forerec.errors import InputError
 from forerec.inference import Predictor
 from forerec.inference.folder import is_export
 from forerec.models.description import OwnModel
+from forerec.paths import (
+    Location,
+)
 from forerec.training.exporting import export_run, open_run
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job
@@ -42,7 +45,7 @@ class Devices:
     plan: Path | None = None
 
 
-def name_training_files(job: Job, model: Path, paths: Sequence[Path]) -> None:
+def name_training_files(job: Job, model: Location, paths: Sequence[Location]) -> None:
     """Training cannot know which of a folder's files were meant for a test, so evaluation tells."""
     if is_export(model):
         return
@@ -51,7 +54,7 @@ def name_training_files(job: Job, model: Path, paths: Sequence[Path]) -> None:
         job.watcher.say(f"warning: the run was trained on {listing(seen)}, so these figures flatter it")
 
 
-def check_output(out: Path, model: Path, paths: Sequence[Path], plan: Path | None = None) -> int:
+def check_output(out: Location, model: Location, paths: Sequence[Location], plan: Path | None = None) -> int:
     """Refuse an output that overlaps an input. Returns the permission bits that the output must lack."""
     run = RunFolder(model)
     exported = is_export(model)
@@ -77,7 +80,7 @@ def _by_predictor(
 
 
 @contextlib.contextmanager
-def open_model(job: Job, path: Path, devices: Devices | None, custom: OwnModel) -> Iterator[Opened]:
+def open_model(job: Job, path: Location, devices: Devices | None, custom: OwnModel) -> Iterator[Opened]:
     folder = RunFolder(path)
     if not (is_export(path) or folder.config.exists()):
         raise InputError(
@@ -98,7 +101,7 @@ def open_model(job: Job, path: Path, devices: Devices | None, custom: OwnModel) 
 
 
 @contextlib.contextmanager
-def _predictor(job: Job, path: Path, devices: Devices, custom: OwnModel) -> Iterator[Predictor]:
+def _predictor(job: Job, path: Location, devices: Devices, custom: OwnModel) -> Iterator[Predictor]:
     """A run is first exported, without loss, to a temporary folder."""
     if job.world_size > 1 and devices != Devices():
         raise InputError("--devices and --plan are for one process: leave out either them or --ranks")

@@ -1,7 +1,6 @@
 """A finished run that another goes on from."""
 
 import dataclasses
-from pathlib import Path
 
 from forerec.data import EncodedRows, Encoder
 from forerec.data.batches.past import Past
@@ -9,6 +8,9 @@ from forerec.data.batches.prepared import read_counts
 from forerec.data.manifest import digest
 from forerec.data.names import fold
 from forerec.errors import InputError
+from forerec.paths import (
+    Location,
+)
 from forerec.training.folder import RunFolder
 from forerec.training.recipe.choice import REFIT_PENALTY
 from forerec.training.records import Origin
@@ -23,7 +25,7 @@ _PENALTY_WITHOUT_STATE = 5.0  # The least that version 1 of runs tried by defaul
 class EarlierRun:
     """It is only read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.folder = RunFolder(path)
         self.config = self.folder.read_finished()
 

@@ -1,16 +1,21 @@
 """The check that every output passes before a command writes: it may not overlap what the command reads."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from forerec.data.permissions import withheld_from
-from forerec.data.readers.files import identity, list_files, would_be_listed
+from forerec.data.readers.files import list_files, would_be_listed
 from forerec.errors import InputError
+from forerec.paths import (
+    Location,
+    files_under,
+    identity,
+    real_path,
+)
+from forerec.paths.permissions import withheld_from
 
 
 def check_outputs(
-    flag: str, outputs: Sequence[Path], data: Sequence[Path], others: Sequence[Path | None]
+    flag: str, outputs: Sequence[Location], data: Sequence[Location], others: Sequence[Location | None]
 ) -> None:
     """Refuse an output that is an input, holds one or lies inside one, under any name or link.
 
@@ -18,9 +23,9 @@ def check_outputs(
     """
     paths = [file.path for file in list_files(data)] + [path for path in others if path and path.exists()]
     inputs = {identity(path): path for path in paths}
-    holders = {folder: path for path in paths for folder in Path(os.path.realpath(path)).parents}
+    holders = {folder: path for path in paths for folder in real_path(path).parents}
     for out in outputs:
-        real = Path(os.path.realpath(out))
+        real = real_path(out)
         for place in (real, *real.parents):
             if place.exists() and (path := inputs.get(identity(place))):
                 _refuse(flag, out, f"{'is' if place == real else 'lies inside'} the input {path}")
@@ -31,11 +36,11 @@ def check_outputs(
                 _refuse(flag, out, f"lies inside the input {given}, and would be read as data")
 
 
-def permissions_to_withhold(out: Path, data: Sequence[Path], models: Sequence[Path] = ()) -> int:
+def permissions_to_withhold(out: Location, data: Sequence[Location], models: Sequence[Location] = ()) -> int:
     """The permission bits that `out` must lack, since it is made from these rows and these stored parts."""
-    stored = [path for part in models for path in (part, *part.rglob("*")) if path.is_file()]
+    stored = [path for part in models for path in files_under(part) if isinstance(part, Path)]
     return withheld_from(out, [*(file.path for file in list_files(data)), *stored])
 
 
-def _refuse(flag: str, out: Path, overlap: str) -> None:
+def _refuse(flag: str, out: Location, overlap: str) -> None:
     raise InputError(f"cannot write {out}: it {overlap}. Give {flag} a path apart from the inputs")

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,9 @@ from forerec.data.readers.cells import Bags
 from forerec.data.readers.tally import describe_rows
 from forerec.data.writers import TableWriter
 from forerec.inference.recommending import best_items
+from forerec.paths import (
+    Location,
+)
 from forerec.training.job import Job
 from forerec.training.measuring import measures_of, watched
 from forerec.training.opening import Devices, Opened, check_output, open_model
@@ -32,16 +34,16 @@ class Lists:
 
     k: int = K
     repeat: bool = False  # Whether the user's own items may be among them.
-    history: Sequence[Path] = ()
+    history: Sequence[Location] = ()
 
 
 def history_stream(
     job: Job,
     encoder: Encoder,
-    history: Sequence[Path],
+    history: Sequence[Location],
     skip_bad_rows: bool,
     encoding: str | None,
-    later: Sequence[Path] | None = None,
+    later: Sequence[Location] | None = None,
 ) -> HistoryStream:
     """With `later`, the users are measured."""
     job.watcher.advance("grouping events", 0)
@@ -67,7 +69,12 @@ def account(job: Job, stream: HistoryStream) -> None:
 
 
 def measure_lists(
-    job: Job, opened: Opened, paths: Sequence[Path], lists: Lists, skip_bad_rows: bool, encoding: str | None
+    job: Job,
+    opened: Opened,
+    paths: Sequence[Location],
+    lists: Lists,
+    skip_bad_rows: bool,
+    encoding: str | None,
 ) -> dict[str, Any]:
     """Against each user's items in `paths` or, with no history, against the last of them."""
     history, later = (lists.history, paths) if lists.history else (paths, ())
@@ -90,9 +97,9 @@ def sample_scores(opened: Opened) -> Tensor:
 
 def recommend(
     job: Job,
-    model: Path,
+    model: Location,
     lists: Lists,
-    out: Path,
+    out: Location,
     overwrite: bool = False,
     devices: Devices | None = None,
     skip_bad_rows: bool = False,

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import shlex
-import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +13,18 @@ import torch
 from torch import nn
 
 from forerec import checkpoint
-from forerec.checkpoint.folder import sync
 from forerec.data import Prepared, fingerprint, prepare
 from forerec.data.events.sequences import MANY_REPEATS
 from forerec.data.names import listing
-from forerec.data.permissions import withhold, withholding
 from forerec.data.readers.files import list_files, separate_files, signature
 from forerec.data.readers.tally import describe_rows
 from forerec.errors import InputError, writing
 from forerec.models.description import OwnModel, build_model
+from forerec.paths import (
+    Location,
+)
+from forerec.paths.atomic import copy_folder, sync, write_through
+from forerec.paths.permissions import withhold, withholding
 from forerec.planner import Plan
 from forerec.training import records
 from forerec.training.folder import RunFolder
@@ -43,13 +46,13 @@ from forerec.version import VERSION
 class Request:
     """What `fit` or the command is asked to do. All ranks share `out` and `origin`; rank 0 reads the rest."""
 
-    out: Path
-    paths: Sequence[Path]
+    out: Location
+    paths: Sequence[Location]
     layers: Sequence[Sections] = ()  # Settings. Later ones override earlier ones, and all the config file.
-    valid: Sequence[Path] = ()
-    config_file: Path | None = None
+    valid: Sequence[Location] = ()
+    config_file: Location | None = None
     custom: type[nn.Module] | None = None  # The class that the settings name, where it is at hand.
-    origin: Path | None = None  # The run to go on from.
+    origin: Location | None = None  # The run to go on from.
     checkpoint_every: int | None = None
     resume: bool = False
     trace: Path | None = None
@@ -92,12 +95,14 @@ def train(job: Job, request: Request) -> dict[str, Any]:
         def begin() -> bool:
             stack.enter_context(folder.claim(request.resume))
             withhold(out, withheld)
-            finished = folder.model.exists()
-            if finished or folder.checkpoint.exists():
+            finished = folder.is_finished()
+            if finished or folder.has_checkpoint():
                 _check_unchanged(folder, request, settings, earlier)
             else:
                 folder.clear()
-                _create(job, folder, request, settings, earlier, custom)
+                with tempfile.TemporaryDirectory(prefix="forerec-") as scratch:
+                    rows = folder.rows if isinstance(folder.rows, Path) else Path(scratch, "rows")
+                    _create(job, folder, rows, request, settings, earlier, custom)
             return finished
 
         if job.on_first(begin):
@@ -140,11 +145,13 @@ def _check_unchanged(
 def _create(
     job: Job,
     folder: RunFolder,
+    local: Path,
     request: Request,
     settings: Settings,
     earlier: EarlierRun | None,
     custom: OwnModel,
 ) -> None:
+    """The rows are prepared in `local`, which on a file system is their place in the run."""
     paths, valid = request.paths, request.valid
     folder.work.mkdir(exist_ok=True)
     files, _ = separate_files(paths, valid)
@@ -153,9 +160,7 @@ def _create(
             f"files left out of training, as they are validation files or came twice: {repeats:,}"
         )
     origin, past = (earlier.record(), earlier.past()) if earlier else (None, None)
-    prepared = prepare(
-        paths, folder.rows, settings.data, valid=valid, progress=job.watcher.advance, past=past
-    )
+    prepared = prepare(paths, local, settings.data, valid=valid, progress=job.watcher.advance, past=past)
     encoder = prepared.encoder
     for line in _added_ids(past.encoder.features, encoder.features) if past else _roles(prepared):
         job.watcher.say(line)
@@ -204,12 +209,13 @@ def _create(
     build_model(config.described, model=custom)  # So that a model that does not suit the log leaves no run.
     encoder.save(folder.encoder)
     with writing(folder.path):  # A checkpoint is of no use if a power cut takes the rows that it belongs to.
-        shutil.copy(folder.rows / folder.counts.name, folder.counts)
+        write_through(folder.counts, (local / folder.counts.name).read_bytes())
         if prepared.kept is not None:
-            shutil.copytree(folder.rows / folder.kept.name, folder.kept, dirs_exist_ok=True)
-        for part in filter(Path.exists, (folder.rows, folder.encoder, folder.counts, folder.kept)):
-            for path in (*part.rglob("*"), part, part.parent):
-                sync(path)
+            copy_folder(local / folder.kept.name, folder.kept)
+        if local != folder.rows:
+            copy_folder(local, folder.rows)
+        for path in (*local.rglob("*"), local, local.parent, folder.encoder) if local == folder.rows else ():
+            sync(path)
     folder.write(config)
 
 
@@ -257,7 +263,7 @@ def _fit(job: Job, folder: RunFolder, request: Request, settings: Settings, cust
     with job.place(module, encoder, folder.work, recipe.batch_size, kind.rule) as (model, plan):
         learner = kind(model, config, recipe, prepared)
         trainer = Trainer(job, folder, learner, seed, request.checkpoint_every, request.trace)
-        if job.on_first(folder.checkpoint.exists):
+        if job.on_first(folder.has_checkpoint):
             trainer.resume()
         elif origin and request.origin:
             job.watcher.advance(f"loading {request.origin}", 0)

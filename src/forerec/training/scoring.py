@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from torch import Tensor
 from forerec.data import BatchStream, Encoder, ScoreWriter
 from forerec.data.batches.rows import SCORED_ROWS
 from forerec.data.names import fold
-from forerec.data.permissions import withhold, withholding
 from forerec.data.readers.cells import read_cells
 from forerec.data.readers.parsing import MISSING_KEY
 from forerec.data.readers.tally import describe_rows
@@ -23,6 +21,10 @@ from forerec.errors import InputError
 from forerec.inference.folder import check_free, is_export
 from forerec.metrics.grouped import grouped_auc
 from forerec.models.description import OwnModel
+from forerec.paths import (
+    Location,
+)
+from forerec.paths.permissions import withhold, withholding
 from forerec.tables import data_types
 from forerec.training.exporting import export_run, open_run
 from forerec.training.folder import RunFolder
@@ -36,8 +38,8 @@ from forerec.training.tasks.ranking import RankingMeasures
 
 def evaluate(
     job: Job,
-    model: Path,
-    paths: Sequence[Path],
+    model: Location,
+    paths: Sequence[Location],
     skip_bad_rows: bool = False,
     devices: Devices | None = None,
     encoding: str | None = None,
@@ -113,9 +115,9 @@ def _account(job: Job, stream: BatchStream) -> None:
 
 def predict(
     job: Job,
-    model: Path,
-    paths: Sequence[Path],
-    out: Path,
+    model: Location,
+    paths: Sequence[Location],
+    out: Location,
     overwrite: bool = False,
     devices: Devices | None = None,
     encoding: str | None = None,
@@ -158,10 +160,10 @@ def predict(
 
 def export(
     job: Job,
-    run: Path,
-    out: Path,
+    run: Location,
+    out: Location,
     precision: str,
-    paths: Sequence[Path],
+    paths: Sequence[Location],
     skip_bad_rows: bool = False,
     encoding: str | None = None,
     custom: OwnModel = None,
@@ -206,7 +208,12 @@ class _Measured:
 
 
 def _measure(
-    job: Job, paths: Sequence[Path], skip_bad_rows: bool, encoding: str | None, custom: OwnModel, model: Path
+    job: Job,
+    paths: Sequence[Location],
+    skip_bad_rows: bool,
+    encoding: str | None,
+    custom: OwnModel,
+    model: Location,
 ) -> _Measured:
     scores = []
 
@@ -237,7 +244,7 @@ def _measure(
 def _stream(
     job: Job,
     encoder: Encoder,
-    paths: Sequence[Path],
+    paths: Sequence[Location],
     encoding: str | None,
     labels: bool,
     skip_bad_rows: bool = False,

@@ -5,12 +5,14 @@ import json
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from forerec.data import DataOptions
 from forerec.errors import InputError
 from forerec.models.description import Architecture
+from forerec.paths import (
+    Location,
+)
 from forerec.tasks import TASKS
 from forerec.training.recipe.choice import Recipe
 
@@ -92,13 +94,13 @@ def split_names(lists: Sequence[str] | None) -> list[str] | None:
     return [name.strip() for names in lists for name in names.split(",") if name.strip()] if lists else None
 
 
-def read_toml(path: Path | None) -> dict[str, Any]:
+def read_toml(path: Location | None) -> dict[str, Any]:
     if path is None:
         return {}
     try:
-        with open(path, "rb") as file:
+        with path.open("rb") as file:
             return tomllib.load(file)
     except OSError as error:
-        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
+        raise InputError(f"cannot read the config {path}: {error.strerror or error}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"the config {path} is not valid TOML: {error}") from None

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,9 @@ from forerec.data.readers.tally import Tally, describe_rows
 from forerec.data.writers import TableWriter
 from forerec.errors import InputError
 from forerec.models.description import OwnModel
+from forerec.paths import (
+    Location,
+)
 from forerec.rows import read_rows
 from forerec.tables import named_tables
 from forerec.tables.devices import DeviceReplicas
@@ -36,10 +38,10 @@ Blocks = Iterator[tuple[pa.Array, Tensor]]  # Ids, with their vectors.
 
 def write_vectors(
     job: Job,
-    model: Path,
+    model: Location,
     column: str,
-    paths: Sequence[Path],
-    out: Path,
+    paths: Sequence[Location],
+    out: Location,
     overwrite: bool = False,
     skip_bad_rows: bool = False,
     encoding: str | None = None,
@@ -69,13 +71,18 @@ def write_vectors(
     return {"rows": written, "out": str(out)}
 
 
-def _need(paths: Sequence[Path], column: str) -> None:
+def _need(paths: Sequence[Location], column: str) -> None:
     if not paths:
         raise InputError(f"the model does not hold the ids of {column!r} as text: give files that have them")
 
 
 def _of_events(
-    job: Job, opened: Opened, column: str, paths: Sequence[Path], skip_bad_rows: bool, encoding: str | None
+    job: Job,
+    opened: Opened,
+    column: str,
+    paths: Sequence[Location],
+    skip_bad_rows: bool,
+    encoding: str | None,
 ) -> Blocks:
     """A user's vector is that of the history, so its dot product with an item's is their score."""
     catalogue = opened.encoder.catalogue
@@ -94,7 +101,12 @@ def _of_events(
 
 
 def _of_rows(
-    job: Job, opened: Opened, column: str, paths: Sequence[Path], skip_bad_rows: bool, encoding: str | None
+    job: Job,
+    opened: Opened,
+    column: str,
+    paths: Sequence[Location],
+    skip_bad_rows: bool,
+    encoding: str | None,
 ) -> Blocks:
     encoder, tally, ids = opened.encoder, Tally(skip_bad_rows), WrittenIds()
     pairs = {

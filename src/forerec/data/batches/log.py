@@ -34,6 +34,9 @@ from forerec.data.roles.shapes import HEAD_ROWS, Shapes
 from forerec.data.roles.survey import Survey
 from forerec.data.schema import Role
 from forerec.errors import InputError
+from forerec.paths import (
+    Location,
+)
 from forerec.tasks import TASKS
 
 _EXPECTED: dict[Role | None, Expected] = {
@@ -207,7 +210,7 @@ def _after_head(chunks: Iterator[Chunk], shapes: Shapes) -> Iterator[Chunk]:
     return map(shapes.look_at, itertools.chain(iter(head), chunks))
 
 
-def _refuse_constant(spool: Spool, labels: list[str], path: Path, options: DataOptions) -> None:
+def _refuse_constant(spool: Spool, labels: list[str], path: Location, options: DataOptions) -> None:
     """Rows of weight 0 do not count."""
     lows, highs = np.full(len(labels), np.inf), np.full(len(labels), -np.inf)
     for values, weights in spool.truths():

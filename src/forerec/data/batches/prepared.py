@@ -21,6 +21,12 @@ from forerec.data.readers.files import File, Paths, fingerprint, separate_files
 from forerec.data.readers.tally import Tally
 from forerec.errors import InputError, writing
 from forerec.manifests import Format, Manifest, Record
+from forerec.paths import (
+    Location,
+    Where,
+    local_path,
+    locate,
+)
 from forerec.tasks import TASKS
 
 COUNTS, KEPT = "counts.safetensors", "kept"
@@ -50,7 +56,7 @@ _FORMAT = Format(_Record, REMEDY, migrations=[_one_to_two], content=checked)
 
 @dataclass(frozen=True)
 class Prepared(Generic[Rows]):
-    folder: Path
+    folder: Location
     encoder: Encoder
     train: Rows
     valid: Rows  # May hold no rows.
@@ -70,11 +76,11 @@ class Prepared(Generic[Rows]):
         return self.events or self.train.rows + self.valid.rows - self.rehearsed
 
     @classmethod
-    def open(cls, folder: str | Path) -> Self:
-        return cls._open(Path(folder), Encoder.load(folder))
+    def open(cls, folder: Where) -> Self:
+        return cls._open(locate(folder), Encoder.load(folder))
 
     @classmethod
-    def _open(cls, folder: Path, encoder: Encoder) -> Self:
+    def _open(cls, folder: Location, encoder: Encoder) -> Self:
         facts = dict(_FORMAT.read(folder / "prepared.json"))
         for name in ("train", "valid"):
             part, kind = (encoder, facts[name].sizes, facts[name].checksums), cast(Any, name)
@@ -84,14 +90,14 @@ class Prepared(Generic[Rows]):
         return cls(folder, encoder, **facts)
 
 
-def read_counts(folder: Path, checksum: int | None, encoder: Encoder) -> Counts:
+def read_counts(folder: Location, checksum: int | None, encoder: Encoder) -> Counts:
     """Those that were saved in the folder with this checksum. Version 1 of runs saved none."""
     return Counts.estimate(encoder) if checksum is None else Counts.load(folder / COUNTS, checksum)
 
 
 def prepare(
     paths: Paths,
-    folder: str | Path,
+    folder: Where,
     options: DataOptions | None = None,
     *,
     valid: Paths = (),
@@ -102,7 +108,7 @@ def prepare(
 
     With a `past`, nothing is fitted: the encoder is that one, with the new ids added to its vocabularies.
     """
-    folder, options = Path(folder).absolute(), options or DataOptions()
+    folder, options = local_path(folder).absolute(), options or DataOptions()
     files, valid_files = separate_files(paths, valid)
     if not files:
         raise InputError("no data file was given.")

@@ -18,6 +18,9 @@ from forerec.data.readers.cells import Bags
 from forerec.data.readers.targets import Truth
 from forerec.errors import InputError, StorageError
 from forerec.manifests import Manifest
+from forerec.paths import (
+    Location,
+)
 
 SCORED_ROWS = 4096  # In a batch that is only scored.
 PIECE_BYTES = 16 << 20
@@ -117,7 +120,7 @@ class EncodedRows:
 
     def __init__(
         self,
-        folder: Path,
+        folder: Location,
         encoder: Encoder,
         sizes: Sequence[int],
         checksums: Mapping[str, int],
@@ -179,10 +182,10 @@ class EncodedRows:
         return read_checked(self._folder / name, self._checksums.get(name)).view(dtype)
 
 
-def read_checked(path: Path, checksum: int | None) -> np.ndarray:
+def read_checked(path: Location, checksum: int | None) -> np.ndarray:
     """The bytes of a file that has this CRC-32."""
-    if path.is_file() and zlib.crc32((data := np.fromfile(path, np.uint8)).data) == checksum:
-        return data
+    if path.is_file() and zlib.crc32(data := path.read_bytes()) == checksum:
+        return np.frombuffer(data, np.uint8)
     raise StorageError(f"{path} is missing or damaged. Restore it from a copy, or start again.")
 
 

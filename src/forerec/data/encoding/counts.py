@@ -2,7 +2,6 @@
 
 import zlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -11,6 +10,9 @@ import safetensors.numpy
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.manifest import REMEDY
 from forerec.errors import StorageError, writing
+from forerec.paths import (
+    Location,
+)
 
 MOST_USES = 1 << 24  # The rows of a larger hashed table share their counts.
 
@@ -35,7 +37,7 @@ class Counts:
             counts.uses[feature.name] = uses.astype(np.float32)
         return counts
 
-    def save(self, file: Path) -> int:
+    def save(self, file: Location) -> int:
         """Returns the file's CRC-32."""
         arrays = {f"{kind}.{name}": each for kind, own in vars(self).items() for name, each in own.items()}
         data = safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in arrays.items()})
@@ -44,7 +46,7 @@ class Counts:
         return zlib.crc32(data)
 
     @classmethod
-    def load(cls, file: Path, checksum: int) -> Self:
+    def load(cls, file: Location, checksum: int) -> Self:
         if not file.is_file() or zlib.crc32(data := file.read_bytes()) != checksum:
             raise StorageError(f"{file} is missing or damaged. {REMEDY}")
         counts = cls()

@@ -4,7 +4,6 @@ import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
@@ -37,6 +36,13 @@ from forerec.data.readers.targets import Targets, Truth, number_labels
 from forerec.data.schema import Column, Feature
 from forerec.errors import MALFORMED, InputError, StorageError, writing
 from forerec.manifests import Format
+from forerec.paths import (
+    Location,
+    StoreError,
+    Where,
+    locate,
+)
+from forerec.paths.atomic import write_through
 from forerec.planner import Access
 from forerec.tasks import TASKS, Objective, RankingObjective, RankingTask
 
@@ -229,7 +235,7 @@ class Encoder:
         return dict(zip(self.FILES, (manifest_bytes(_FORMAT.version, content, data), data), strict=True))
 
     @classmethod
-    def from_files(cls, files: Mapping[str, bytes], source: Path) -> Self:
+    def from_files(cls, files: Mapping[str, bytes], source: Location) -> Self:
         """The encoder that `to_files` described. `source` is the folder that errors name."""
         if set(cls.FILES) - files.keys():
             raise StorageError(f"{source} lacks one of {' and '.join(cls.FILES)}. {REMEDY}")
@@ -269,18 +275,20 @@ class Encoder:
             else None,
         )
 
-    def save(self, folder: str | Path) -> None:
+    def save(self, folder: Where) -> None:
         with writing(folder):
-            Path(folder).mkdir(parents=True, exist_ok=True)
+            locate(folder).mkdir(parents=True, exist_ok=True)
             for name, data in reversed(self.to_files().items()):
-                Path(folder, name).write_bytes(data)
+                write_through(locate(folder) / name, data)
 
     @classmethod
-    def load(cls, folder: str | Path) -> Self:
+    def load(cls, folder: Where) -> Self:
         try:
-            files = {name: Path(folder, name).read_bytes() for name in cls.FILES}
+            files = {name: (locate(folder) / name).read_bytes() for name in cls.FILES}
+        except StoreError:
+            raise
         except OSError as error:
             raise StorageError(
                 f"{error.filename} is missing or damaged ({error.strerror}). {REMEDY}"
             ) from error
-        return cls.from_files(files, Path(folder))
+        return cls.from_files(files, locate(folder))

@@ -21,6 +21,9 @@ from forerec.data.batches.rows import read_checked, shuffled
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.events.histories import Histories, batch_of, in_batches
 from forerec.data.readers.cells import Bags
+from forerec.paths import (
+    Location,
+)
 from forerec.tasks import Draws
 
 SKIPPED = 0.25  # Of the events inside a window, drawn anew in each step. A sparse log gains most by it.
@@ -38,7 +41,7 @@ def write_piece(file: Path, items: Bags, held: np.ndarray) -> int:
 class Sequences:
     """Its global batches depend on the seed, epoch and batch size alone. A batch size counts targets."""
 
-    folder: Path
+    folder: Location
     encoder: Encoder
     sizes: Sequence[int]  # The targets in each piece, or its held-out ones.
     checksums: Mapping[str, int]

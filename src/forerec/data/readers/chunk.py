@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +9,9 @@ import pyarrow as pa
 
 from forerec.data.arrays import to_arrow
 from forerec.data.readers.tally import Tally
+from forerec.paths import (
+    Location,
+)
 
 # What a column must hold. A time may also be given as a number.
 Expected = Literal["any", "dense", "time", "sparse", "list", "vector"]
@@ -48,7 +50,7 @@ class Chunk:
 class Source(Protocol):
     """One opened file."""
 
-    path: Path
+    path: Location
     names: list[str]
     has_names: bool
 

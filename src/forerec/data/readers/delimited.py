@@ -3,7 +3,6 @@
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,9 @@ from forerec.data.readers.layout import Layout, one_byte, records_of
 from forerec.data.readers.records import END, FIELDS, FILLED, LINE, MARKED, OPEN_QUOTE, PADDING, START, STRAY
 from forerec.data.readers.tally import Tally
 from forerec.data.readers.text import count_lines, text_blocks, text_pieces
+from forerec.paths import (
+    Location,
+)
 
 _TOTAL = re.compile(rb'[ "]*(grand total|totals?|sum|summe|gesamt):?[ "]*(?![\w .-])', re.IGNORECASE)
 
@@ -53,7 +55,7 @@ class _Block(NamedTuple):
 
 
 class DelimitedFile:
-    def __init__(self, path: Path, layout: Layout, encoding: str | None) -> None:
+    def __init__(self, path: Location, layout: Layout, encoding: str | None) -> None:
         self.path, self.layout, self.has_names = path, layout, layout.has_names
         self._encoding = encoding
         self.names = clean_names(layout.names, path)

@@ -1,13 +1,12 @@
 """From the paths that a user gives to opened files, known by their content and not their suffix."""
 
-import filecmp
 import fnmatch
 import glob
 import hashlib
 import itertools
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -17,10 +16,19 @@ from forerec.data.readers.delimited import DelimitedFile
 from forerec.data.readers.json_rows import JsonFile
 from forerec.data.readers.layout import find_layout
 from forerec.data.readers.parquet import ParquetFile
-from forerec.data.readers.text import text_blocks, text_pieces
+from forerec.data.readers.text import BLOCK_BYTES, text_blocks, text_pieces
 from forerec.errors import InputError
+from forerec.paths import (
+    Location,
+    Url,
+    Where,
+    files_under,
+    identity,
+    locate,
+    real_path,
+)
 
-Paths = str | Path | Sequence[str | Path]
+Paths = Where | Sequence[Where]
 
 # Formats whose lines are a label and then features, each with its own index or name.
 _UNREAD_FORMATS = {
@@ -37,23 +45,19 @@ _UNREAD_FORMATS = {
 
 
 class File(NamedTuple):
-    path: Path
+    path: Location
     partition: dict[str, str]  # Columns given by folders named key=value.
-
-
-def identity(path: Path) -> tuple[int, int]:
-    """A value that two paths share exactly when they lead to one file, by whatever names and links."""
-    status = path.stat()
-    return status.st_dev, status.st_ino
 
 
 def _is_passed_over(parts: Sequence[str]) -> bool:
     return any(part.startswith((".", "_")) and "=" not in part for part in parts)
 
 
-def _in_order(paths: Collection[Path]) -> list[Path]:
+def _in_order(paths: Collection[Location]) -> list[Location]:
     """part-2 comes before part-10."""
-    return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda run: run[0].zfill(24), str(path)), path))
+    return sorted(
+        paths, key=lambda path: (re.sub(r"\d+", lambda run: run[0].zfill(24), str(path)), str(path))
+    )
 
 
 def folder_columns(folders: Sequence[str]) -> dict[str, str]:
@@ -62,10 +66,10 @@ def folder_columns(folders: Sequence[str]) -> dict[str, str]:
     return {key: value.replace("__HIVE_DEFAULT_PARTITION__", "") for key, value in pairs}
 
 
-def _parts(folder: Path, above: dict[str, str]) -> list[File]:
+def _parts(folder: Location, above: dict[str, str]) -> list[File]:
     files = []
-    for path in _in_order([path for path in folder.rglob("*") if path.is_file()]):
-        parts = path.relative_to(folder).parts
+    for path in _in_order(files_under(folder)):
+        parts = path.parts[len(folder.parts) :]
         if not _is_passed_over(parts):
             files.append(File(path, above | folder_columns(parts[:-1])))
     if not files:
@@ -73,23 +77,33 @@ def _parts(folder: Path, above: dict[str, str]) -> list[File]:
     return files
 
 
+def _whole_parts(path: Location) -> tuple[str, ...]:
+    return path.parts if isinstance(path, Url) else Path(os.path.abspath(path)).parts
+
+
+def _matches(given: Location) -> tuple[list[Location], Location]:
+    """What a path or a pattern names, and the deepest folder that is above all that it could name."""
+    if given.exists() if isinstance(given, Url) else os.path.exists(given):
+        return [given], given
+    root = next(each for each in (given, *given.parents) if not re.search(r"[*?[]", str(each)))
+    if isinstance(given, Path):
+        return _in_order([*map(Path, glob.glob(str(given)))]), root
+    below = {place for file in files_under(root) for place in (file, *file.parents)}
+    return _in_order([place for place in below if _is_named_by(place, given, root)]), root
+
+
 def list_files(paths: Paths) -> list[File]:
     """Matches of a pattern have the columns of the folder above them all, also if a shell expanded it."""
     matches, roots = [], []
-    for given in [paths] if isinstance(paths, str | Path) else paths:
-        if os.path.exists(given):
-            found, root = [Path(given)], Path(given)
-        else:
-            found = _in_order([*map(Path, glob.glob(str(given)))])
-            root = Path(*itertools.takewhile(lambda part: not re.search(r"[*?[]", part), Path(given).parts))
+    for given in [paths] if isinstance(paths, str | os.PathLike | Url) else paths:
+        found, root = _matches(locate(given))
         if not found:
             raise InputError(f"{given} does not exist. Check the path.")
         matches += found
-        roots.append(os.path.abspath(root))
-    depth = len(Path(os.path.commonpath(roots)).parts) if roots else 0
+        roots.append(_whole_parts(root))
+    depth = len(os.path.commonprefix(roots))  # noqa: RUF071 (these are tuples of names)
     given_columns = [
-        folder_columns(Path(os.path.abspath(path)).parts[depth : None if path.is_dir() else -1])
-        for path in matches
+        folder_columns(_whole_parts(path)[depth : None if path.is_dir() else -1]) for path in matches
     ]
     shared = set.intersection(*map(set, given_columns)) if matches else set()
     files = []
@@ -99,33 +113,37 @@ def list_files(paths: Paths) -> list[File]:
         above = {key: value for key, value in columns.items() if key in shared}
         files += _parts(path, above) if path.is_dir() else [File(path, above)]
     for file in files:
-        if not os.access(file.path, os.R_OK):
+        if isinstance(file.path, Path) and not os.access(file.path, os.R_OK):
             raise InputError(f"{file.path} cannot be read. Check its permissions.")
     return files
 
 
-def would_be_listed(path: Path, given: Path) -> bool:
+def would_be_listed(path: Location, given: Location) -> bool:
     """Whether the folder or pattern `given` would take in `path`, which need not exist yet."""
-    for place in {Path(os.path.realpath(path)), Path(os.path.realpath(path.parent), path.name)}:
-        for above in (place, *place.parents):
-            if _is_named_by(above, given) and not _is_passed_over(place.relative_to(above).parts):
-                return True
-    return False
+    root = next(each for each in (given, *given.parents) if each.exists() or each == each.parent)
+    return any(
+        _is_named_by(above, given, root) and not _is_passed_over(place.parts[len(above.parts) :])
+        for place in {real_path(path), real_path(path.parent) / path.name}
+        for above in (place, *place.parents)
+    )
 
 
-def _is_named_by(path: Path, given: Path) -> bool:
-    if given.exists():
-        return path.exists() and path.samefile(given)
+def _is_named_by(path: Location, given: Location, root: Location) -> bool:
+    """`root` is the part of the pattern `given` that is taken as it is."""
+    if given == root:
+        return path == root or (isinstance(path, Path) and path.exists() and identity(path) == identity(root))
     hidden = path.name.startswith(".") and not given.name.startswith(".")
     return (
-        not hidden and fnmatch.fnmatchcase(path.name, given.name) and _is_named_by(path.parent, given.parent)
+        not hidden
+        and fnmatch.fnmatchcase(path.name, given.name)
+        and _is_named_by(path.parent, given.parent, root)
     )
 
 
 def separate_files(paths: Paths, valid: Paths) -> tuple[list[File], list[File]]:
     """The training files and the validation files, each once. One that is both is for validation alone."""
     training, validation = _by_identity(list_files(paths)), _by_identity(list_files(valid))
-    by_size: dict[int, list[tuple[int, int]]] = {}
+    by_size: dict[int, list[Hashable]] = {}
     for key, file in validation.items():
         by_size.setdefault(file.path.stat().st_size, []).append(key)
     kept = []
@@ -144,9 +162,9 @@ def separate_files(paths: Paths, valid: Paths) -> tuple[list[File], list[File]]:
     return kept, list(validation.values())
 
 
-def _by_identity(files: Sequence[File]) -> dict[tuple[int, int], File]:
+def _by_identity(files: Sequence[File]) -> dict[Hashable, File]:
     """A file that is read twice would have its held-out rows among the training rows."""
-    found: dict[tuple[int, int], File] = {}
+    found: dict[Hashable, File] = {}
     for file in files:
         first = found.setdefault(key := identity(file.path), file)
         found[key] = File(first.path, file.partition | first.partition)
@@ -155,10 +173,10 @@ def _by_identity(files: Sequence[File]) -> dict[tuple[int, int], File]:
 
 def _is_copy(copy: File, file: File) -> bool:
     agree = all(file.partition.get(name, value) == value for name, value in copy.partition.items())
-    return agree and filecmp.cmp(copy.path, file.path, shallow=False)
+    return agree and signature(copy.path) == signature(file.path) and _digest(copy.path) == _digest(file.path)
 
 
-def open_source(path: Path, wanted: Collection[str], encoding: str | None) -> Source:
+def open_source(path: Location, wanted: Collection[str], encoding: str | None) -> Source:
     """`wanted` holds folded column names, which help to find a header."""
     with path.open("rb") as file:
         if re.match(rb"PAR1[^ -~]", file.read(5)):
@@ -190,7 +208,7 @@ def open_source(path: Path, wanted: Collection[str], encoding: str | None) -> So
     return DelimitedFile(path, layout, encoding)
 
 
-def signature(path: Path) -> str:
+def signature(path: Location) -> str:
     """A quick digest by which to know a file again under any name: of its size, its start and its end."""
     with path.open("rb") as file:
         start, size = file.read(1 << 20), file.seek(0, os.SEEK_END)
@@ -198,12 +216,19 @@ def signature(path: Path) -> str:
         return hashlib.sha256(b"%d:" % size + start + file.read()).hexdigest()[:16]
 
 
+def _digest(path: Location) -> bytes:
+    digest = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(BLOCK_BYTES):
+            digest.update(block)
+    return digest.digest()
+
+
 def fingerprint(paths: Paths, valid: Paths = ()) -> str:
     """A digest of the files' bytes and order. Moving or renaming them does not change it."""
     digest = hashlib.sha256()
     for group in (paths, valid):
         for file in list_files(group):
-            with file.path.open("rb") as stream:
-                digest.update(hashlib.file_digest(stream, "sha256").digest() + repr(file.partition).encode())
+            digest.update(_digest(file.path) + repr(file.partition).encode())
         digest.update(b"\0")
     return digest.hexdigest()

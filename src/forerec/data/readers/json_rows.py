@@ -3,7 +3,6 @@
 import codecs
 import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +16,9 @@ from forerec.data.readers.records import objects_as_lines, quote_json_scalars
 from forerec.data.readers.tally import Tally
 from forerec.data.readers.text import text_blocks, text_pieces
 from forerec.errors import InputError
+from forerec.paths import (
+    Location,
+)
 
 
 def _quoted(text: bytes) -> tuple[np.ndarray, int, int]:
@@ -44,7 +46,7 @@ def _is_object(line: bytes) -> bool:
         return False
 
 
-def _as_lines(path: Path, pieces: Iterator[bytes]) -> Iterator[bytes]:
+def _as_lines(path: Location, pieces: Iterator[bytes]) -> Iterator[bytes]:
     state = np.zeros(5, np.int64)
     for number, piece in enumerate(pieces):
         out = np.empty(2 * len(piece) + 1, np.uint8)
@@ -59,7 +61,7 @@ class JsonFile:
 
     has_names = True
 
-    def __init__(self, path: Path, encoding: str | None, by_line: bool) -> None:
+    def __init__(self, path: Location, encoding: str | None, by_line: bool) -> None:
         self.path, self._encoding, self._by_line = path, encoding, by_line
         self._unit = "line" if by_line else "object"
         first = next(self._chunks(Tally(skip=True)), None)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,11 @@ from forerec.data.names import clean_names
 from forerec.data.readers.chunk import Chunk
 from forerec.data.readers.tally import Tally
 from forerec.errors import InputError
+from forerec.paths import (
+    Location,
+    StoreError,
+    Url,
+)
 
 _CELLS = 1 << 19  # In one chunk.
 
@@ -35,7 +39,7 @@ def _values_per_row(metadata: pyarrow.parquet.FileMetaData) -> float:
 class ParquetFile:
     has_names = True
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         with self._open() as file:
             leaves = [(leaf, field.name) for field in file.schema_arrow for leaf in _leaves(field)]
@@ -45,14 +49,19 @@ class ParquetFile:
     @contextmanager
     def _open(self) -> Iterator[pyarrow.parquet.ParquetFile]:
         try:
-            with pyarrow.parquet.ParquetFile(
-                self.path,
-                buffer_size=1 << 16,
-                pre_buffer=False,
-                page_checksum_verification=True,
-                coerce_int96_timestamp_unit="us",  # Nanoseconds end in the year 2262.
-            ) as file:
+            with (
+                self.path.open("rb", buffering=0) as stream,
+                pyarrow.parquet.ParquetFile(
+                    stream,
+                    buffer_size=1 << 20 if isinstance(self.path, Url) else 1 << 16,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                    coerce_int96_timestamp_unit="us",  # Nanoseconds end in the year 2262.
+                ) as file,
+            ):
                 yield file
+        except StoreError:
+            raise
         except (OSError, pa.ArrowException) as error:
             raise InputError(
                 f"{self.path} is truncated or damaged Parquet ({error}). Copy it again."

@@ -9,7 +9,6 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -19,15 +18,19 @@ from forerec.data.arrays import view
 from forerec.data.limits import MAX_LINE_BYTES
 from forerec.data.readers.records import count_line_feeds
 from forerec.errors import InputError
+from forerec.paths import (
+    Location,
+    StoreError,
+)
 
 BLOCK_BYTES = 4 << 20
 
 _COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd": "zstd", rb"BZh\d": "bz2", rb'\x04"M\x18': "lz4"}
 
 
-def _only_member(path: Path) -> IO[bytes]:
+def _only_member(path: Location, file: IO[bytes]) -> IO[bytes]:
     """The one file of a zip archive, apart from the hidden ones that archivers add."""
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(file) as archive:
         names = [name for name in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX/)", name)]
         if {"[Content_Types].xml", "mimetype"} & set(names):
             raise InputError(f"{path} is a workbook. Save it as CSV.")
@@ -41,25 +44,26 @@ def _only_member(path: Path) -> IO[bytes]:
             ) from error
 
 
-def _open(path: Path) -> io.BufferedIOBase | IO[bytes]:
-    with path.open("rb") as file:
-        head = file.read(8)
+def _open(path: Location, file: IO[bytes]) -> io.BufferedIOBase | IO[bytes]:
+    head = file.read(8)
+    file.seek(0)
     if head.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path} is a workbook. Save it as CSV.")
     if head.startswith(b"PK\x03\x04"):
-        return _only_member(path)
+        return _only_member(path, file)
     if head.startswith(b"\xfd7zXZ"):
-        return lzma.open(path)
-    return pa.input_stream(
-        path, next((n for magic, n in _COMPRESSIONS.items() if re.match(magic, head)), None)
-    )
+        return lzma.open(file)
+    codec = next((name for magic, name in _COMPRESSIONS.items() if re.match(magic, head)), None)
+    return pa.input_stream(file, codec) if codec else file
 
 
-def _decompressed(path: Path) -> Iterator[bytes]:
+def _decompressed(path: Location) -> Iterator[bytes]:
     try:
-        with _open(path) as stream:
+        with path.open("rb") as file, _open(path, file) as stream:
             while data := stream.read(BLOCK_BYTES):
                 yield data
+    except StoreError:
+        raise
     except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is truncated, damaged or unreadable ({error}). Copy it again.") from error
 
@@ -73,7 +77,7 @@ def check_encoding(name: object) -> None:
         ) from None
 
 
-def text_pieces(path: Path, encoding: str | None) -> Iterator[bytes]:
+def text_pieces(path: Location, encoding: str | None) -> Iterator[bytes]:
     """The text in UTF-8, cut anywhere. With no `encoding`, the file must be in one of Unicode's own."""
     pieces = _decompressed(path)
     first = next(pieces, b"")
@@ -100,7 +104,7 @@ def _clean(block: bytes) -> bytes:
     return block
 
 
-def text_blocks(path: Path, pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+def text_blocks(path: Location, pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
     """Yields (the number of its first line, block). Every line of a block ends in a line feed."""
     line, rest = 1, b""
     for piece in pieces:

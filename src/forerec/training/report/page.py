@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 from forerec.metrics.curves import Curve
+from forerec.paths import Where, locate
+from forerec.paths.atomic import replace_bytes
 from forerec.tasks import Figure, Metrics, Objective
-from forerec.training.folder import replacing
 from forerec.training.report.chart import Line, line_chart
 from forerec.training.report.style import STYLE
 
@@ -21,7 +21,7 @@ _MOST_BARS = 20
 
 
 def write_report(
-    path: str | Path,
+    path: Where,
     *,
     objective: Objective,
     config: Mapping[str, Any],
@@ -59,8 +59,7 @@ def write_report(
         f"<body><header><h1>Training report</h1><p>{_summary(kept, len(history))}</p></header>\n"
         f"<main>{''.join(sections)}</main></body></html>\n"
     )
-    with replacing(Path(path)) as stream:
-        stream.write(page)
+    replace_bytes(locate(path), page.encode(errors="backslashreplace"))  # File names can be any bytes.
 
 
 def _summary(kept: Mapping[str, Any], evaluations: int) -> str:

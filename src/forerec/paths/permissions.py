@@ -1,4 +1,4 @@
-"""Who may read an output: nobody who could not read the files that it was made from."""
+"""Who may read an output: nobody who could not read its inputs. In a store, the bucket's policy decides."""
 
 import contextlib
 import os
@@ -6,14 +6,18 @@ import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from forerec.paths import Location
+
 _GROUP, _OTHERS = stat.S_IRWXG, stat.S_IRWXO
 
 
-def withheld_from(out: Path, sources: Iterable[Path]) -> int:
+def withheld_from(out: Location, sources: Iterable[Location]) -> int:
     """The permission bits that `out` must lack, so that it is no more readable than any of `sources`."""
+    if not isinstance(out, Path):
+        return 0
     out = Path(os.path.realpath(out))
     group, bits = _group_of(out), 0
-    files = {Path(os.path.realpath(source)) for source in sources}
+    files = {Path(os.path.realpath(source)) for source in sources if isinstance(source, Path)}
     for file in files:
         bits |= _shut_out(file, stat.S_IROTH, group)
     # A closed folder also guards the files in it. It need not be imitated if it guards the output too.
@@ -59,23 +63,38 @@ def withholding(bits: int) -> Iterator[None]:
         os.umask(before)
 
 
-def withhold(path: Path, bits: int) -> None:
+def copy_access(model: os.stat_result, path: Location) -> None:
+    """Give `path` the mode and group of `model`. Where the group cannot be set, it gets no rights."""
+    if not isinstance(path, Path):
+        return
+    mode = stat.S_IMODE(model.st_mode)
+    if path.stat().st_gid != model.st_gid:
+        try:
+            os.chown(path, -1, model.st_gid)
+        except PermissionError:
+            mode &= ~stat.S_IRWXG
+    if stat.S_IMODE(path.stat().st_mode) != mode:  # A file system without modes may refuse any change.
+        path.chmod(mode)
+
+
+def narrow_access(folder: Path, sources: Iterable[Location]) -> None:
+    """Close a folder to the group and to others, unless they may read all that its content comes from."""
+    before = folder.stat()
+    mode = stat.S_IMODE(before.st_mode)
+    for source in (path.stat() for path in sources if isinstance(path, Path)):
+        needed = stat.S_IXOTH if stat.S_ISDIR(source.st_mode) else stat.S_IROTH
+        if not source.st_mode & needed:
+            mode &= ~stat.S_IRWXO
+        if not source.st_mode & (needed << 3 if source.st_gid == before.st_gid else needed):
+            mode &= ~stat.S_IRWXG
+    if mode != stat.S_IMODE(before.st_mode):
+        folder.chmod(mode)
+
+
+def withhold(path: Location, bits: int) -> None:
     """Take these bits from a path that is older than `withholding`, or got them from an access list."""
+    if not isinstance(path, Path):
+        return
     status = path.stat()
     if status.st_mode & bits and status.st_uid == os.geteuid():  # Only an owner may change a mode.
         path.chmod(stat.S_IMODE(status.st_mode) & ~bits)
-
-
-def keep_mode(old: Path, new: Path) -> None:
-    """Give `new` the mode and group of the file `old` that it is about to replace, if there is one."""
-    if not old.exists():
-        return
-    status = old.stat()
-    mode = stat.S_IMODE(status.st_mode)
-    if new.stat().st_gid != status.st_gid:
-        try:
-            os.chown(new, -1, status.st_gid)
-        except PermissionError:  # The rights of the old group must not pass to another one.
-            mode &= ~_GROUP
-    if stat.S_IMODE(new.stat().st_mode) != mode:
-        new.chmod(mode)

@@ -1,0 +1,181 @@
+"""Writing so that a kill leaves the old state or the new one, and keeping two writers apart.
+
+On a file system a rename commits. In a store a file is one object, which appears whole, and a folder counts
+as written once its manifest is there.
+"""
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from forerec.errors import ForerecError, InputError, StorageError, writing
+from forerec.paths import Location, Url, files_under
+from forerec.paths.permissions import copy_access, withhold
+
+_LOCK, _DRAFT = "forerec.lock", "forerec-draft"
+
+
+def sync(path: Location) -> None:
+    """Write a file, or a folder's entries, through to the disk. A store has done so already."""
+    if isinstance(path, Path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_through(file: Location, data: bytes | memoryview) -> None:
+    """For a file that counts only once a manifest names it."""
+    file.write_bytes(data)
+    sync(file)
+
+
+def copy_folder(source: Path, target: Location) -> None:
+    """For files that count only once a manifest names them."""
+    target.mkdir(exist_ok=True)
+    for entry in source.iterdir():
+        if entry.is_dir():
+            copy_folder(entry, target / entry.name)
+        else:
+            write_through(target / entry.name, entry.read_bytes())
+    sync(target)
+
+
+def remove_tree(folder: Location) -> None:
+    if isinstance(folder, Url):
+        folder.remove_tree()
+    elif folder.exists():
+        shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def replacing(file: Location, withheld: int = 0, partial: Location | None = None) -> Iterator[Path]:
+    """An empty local file, which takes the place of `file` if the block ends well.
+
+    A file that is replaced keeps its mode and group, but for the permission bits `withheld`.
+    `partial` is where the new file grows on a file system. By default that is beside the old one.
+    """
+    with writing(file):
+        if isinstance(file, Url):
+            with tempfile.NamedTemporaryFile(prefix="forerec-") as staged:
+                yield Path(staged.name)
+                file.upload(Path(staged.name))
+            return
+        new = partial if isinstance(partial, Path) else file.with_name(f".{file.name}.{os.getpid()}.partial")
+        try:
+            new.unlink(missing_ok=True)
+            new.touch(0o600 if file.exists() else 0o666 & ~withheld)
+            yield new
+            sync(new)
+            if file.exists():
+                copy_access(file.stat(), new)
+            withhold(new, withheld)
+            new.replace(file)
+            sync(file.parent)
+        finally:
+            new.unlink(missing_ok=True)
+
+
+def replace_bytes(file: Location, data: bytes, partial: Location | None = None) -> None:
+    with replacing(file, partial=partial) as new:
+        new.write_bytes(data)
+
+
+class Lock:
+    """Context manager that makes this process the one writer of a folder.
+
+    On a file system a second writer gets the error `busy`, and a kill frees the lock. A store cannot tell
+    whether a writer is alive. There the newest one takes over, and `check` stops the older before it commits.
+    """
+
+    def __init__(self, file: Location, busy: ForerecError) -> None:
+        self._file, self._busy = file, busy
+        self._token = secrets.token_hex(16).encode()
+        self._held = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        if isinstance(self._file, Url):
+            self._file.write_bytes(self._token)
+            return self
+        import filelock  # It is slow to import.
+
+        try:
+            self._held.enter_context(filelock.FileLock(self._file, timeout=0, thread_local=False))
+        except filelock.Timeout:
+            raise self._busy from None
+        except OSError as error:  # Some cluster file systems have no locks. One writer at a time needs none.
+            if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        return self
+
+    def check(self) -> None:
+        if isinstance(self._file, Url) and not (
+            self._file.is_file() and self._file.read_bytes() == self._token
+        ):
+            raise StorageError(f"another process has taken over {self._file.parent}, so this one stops")
+
+    def __exit__(self, *details: object) -> None:
+        self._held.close()
+
+
+def check_free(path: Location, manifests: tuple[str, ...]) -> None:
+    """Refuse a path that holds anything but what a killed `drafting` left in a store."""
+    if isinstance(path, Path):
+        taken = os.path.lexists(path)
+    else:
+        files = path.files()
+        unfinished = path / _LOCK in files and not any(path / name in files for name in manifests)
+        taken = path.is_file() or (bool(files) and not unfinished)
+    if taken:
+        raise InputError(f"{path} already exists, and is never overwritten: choose another path")
+
+
+@contextlib.contextmanager
+def drafting(path: Location, manifests: tuple[str, ...]) -> Iterator[Path]:
+    """An empty local folder, which becomes the new folder `path` if the block ends well.
+
+    The block writes one of the files `manifests`, without which no reader accepts the folder.
+    """
+    check_free(path, manifests)
+    busy = InputError(f"another process is writing {path}: choose another path")
+    with writing(path):
+        if isinstance(path, Url):
+            with tempfile.TemporaryDirectory(prefix="forerec-") as scratch, Lock(path / _LOCK, busy) as lock:
+                (draft := Path(scratch, _DRAFT)).mkdir()
+                yield draft
+                _upload(draft, path, manifests, lock)
+            return
+        holder = path.with_name(f".{path.name}.exporting")
+        draft = holder / _DRAFT  # Only a folder of this name is ever removed.
+        holder.mkdir(parents=True, exist_ok=True)
+        with Lock(holder / _LOCK, busy):
+            try:
+                check_free(path, manifests)  # The lock's last holder may have just committed it.
+                shutil.rmtree(draft, ignore_errors=True)  # A killed writer leaves it.
+                draft.mkdir()
+                yield draft
+                for each in (*draft.rglob("*"), draft):
+                    sync(each)
+                check_free(path, manifests)
+                draft.rename(path)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+                with contextlib.suppress(OSError):  # The holder stays if it holds anything else.
+                    (holder / _LOCK).unlink()
+                    holder.rmdir()
+        sync(path.parent)
+
+
+def _upload(draft: Path, url: Url, manifests: tuple[str, ...], lock: Lock) -> None:
+    names = [Path(str(file)).relative_to(draft).as_posix() for file in files_under(draft)]
+    for name in sorted(names, key=manifests.__contains__):
+        lock.check()
+        (url / name).upload(draft / name)
+    (url / _LOCK).unlink(missing_ok=True)

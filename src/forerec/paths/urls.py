@@ -1,0 +1,247 @@
+"""Objects in a store, with those methods of `pathlib.Path` that forerec uses. Arrow makes the requests."""
+
+import contextlib
+import errno
+import functools
+import io
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, Self
+
+from forerec.errors import InputError, StorageError
+
+_FLAT = ("s3", "gs", "gcs")  # In these stores a folder is only the start of some names.
+_CONNECT_SECONDS, _SILENT_SECONDS, _ATTEMPTS = 10, 30, "8"
+_BUFFER_BYTES = 1 << 18
+
+
+class StoreError(StorageError):
+    """A store could not be reached, or refused a request. That says nothing about what it holds."""
+
+
+@functools.cache
+def _connect(scheme: str, host: str, settings: tuple[tuple[str, str], ...], process: int) -> tuple[Any, str]:
+    """A client, and the name in it of the URL's root. A forked `process` needs connections of its own."""
+    import pyarrow.fs  # Programs that use no URL are spared its import.
+
+    if scheme != "s3":
+        client, root = pyarrow.fs.FileSystem.from_uri(f"{scheme}://{host}/")
+        return client, root.rstrip("/")
+    aws = dict(settings)
+    endpoint = aws.get("AWS_ENDPOINT_URL_S3") or aws.get("AWS_ENDPOINT_URL")
+    region = aws.get("AWS_REGION") or aws.get("AWS_DEFAULT_REGION")
+    client = pyarrow.fs.S3FileSystem(
+        endpoint_override=endpoint,
+        region=region if endpoint else pyarrow.fs.resolve_s3_region(host),
+        connect_timeout=_CONNECT_SECONDS,
+        request_timeout=_SILENT_SECONDS,
+        retry_strategy=pyarrow.fs.AwsStandardS3RetryStrategy(int(aws.get("AWS_MAX_ATTEMPTS", _ATTEMPTS))),
+    )
+    return client, host
+
+
+@dataclass(frozen=True, order=True)
+class Url:
+    """It is no `os.PathLike`, so that a call which needs a local file fails and makes no folder "s3:"."""
+
+    scheme: str
+    host: str  # The bucket.
+    key: PurePosixPath
+
+    @classmethod
+    def parse(cls, scheme: str, rest: str) -> Self:
+        host, _, key = rest.partition("/")
+        if ":" in host.rpartition("@")[0]:
+            raise InputError(
+                f"a {scheme}:// URL holds a password, which messages and stored runs would show. "
+                "Give credentials in the environment, or in the store's own configuration"
+            )
+        if not host or ".." in key.split("/"):
+            raise InputError(f"{scheme}://{rest} must name a bucket, and has no use for '..'")
+        return cls(scheme, host, PurePosixPath("/", key.lstrip("/")))
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.host}{str(self.key).rstrip('/')}"
+
+    def __truediv__(self, name: str | PurePosixPath) -> Self:
+        return replace(self, key=self.key / name)
+
+    @property
+    def name(self) -> str:
+        return self.key.name
+
+    @property
+    def suffix(self) -> str:
+        return self.key.suffix
+
+    @property
+    def parent(self) -> Self:
+        return replace(self, key=self.key.parent)
+
+    @property
+    def parents(self) -> list[Self]:
+        return [replace(self, key=key) for key in self.key.parents]
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return f"{self.scheme}://{self.host}", *self.key.parts[1:]
+
+    def with_name(self, name: str) -> Self:
+        return self.parent / name
+
+    def absolute(self) -> Self:
+        return self
+
+    def beside(self, relative: str) -> Self:
+        """A path that may start with "..", taken from here."""
+        return replace(self, key=PurePosixPath(os.path.normpath(self.key / relative)))
+
+    def is_symlink(self) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def _asking(self, verb: str) -> Iterator[tuple[Any, str]]:
+        """The client, and its name for this object. By the time that it raises, it has retried."""
+        settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
+        try:
+            try:
+                client, root = _connect(self.scheme, self.host, settings, os.getpid())
+            except (ValueError, NotImplementedError, ImportError) as error:
+                raise InputError(f"cannot open {self}: {error}") from error
+            yield client, root + str(self.key).rstrip("/")
+        except FileNotFoundError:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
+        except OSError as error:
+            raise StoreError(
+                f"cannot {verb} {self}: {error}. Check the store, the bucket and the credentials, and repeat"
+            ) from error
+
+    def stat(self) -> os.stat_result:
+        """Only the kind, the size and the time are filled in."""
+        with self._asking("look up") as (client, name):
+            if (info := client.get_file_info(name)).type.name == "NotFound":
+                raise FileNotFoundError
+            return _status(info)
+
+    def _mode(self) -> int:
+        try:
+            return self.stat().st_mode
+        except FileNotFoundError:
+            return 0
+
+    def exists(self) -> bool:
+        return self._mode() != 0
+
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self._mode())
+
+    def is_dir(self) -> bool:
+        return stat.S_ISDIR(self._mode())
+
+    def _list(self, recursive: bool) -> dict[Self, os.stat_result]:
+        from pyarrow.fs import FileSelector
+
+        with self._asking("list") as (client, name):  # Arrow asks for page after page.
+            found = client.get_file_info(FileSelector(name, allow_not_found=True, recursive=recursive))
+        return {self / info.path[len(name) :].lstrip("/"): _status(info) for info in found}
+
+    def iterdir(self) -> Iterator[Self]:
+        return iter(self._list(recursive=False))
+
+    def files(self) -> dict[Self, os.stat_result]:
+        return {url: each for url, each in self._list(recursive=True).items() if stat.S_ISREG(each.st_mode)}
+
+    def open(self, mode: str = "rb", buffering: int = -1) -> IO[bytes]:
+        """For reading only. Each read of an unbuffered stream is one request."""
+        if mode != "rb":
+            raise ValueError("an object is written whole, by upload or write_bytes")
+        raw: Any = _Download(self)
+        return io.BufferedReader(raw, _BUFFER_BYTES) if buffering else raw
+
+    def read_bytes(self) -> bytes:
+        with self.open(buffering=0) as stream:
+            return stream.read()
+
+    def upload(self, file: Path) -> None:
+        """The object appears, or takes the old one's place, whole.
+
+        Arrow commits a stream that is dropped half written, so no stream is ever open while Python runs.
+        """
+        import pyarrow.fs
+
+        with self._asking("write") as (client, name):
+            if self.scheme not in _FLAT:
+                client.create_dir(name.rpartition("/")[0])
+            local = pyarrow.fs.LocalFileSystem()
+            pyarrow.fs.copy_files(str(file.absolute()), name, local, client, use_threads=False)
+
+    def write_bytes(self, data: bytes | memoryview) -> None:
+        with tempfile.NamedTemporaryFile(prefix="forerec-") as file:
+            file.write(data)
+            file.flush()
+            self.upload(Path(file.name))
+
+    def mkdir(self, mode: int = 0o777, parents: bool = False, exist_ok: bool = False) -> None:
+        """A folder comes with its first object."""
+
+    def unlink(self, missing_ok: bool = False) -> None:
+        with contextlib.suppress(*[FileNotFoundError] * missing_ok), self._asking("delete") as (client, name):
+            client.delete_file(name)
+
+    def rmdir(self) -> None:
+        """Remove the marks that a store keeps for empty folders."""
+        if self.files():
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), str(self))
+        self.remove_tree()
+
+    def remove_tree(self) -> None:
+        if self.name and self.is_dir():  # A bucket stays.
+            with self._asking("delete") as (client, name):
+                client.delete_dir(name)
+
+
+def _status(info: Any) -> os.stat_result:
+    mode, time = stat.S_IFREG if info.is_file else stat.S_IFDIR, info.mtime_ns or 0
+    return os.stat_result((mode, 0, 0, 1, 0, 0, info.size or 0, 0, time // 10**9, 0), {"st_ctime_ns": time})
+
+
+class _Download(io.RawIOBase):
+    """An object's bytes, of which a read gives all that were asked for or raises."""
+
+    def __init__(self, url: Url) -> None:
+        self._url, self._at = url, 0
+        with url._asking("read") as (client, name):
+            self._file = client.open_input_file(name)
+            self._size = self._file.size()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(0, self._size - self._at)
+        size = left if size is None or size < 0 else min(size, left)
+        with self._url._asking("read"):
+            data = self._file.read_at(size, self._at) if size else b""
+            if len(data) < size:
+                raise OSError(f"only {len(data):,} of {size:,} bytes arrived")
+        self._at += size
+        return data
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
