@@ -20,6 +20,7 @@ from forerec.data.encoding.hashing import SAMPLE, SCATTER, draw
 from forerec.data.encoding.spool import Spool
 from forerec.data.names import find_columns, fold
 from forerec.data.options import DataOptions
+from forerec.data.parallel import in_order
 from forerec.data.readers.cells import Cells, read_cells
 from forerec.data.readers.chunk import Chunk, Expected
 from forerec.data.readers.compounds import Compounds
@@ -163,7 +164,7 @@ class Log:
         ):
             rows = np.arange(len(parsed.chunk.places))
             pieces = (valid.rows + rows) // valid.piece_rows
-            valid.write(encoder.transform(parsed.cells, parsed.truth), rows, pieces)
+            valid.write(valid.pack(encoder.transform(parsed.cells, parsed.truth)), rows, pieces)
             self._progress("reading validation rows", valid.rows)
         for writer in (train, valid, kept):
             writer.flush()
@@ -180,13 +181,14 @@ class Log:
             for c in encoder.columns
             if c.name in encoder.inputs
         }
-        for truth, held_out in zip(spool.truths(), holdout.masks(), strict=True):
-            block = encoder.transform({name: next(chunks) for name, chunks in columns.items()}, truth)
-            places = draw(self._options.seed, SCATTER, first, len(block))
+        chunks = (({name: next(each) for name, each in columns.items()}, truth) for truth in spool.truths())
+        blocks = in_order(lambda chunk: train.pack(encoder.transform(*chunk)), chunks)
+        for block, held_out in zip(blocks, holdout.masks(), strict=True):
+            places = draw(self._options.seed, SCATTER, first, len(held_out))
             for writer, own, count in zip((train, valid), (~held_out, held_out), pieces, strict=True):
                 writer.write(block, np.flatnonzero(own), (places[own] * count).astype(np.int64))
             keeper.keep(block, first)
-            first += len(block)
+            first += len(held_out)
             self._progress("encoding rows", first)
         self.rehearsed = keeper.rehearse(train, pieces[0])
 

@@ -7,7 +7,7 @@ mixes even a sorted log evenly. A piece is a file of fixed-size records and, per
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Self, cast
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
@@ -57,6 +57,13 @@ def _raw(records: np.ndarray) -> np.ndarray:
     return records.view(f"V{records.dtype.itemsize}")
 
 
+class Packed(NamedTuple):
+    """A block's rows as they are stored."""
+
+    records: np.ndarray
+    bags: list[Bags]
+
+
 class RowWriter:
     def __init__(self, folder: Path, encoder: Encoder) -> None:
         folder.mkdir()
@@ -69,10 +76,8 @@ class RowWriter:
         self.checksums: dict[str, int] = {}  # The CRC-32 of each file.
         self.rows = 0
 
-    def write(self, block: Block, rows: np.ndarray, pieces: np.ndarray) -> None:
-        """Add these rows of the block, each to its piece."""
-        if not len(rows):
-            return
+    def pack(self, block: Block) -> Packed:
+        """Any thread may call it."""
         records = np.empty(len(block), self._type)
         labels, weights = cast(Truth, block.truth)
         records["ids"], records["dense"], records["labels"] = block.ids, block.dense, labels
@@ -80,9 +85,15 @@ class RowWriter:
             records["weight"][:, 0] = weights
         for index, bags in enumerate(block.bags):
             records["lengths"][:, index] = np.diff(bags.offsets)
+        return Packed(_raw(records), block.bags)
+
+    def write(self, packed: Packed, rows: np.ndarray, pieces: np.ndarray) -> None:
+        """Add some of the rows, each to its piece."""
+        if not len(rows):
+            return
         self.rows += len(rows)
-        lists = [bags.take(rows).values.astype(self._type["ids"].base) for bags in block.bags]
-        self._pending.append((pieces, _raw(records).take(rows), lists))
+        lists = [bags.take(rows).values.astype(self._type["ids"].base) for bags in packed.bags]
+        self._pending.append((pieces, packed.records.take(rows), lists))
         self._bytes += len(rows) * self._type.itemsize + 16 * sum(map(len, lists))
         if self._bytes >= _BUFFER_BYTES:
             self.flush()

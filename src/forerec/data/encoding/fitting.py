@@ -23,6 +23,7 @@ from forerec.data.encoding.transforms import (
     to_seconds,
 )
 from forerec.data.options import DataOptions
+from forerec.data.parallel import in_order
 from forerec.data.readers.parsing import MISSING_KEY, TEXT, TIME
 from forerec.data.readers.reader import Parser
 from forerec.data.readers.targets import Targets
@@ -86,7 +87,7 @@ class Fitter:
     ) -> Encoder:
         """`parser` has read the log, and knows how its columns are spelt."""
         numbers, labels = self._survey.sample()
-        columns, vectors, separators = [], {}, {}
+        columns, vectors, separators, guessed = [], {}, {}, []
         for name in names:
             column = declared.get(name)
             if column is None:
@@ -99,8 +100,11 @@ class Fitter:
                 if 20 * found.kinds[TIME] <= found.present:
                     raise InputError(f"{found.first[TIME]}, though its other values are numbers. Mend it.")
                 column = Column(name, "time", column.reason)
-            if column.role in ("sparse", "list") or column.both:
-                column = self._fit_ids(column, inferred=name not in declared or is_typed(column))
+            guessed.append(column)
+        for column, counted in zip(guessed, in_order(self._count, guessed, ahead=0), strict=True):
+            name = column.name
+            if counted is not None:
+                column = self._fit_ids(column, *counted, inferred=name not in declared or is_typed(column))
             if column.role in ("dense", "time") or column.both:
                 self._fit_numbers(column, numbers[name])
             if column.role == "vector":
@@ -180,9 +184,18 @@ class Fitter:
                 name = self._add(column, transform, counts, len(numbers))
                 self.counts.uses[name] = (counts * (self._spool.rows / len(numbers))).astype(np.float32)
 
-    def _fit_ids(self, column: Column, inferred: bool) -> Column:
+    def _count(self, column: Column) -> tuple[np.ndarray, np.ndarray, int] | None:
+        has_ids = column.role in ("sparse", "list") or column.both
+        return (
+            count_ids(self._spool, column.name, column.role, self._options.max_vocabulary)
+            if has_ids
+            else None
+        )
+
+    def _fit_ids(
+        self, column: Column, keys: np.ndarray, counts: np.ndarray, total: int, inferred: bool
+    ) -> Column:
         options = self._options
-        keys, counts, total = count_ids(self._spool, column.name, column.role, options.max_vocabulary)
         if inferred and counts[counts > 1].sum() < _MIN_REPEATED * counts.sum():
             if column.role == "dense":
                 return replace(column, both=False, doubtful=False)

@@ -1,5 +1,6 @@
 """Parsed rows kept on disk between reading a log and encoding it, so that its text is parsed once."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import IO
 
@@ -15,7 +16,10 @@ def _integers(keys: np.ndarray) -> np.ndarray:
 
 
 class Spool:
-    """Arrays of 8-byte items, chunk by chunk and column by column, so that one column reads alone."""
+    """Arrays of 8-byte items, chunk by chunk and column by column, so that one column reads alone.
+
+    Any number of threads may read.
+    """
 
     def __init__(self, file: IO[bytes], names: Collection[str], numeric: Collection[str]) -> None:
         """Only the numbers of the columns `numeric` are kept."""
@@ -40,6 +44,7 @@ class Spool:
                 numbers = None
             index[column] = self._append(values.keys, numbers, values.offsets)
         index[-1] = self._append(truth.weights, truth.labels.ravel(), None)
+        self._file.flush()
         self.sizes.append(len(truth.labels))
         self.rows += len(truth.labels)
         self._index.append(index)
@@ -50,8 +55,7 @@ class Spool:
     def _read(self, entry: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         position, keys, numbers, offsets = entry
         items = np.empty(keys + numbers + offsets, np.int64)
-        self._file.seek(position)
-        self._file.readinto(items)  # type: ignore[attr-defined]
+        os.preadv(self._file.fileno(), [items.data], position)
         return items[:keys], items[keys : keys + numbers].view(np.float64), items[keys + numbers :]
 
     def truths(self) -> Iterator[Truth]:

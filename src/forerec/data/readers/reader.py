@@ -1,7 +1,11 @@
 """The one way from files, or from a request's columns, to checked cells and labels."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import contextlib
+import functools
+import itertools
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,15 +14,18 @@ import pyarrow.compute as pc
 from forerec.data.arrays import decoded, is_list, repeat_text
 from forerec.data.limits import MAX_BAG
 from forerec.data.names import find_columns, fold, is_named_like_id, is_unnamed
+from forerec.data.parallel import in_order
 from forerec.data.readers.cells import Cells, read_cells, split_bars
 from forerec.data.readers.chunk import Chunk, Expected, Fault, Source
 from forerec.data.readers.compounds import Compounds, read_vectors, with_bars
 from forerec.data.readers.files import File, folder_columns, open_source
 from forerec.data.readers.parsing import LIST, MISSING, MISSING_KEY, TEXT, TIME
 from forerec.data.readers.spellings import Spellings
-from forerec.data.readers.tally import Tally
+from forerec.data.readers.tally import Notes, Tally
 from forerec.data.readers.targets import Targets, Truth
 from forerec.errors import InputError
+
+_MANY_CELLS = 1 << 17  # A chunk with more has its columns parsed on several threads.
 
 
 @dataclass(frozen=True)
@@ -105,7 +112,12 @@ class Parser:
         wanted = dict(self.expected)
         for name in self.targets.names if self.targets else ():
             wanted[name] = "dense"
-        cells = {name: self._read(chunk, name, expected) for name, expected in wanted.items()}
+        each: Any = map
+        if len(chunk.places) * len(wanted) > _MANY_CELLS:
+            each = functools.partial(in_order, ahead=len(wanted))
+        cells = dict(
+            zip(wanted, each(lambda name: self._read(chunk, name, wanted[name]), wanted), strict=True)
+        )
         wanted |= self.targets.in_words if self.targets else {}
         faults = self.spellings.read_numbers(chunk, cells, wanted)
         for name, expected in self.expected.items():
@@ -186,8 +198,30 @@ class Reader:
                 )
 
     def chunks(self) -> Iterator[Chunk]:
-        """The wanted columns under their wanted names, not yet parsed."""
-        tally = self._parser.tally
+        """The wanted columns under their wanted names, not yet parsed. A thread reads a little ahead."""
+        notes = Notes()
+        chunks = self._chunks(notes)
+
+        def following(_: object) -> tuple[Chunk | Exception | None, list]:
+            try:
+                return next(chunks, None), notes.take()
+            except Exception as error:  # A bad row above it is reported first.
+                return error, notes.take()
+
+        with (
+            contextlib.closing(chunks),
+            contextlib.closing(in_order(following, itertools.count(), 1)) as read,
+        ):
+            for chunk, noted in read:
+                for note in noted:
+                    note(self._parser.tally)
+                if isinstance(chunk, Exception):
+                    raise chunk
+                if chunk is None:
+                    return
+                yield chunk
+
+    def _chunks(self, tally: Tally) -> Generator[Chunk, None, None]:
         for (file, source), found in zip(self._sources, self._found, strict=True):
             inside = [name for name in dict.fromkeys(found) if name in source.names] or source.names[:1]
             for chunk in source.chunks(inside, tally):

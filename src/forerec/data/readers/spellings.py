@@ -67,7 +67,7 @@ class Spellings:
         """The spellings to store. An id is its text, so a column of ids needs only that of its lists."""
         return {
             name: _ONLY_COMMAS if spelling == COMMA and name not in self._has_points else spelling
-            for name, spelling in self.known.items()
+            for name, spelling in sorted(self.known.items())  # Threads add them in any order.
             if spelling == BRACKETS or roles[name] not in ("sparse", "list")
         }
 

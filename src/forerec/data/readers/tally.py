@@ -1,7 +1,7 @@
 """The account of a stream's rows: how many were used, and which were left out and why."""
 
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -66,3 +66,26 @@ class Tally:
         last = max(self._bad, default=0)
         self.gaps.extend([self.used] * sum(place <= last for place in self._bad + self._empty))
         self._bad, self._empty = [], []
+
+
+class Notes(Tally):
+    """For a thread that reads ahead. What it reports reaches the real tally later, in the rows' order."""
+
+    def __init__(self) -> None:
+        self._notes: list[Callable[[Tally], None]] = []
+
+    def reject(self, places: np.ndarray, reason: str, first: str) -> None:
+        self._notes.append(lambda tally: tally.reject(places, reason, first))
+
+    def pass_over(self, reason: str, count: int) -> None:
+        self._notes.append(lambda tally: tally.pass_over(reason, count))
+
+    def pass_over_empty(self, places: np.ndarray) -> None:
+        self._notes.append(lambda tally: tally.pass_over_empty(places))
+
+    def end_file(self) -> None:
+        self._notes.append(Tally.end_file)
+
+    def take(self) -> list[Callable[[Tally], None]]:
+        notes, self._notes = self._notes, []
+        return notes
