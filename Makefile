@@ -16,14 +16,19 @@ WITH_UCC = $(if $(wildcard $(UCC)),FOREREC_UCC_LIBRARY=$${FOREREC_UCC_LIBRARY:-$
 MINIO := $(CURDIR)/.s3/bin/minio
 
 RATINGS := runs/bench/movielens
+TESTS := not long
 SPREAD := -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: test test-versions lint demo bench quality soak ucc s3 test-gpu bench-gpu
+.PHONY: test test-all test-versions lint demo bench quality soak ucc s3 test-gpu bench-gpu
 .NOTPARALLEL:
 
 # Three files at a time (ARGS="-n 0" for one), since many tests wait. Idle OpenMP threads must not spin.
 test: lint $(call needs,peer) $(call needs,triton)
-	$(WITH_UCC) OMP_WAIT_POLICY=passive $(BIN)/python -m pytest $(SPREAD) $(ARGS)
+	$(WITH_UCC) OMP_WAIT_POLICY=passive $(BIN)/python -m pytest $(SPREAD) -m "$(TESTS)" $(ARGS)
+
+# Also the long tests, and every case of each sweep.
+test-all:
+	$(MAKE) test TESTS=
 
 # The whole suite on the newest and on the lowest versions, in environments of their own. It needs micromamba.
 test-versions:

@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -8,8 +9,13 @@ from tests.support.workers import Workers
 ONE_PROCESS = {"data", "kernels", "models", "optim", "storage", "tables"}
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.parent.name not in ONE_PROCESS)
+    for _, cases in itertools.groupby(items, lambda item: item.originalname):
+        for number, item in enumerate(cases):
+            if item.get_closest_marker("sweep") and (number + number // 3) % 3:  # Shifted, to vary each axis.
+                item.add_marker("long")
 
 
 @pytest.fixture(scope="session")

@@ -67,6 +67,7 @@ def test_the_client_example_gets_scores_from_a_server(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", ["docs/ranks.md", "docs/ucc.md", "docs/architecture.md"])
+@pytest.mark.sweep
 def test_the_examples_for_ranks_run_under_torchrun(page, tmp_path, request):
     if "ucc" in page:
         request.getfixturevalue("ucc")

@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize("name", ["two_towers.py", "sequence.py"])
+@pytest.mark.sweep
 def test_a_custom_model_learns_the_same_alone_and_on_two_ranks(name, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(sys, "argv", [name, "--epochs=1"])

@@ -34,6 +34,7 @@ def save_slowly_when_stopped():
     fr.save("saved", model, extra={"step": 2})
 
 
+@pytest.mark.long
 def test_a_final_save_that_torchrun_cuts_short_leaves_the_last_whole_checkpoint(tmp_path, monkeypatch):
     from tests.support.torchrun import torchrun  # The ranks run this file as a program, without `tests`.
 

@@ -10,11 +10,12 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import forerec as fr
-from forerec.kernels import streams_for
+from forerec.kernels import _backends, streams_for
 from forerec.pipeline.executor import Executor
 from tests.gpu.stand_in.tensors import unwatched
 from tests.ranks import product
 from tests.ranks.scenario import Scenario, dense_optimizer
+from tests.support.peer import import_triton
 
 ON_GPU = [
     pytest.mark.gpu,
@@ -74,3 +75,11 @@ def check(case, device):
     results = train(case, device)
     with unwatched():
         product.assert_matches_reference(case, [results])
+
+
+def interpreted():
+    """Context manager in which the CPU runs the GPU's kernels, in Triton's interpreter."""
+    import_triton()
+    from forerec.kernels.cuda import Backend
+
+    return mock.patch.dict(_backends, {torch.device("cpu"): Backend("cpu")})

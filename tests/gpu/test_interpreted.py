@@ -1,25 +1,16 @@
 """Whole runs through the Triton kernels, in Triton's interpreter."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 import forerec as fr
-from forerec.kernels import _backends
-from tests.gpu.support import placed
+from tests.gpu.support import interpreted, placed
 from tests.kernels.contract import BACK_ENDS, Bench
 from tests.support.peer import import_triton
 from tests.support.tables import OPTIMIZERS, features, loss_of, one_table, random_features, train, weights_of
 
 import_triton()
 LIMITS = {"x": 9, "y": 6}
-
-
-def interpreted():
-    from forerec.kernels.cuda import Backend
-
-    return mock.patch.dict(_backends, {torch.device("cpu"): Backend("cpu")})
 
 
 def collection():

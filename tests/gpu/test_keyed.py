@@ -5,8 +5,7 @@ import torch
 
 import forerec as fr
 from tests.gpu.stand_in.tensors import unwatched
-from tests.gpu.support import placed, scenario, train
-from tests.gpu.test_interpreted import interpreted
+from tests.gpu.support import interpreted, placed, scenario, train
 from tests.support.tables import features, one_table
 from tests.support.tables import train as fit
 

@@ -60,6 +60,7 @@ def grown(model, rows, **options):
 
 @pytest.mark.filterwarnings("ignore:with every row written")
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sweep
 def test_a_base_and_its_updates_equal_a_full_export_bit_for_bit(seed, tmp_path, monkeypatch):
     chance, precision, rows = random.Random(seed), PRECISIONS[seed % 5], 300
     # Small tables then take the ways of large ones: mapped, sparse, in many blocks, summed from first values.
@@ -112,6 +113,7 @@ def test_a_base_and_its_updates_equal_a_full_export_bit_for_bit(seed, tmp_path, 
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sweep
 def test_ids_that_come_and_expire_in_a_keyed_table_reach_a_predictor(seed, tmp_path, monkeypatch):
     chance, precision = random.Random(seed), PRECISIONS[seed % 4]
     for module in (folder, patching):

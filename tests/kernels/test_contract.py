@@ -170,6 +170,7 @@ def hot_ids(bench):
 @pytest.mark.parametrize("rule", get_args(Rule))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("widths", [(5, 7, 35), (12, 16, 16)], ids=["odd", "aligned"])
+@pytest.mark.sweep
 def test_update_follows_each_rule_on_touched_rows_only(bench, rule, dtype, widths):
     step = Step(bench, widths, hot_ids(bench), dtype, weighted=widths[0] == 5, size=widths[0] % 3 + 1)
     step.update(rule)

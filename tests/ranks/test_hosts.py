@@ -131,6 +131,7 @@ def test_two_hosts_train_from_a_store_to_a_store_survive_a_kill_and_equal_one_pr
     assert read_scores(tmp_path / "two.csv") == pytest.approx(alone, abs=1e-4)
 
 
+@pytest.mark.long
 def test_torchrun_trains_across_two_hosts_as_plain_pytorch_does(hosts, tmp_path):
     torchrun(hosts, "-m", "tests.ranks.launched", tmp_path)
     starts = [tmp_path / f"start-{rank}" for rank in range(2)]

@@ -78,6 +78,7 @@ def run_both(ranks, scenario, plans, folder):
 
 
 @pytest.mark.parametrize(("keyed", "sharding"), list(itertools.product(RULES_OF_IDS, (*SHARDINGS, "none"))))
+@pytest.mark.sweep
 def test_keyed_tables_equal_a_dict_of_rows(ranks, tmp_path, keyed, sharding):
     rng = random.Random(f"{keyed} {sharding}")
     drawn = {"pooling": POOLINGS, "rule": RULES, "accumulation": (1, 2), "max_norm": (None, 0.5)}
@@ -108,6 +109,7 @@ def test_keyed_tables_equal_a_dict_of_rows(ranks, tmp_path, keyed, sharding):
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.sweep
 def test_bf16_rows_have_the_same_bits_on_every_tier(ranks, tmp_path, rule):
     scenario = Scenario(steps=STEPS, keyed=(1, 3), rule=rule, data_type=fr.DataType.BF16, world_size=1)
     ends = []

@@ -39,6 +39,7 @@ def scenarios():
 
 
 @pytest.mark.parametrize("scenario", list(scenarios()))
+@pytest.mark.sweep
 def test_sharded_training_equals_plain_pytorch_in_weights_and_optimizer_state(ranks, scenario):
     check(ranks, scenario)
 
@@ -52,5 +53,6 @@ def pipelined_scenarios():
 
 
 @pytest.mark.parametrize("scenario", list(pipelined_scenarios()))
+@pytest.mark.sweep
 def test_no_tier_cache_size_depth_or_schedule_changes_the_result(ranks, scenario):
     check(ranks, scenario)

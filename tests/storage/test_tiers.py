@@ -48,6 +48,7 @@ def everything(model):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.sweep
 def test_cached_and_resident_runs_are_bit_identical(tmp_path, seed):
     rng, rule = random.Random(seed), list(OPTIMIZERS)[seed % 4]
     schedule, depth = rng.choice(["sync", "route", "prefetch", "early-lookup"]), rng.randint(0, 4)

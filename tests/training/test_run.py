@@ -184,6 +184,7 @@ def test_a_streamed_recipe_does_not_depend_on_the_ranks(ranks, tmp_path, log):
     np.testing.assert_allclose(scores, run_scores(None, tmp_path / "one", log, STREAMED), atol=1e-3)
 
 
+@pytest.mark.long
 def test_dlrm_does_not_drift_apart_on_two_ranks(ranks, tmp_path, log):
     recipe = {"epochs": 5, "table_eps": 0.003, "dense_lr": 0.003}
     sections = {"data": {"valid_fraction": 0}, "model": {"name": "dlrm"}, "train": recipe}

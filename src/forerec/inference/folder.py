@@ -96,7 +96,7 @@ class Folder(Generic[Content]):
                 return map_in_place(stream)
             remedy = ", or map the export itself with copy=False or --no-copy" * (self.noun == "export")
             with private_file(self.path / name, remedy) as copy:
-                shutil.copyfileobj(stream, copy, 8 * MAPPED_FROM)
+                shutil.copyfileobj(stream, copy, MAPPED_FROM * (8 if isinstance(self.path, Url) else 1))
                 self._check(name, copy, file)
                 return PrivateMap(copy, file.bytes)
 

@@ -134,7 +134,7 @@ def check_free(path: Location, manifests: tuple[str, ...]) -> None:
         unfinished = path / _LOCK in files and not any(path / name in files for name in manifests)
         taken = path.is_file() or (bool(files) and not unfinished)
     if taken:
-        raise InputError(f"{path} already exists, and is never overwritten: choose another path")
+        raise InputError(f"{path} already exists, and an export never overwrites: choose another path")
 
 
 @contextlib.contextmanager
@@ -145,7 +145,7 @@ def drafting(path: Location, manifests: tuple[str, ...]) -> Iterator[Path]:
     """
     check_free(path, manifests)
     busy = InputError(f"another process is writing {path}: choose another path")
-    with writing(path):
+    with writing(f"the export {path}"):
         if isinstance(path, Url):
             with tempfile.TemporaryDirectory(prefix="forerec-") as scratch, Lock(path / _LOCK, busy) as lock:
                 (draft := Path(scratch, _DRAFT)).mkdir()

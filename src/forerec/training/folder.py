@@ -45,6 +45,7 @@ class RunFolder:
         self.checkpoint = self.work / "checkpoint"
         self.parts = [self.config, self.metrics, self.report, self.encoder, self.model, self.lock, self.work]
         self.parts += [self.counts, self.kept]
+        self._held: Lock | None = None
 
     def is_finished(self) -> bool:
         return _is_committed(self.model)
@@ -112,7 +113,8 @@ class RunFolder:
     def write(self, record: Config | Results) -> None:
         content = record.model_dump()
         head = {"format": NAME, "version": CONFIG.version, "sha256": digest(content)}
-        self._held.check()
+        if self._held is not None:
+            self._held.check()
         text = json.dumps(head | content, indent=2) + "\n"
         replace_bytes(self.config if isinstance(record, Config) else self.metrics, text.encode())
 

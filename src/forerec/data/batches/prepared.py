@@ -85,7 +85,7 @@ class Prepared(Generic[Rows]):
         for name in ("train", "valid"):
             part, kind = (encoder, facts[name].sizes, facts[name].checksums), cast(Any, name)
             facts[name] = (
-                Sequences(folder, *part, kind) if facts["events"] else EncodedRows(folder / name, *part)
+                Sequences(folder, *part, kind) if encoder.recommends else EncodedRows(folder / name, *part)
             )
         return cls(folder, encoder, **facts)
 
