@@ -111,7 +111,10 @@ def test_the_source_changes_nothing(kind, as_ids, tmp_path):
     table = pa.table({"x": as_array(values, kind), "y": labels})
     requests = [table, {name: texts}, {name: [text.encode() for text in texts]}]
     if not pa.types.is_run_end_encoded(kind):  # Parquet and pandas have no such type.
-        pq.write_table(table, tmp_path / "log.parquet")
+        try:
+            pq.write_table(table, tmp_path / "log.parquet")
+        except pa.ArrowNotImplementedError:
+            pytest.skip("this release of Arrow cannot write the type as Parquet")
         assert streamed(data.encoder, tmp_path / "log.parquet", labels=False) == expected
         assert everything(prepared(tmp_path, tmp_path / "log.parquet", **options)) == everything(data)
         requests.append(table.to_pandas(integer_object_nulls=True))

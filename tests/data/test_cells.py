@@ -102,3 +102,14 @@ def test_near_misses_are_text():
 def test_a_sliced_list_column_drops_missing_items():
     cells = read_cells(pa.array([[9], [1, None, 2], None, [], [3]])[1:])
     assert (cells.keys.tolist(), cells.offsets.tolist()) == ([1, 2, 3], [0, 2, 2, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("cell", "shift_keeps_sign"), [("i8x", False), ("New York", False), ("0012345", True)]
+)
+def test_a_key_is_what_python_integers_give_whatever_numba_compiles(cell, shift_keeps_sign):
+    key = 1
+    for byte in cell.encode():
+        key = (key ^ byte) * 0x2545F4914F6CDD1D % 2**64
+        key ^= (key - (key >> 63 << 64) * shift_keeps_sign) >> 29
+    assert read_cells(pa.array([cell])).keys.tolist() == [(key + 2**63) % 2**64 - 2**63]

@@ -1,9 +1,12 @@
 """Whole runs through the Triton kernels, in Triton's interpreter."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import forerec as fr
+from forerec.kernels import _backends
 from tests.gpu.support import interpreted, placed
 from tests.kernels.contract import BACK_ENDS, Bench
 from tests.support.peer import import_triton

@@ -7,6 +7,7 @@ the encoder's format. Without `exact`, the kernels give the coarser keys that it
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -49,9 +50,23 @@ _TRUE, _FALSE = int.from_bytes(b"true"), int.from_bytes(b"false")
 
 
 @njit(cache=can_cache(), nogil=True, inline="always")
-def _absorb(state: int, byte: int) -> int:
-    state = (state ^ byte) * 0x2545F4914F6CDD1D
-    return state ^ (state >> 29)
+def _scatter(state: int, byte: int) -> np.uint64:
+    """Unsigned, since a signed product that overflows is compiled differently by each release of Numba."""
+    return np.uint64(state ^ byte) * np.uint64(0x2545F4914F6CDD1D)
+
+
+@njit(cache=can_cache(), nogil=True, inline="always")
+def _absorb(state: int, byte: int) -> Any:
+    """A step of a number's hash, whose shift keeps the sign."""
+    bits = np.int64(_scatter(state, byte))
+    return bits ^ (bits >> 29)
+
+
+@njit(cache=can_cache(), nogil=True, inline="always")
+def _absorb_text(state: int, byte: int) -> Any:
+    """A step of a text's hash, whose shift brings in zeros."""
+    bits = _scatter(state, byte)
+    return np.int64(bits ^ (bits >> np.uint64(29)))
 
 
 @njit(cache=can_cache(), nogil=True)
@@ -234,7 +249,7 @@ def parse_text(
         key, value, classes = 1, 0, 0
         for at in range(start, end):  # No branch here: hex ids would make it unpredictable.
             byte = int(data[np.uint64(at)])
-            key = _absorb(key, byte)
+            key = _absorb_text(key, byte)
             value = value * 10 + (byte - 48)
             classes |= _CLASSES[np.uint64(byte)]
         all_classes |= classes
