@@ -16,7 +16,7 @@ from forerec.rows import find_table, read_rows
 from forerec.specs import DataType
 from forerec.storage import ResidentStore
 from forerec.tables import Table, communicator_of
-from forerec.tables.devices import DeviceReplicas
+from forerec.tables.devices import one_replica
 
 MAX_K = 65_536
 _QUERIES, _PLACES = 1024, 1 << 20  # One search takes at most so many queries, and places among their best.
@@ -51,7 +51,7 @@ def top_k(model: nn.Module, table: str, queries: Any, k: int, exclude: Sequence[
     Raises:
         InputError: For a keyed table or a wrong shape, or if a query or a best score is not finite.
     """
-    model = model.replicas[0] if isinstance(model, DeviceReplicas) else model
+    model = one_replica(model)
     channel = None if (comm := communicator_of(model)) is None else comm.channel("step")
     checked: list[Any] = []
     on_all_ranks(channel, "top k", lambda: checked.extend(_checked(model, table, queries, k, exclude)))

@@ -13,7 +13,7 @@ from forerec.lookup.owner import Owner
 from forerec.lookup.vectors import floats_of
 from forerec.storage import RowCounts, Store
 from forerec.tables import RowBlock, Table, communicator_of, named_tables
-from forerec.tables.devices import DeviceReplicas
+from forerec.tables.devices import one_replica
 
 
 def read_rows(model: nn.Module, table: str, ids: Any) -> torch.Tensor:
@@ -79,7 +79,7 @@ def _shared(
     model: nn.Module, name: str, ids: Any, values: torch.Tensor | None
 ) -> tuple[Table, Channel | None, list[torch.Tensor], torch.Tensor]:
     """The table, the ranks' channel, each rank's checked ids, and this rank's values."""
-    model = model.replicas[0] if isinstance(model, DeviceReplicas) else model
+    model = one_replica(model)
     channel = None if (comm := communicator_of(model)) is None else comm.channel("step")
 
     def check() -> int:

@@ -190,3 +190,8 @@ def _replica(model: nn.Module, twins: dict[Collection, Collection], device: torc
             nn.Parameter(there, requires_grad=False) if isinstance(tensor, nn.Parameter) else there
         )
     return copy_around(model, twins, moved).requires_grad_(False).eval()
+
+
+def one_replica(model: nn.Module) -> nn.Module:
+    """A module through which to read the tables, which the replicas on several devices share."""
+    return model.replicas[0] if isinstance(model, DeviceReplicas) else model

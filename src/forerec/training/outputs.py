@@ -38,7 +38,7 @@ def check_outputs(
 
 def permissions_to_withhold(out: Location, data: Sequence[Location], models: Sequence[Location] = ()) -> int:
     """The permission bits that `out` must lack, since it is made from these rows and these stored parts."""
-    stored = [path for part in models for path in files_under(part) if isinstance(part, Path)]
+    stored = [path for part in models if isinstance(part, Path) for path in files_under(part)]
     return withheld_from(out, [*(file.path for file in list_files(data)), *stored])
 
 

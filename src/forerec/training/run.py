@@ -214,8 +214,9 @@ def _create(
             copy_folder(local / folder.kept.name, folder.kept)
         if local != folder.rows:
             copy_folder(local, folder.rows)
-        for path in (*local.rglob("*"), local, local.parent, folder.encoder) if local == folder.rows else ():
-            sync(path)
+        else:
+            for path in (*local.rglob("*"), local, local.parent, folder.encoder):
+                sync(path)
     folder.write(config)
 
 

@@ -26,7 +26,7 @@ from forerec.paths import (
 )
 from forerec.rows import read_rows
 from forerec.tables import named_tables
-from forerec.tables.devices import DeviceReplicas
+from forerec.tables.devices import one_replica
 from forerec.training.job import Job
 from forerec.training.measuring import watched
 from forerec.training.opening import Opened, check_output, open_model
@@ -128,7 +128,7 @@ def _of_rows(
     job.watcher.say(
         f"{len(keys):,} ids, of which {len(keys) - len(known):,} are too rare or new to have a vector"
     )
-    module = opened.model.replicas[0] if isinstance(opened.model, DeviceReplicas) else opened.model
+    module = one_replica(opened.model)
     tables = [
         (t.spec.width, key) for key, t in named_tables(module).items() if feature.name in t.spec.features
     ]

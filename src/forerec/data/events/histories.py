@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 
 from forerec.data.arrays import offsets_from
-from forerec.data.batches.batch import Batch, Block
+from forerec.data.batches.batch import Batch, Block, Slicing
 from forerec.data.encoding.catalogue import ITEM
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.encoding.written import common_type
@@ -58,9 +58,9 @@ def in_batches(
     items: Bags, wanted: Bags | None, context: int, rank: int, world_size: int
 ) -> Iterator[Histories]:
     """This rank's slice of each global batch."""
-    users = np.arange(len(items.offsets) - 1)
+    users, slicing = np.arange(len(items.offsets) - 1), Slicing(USERS, rank, world_size)
     for every in np.split(users, users[USERS::USERS]) if len(users) else ():
-        own = every[len(every) * rank // world_size : len(every) * (rank + 1) // world_size]
+        own = every[slicing.own(len(every))]
         yield to_score(items.take(own), context, len(every), None if wanted is None else wanted.take(own))
 
 
