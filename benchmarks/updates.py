@@ -24,7 +24,8 @@ from forerec.training.exporting import open_run
 from forerec.training.folder import RunFolder
 
 ROWS = 600_000  # Of each of 26 float32 tables of width 64.
-CASES = {"4GB-sharded": True, "4GB-plain": False}  # Whether the model has been through `shard`.
+# Whether the tables are behind a cache, and so log their changes. Plain weights are searched for theirs.
+CASES = {"4GB-plain": False, "4GB-cached": True}
 CHANGED = 0.001
 REQUESTS_A_SECOND, ROWS_A_REQUEST = 200, 32
 WINDOW = 1.0  # Seconds. Latencies in the window after an update's arrival are set against a quiet window's.
@@ -37,14 +38,14 @@ train = {{ epochs = 1, batch_size = 2048 }}
 
 def updates(options: Options) -> Iterator[Result]:
     """A training loop's update against its full export; then its arrival at a server with steady requests."""
-    for case, sharded in options.chosen(CASES):
+    for case, cached in options.chosen(CASES):
         with tempfile.TemporaryDirectory() as name:
             folder, rows = Path(name), 5000 if options.tiny else ROWS
             synth(log := folder / "log.tsv", 2000, criteo=True, ids=200_000)
             base = train_and_export(log, CONFIG.format(rows=rows), "fp32")
             written: list[Path] = []
-            yield from _writing(folder, base, rows, options.rounds, written, case, sharded)
-            if sharded:
+            yield from _writing(folder, base, rows, options.rounds, written, case, cached)
+            if not cached:
                 yield from _arriving(folder, base, log, written, 0.2 if options.tiny else WINDOW)
 
 
@@ -55,12 +56,13 @@ def _seconds(work: Callable[..., object], *arguments: object, **options: object)
 
 
 def _writing(
-    folder: Path, base: Path, rows: int, rounds: int, written: list[Path], case: str, sharded: bool
+    folder: Path, base: Path, rows: int, rounds: int, written: list[Path], case: str, cached: bool
 ) -> Iterator[Result]:
     run = RunFolder(folder / "run")
     model, description, encoder = open_run(run)
-    if sharded:
-        model = fr.shard(model, fr.plan(model, fr.Topology(1, "cpu"), optimizer="sgd"))
+    if cached:
+        behind_cache = dict.fromkeys(encoder.keys, fr.Constraint(tier="host", cache_rows=rows // 10))
+        model = fr.shard(model, fr.plan(model, fr.Topology(1, "cpu"), behind_cache, optimizer="sgd"))
     else:
         model = build_model(description, "cpu")
     fr.load(run.model, model)

@@ -1,6 +1,7 @@
 """Memory maps of a model's files. Writing to a mapped file changes the model, and shortening one kills it."""
 
 import contextlib
+import io
 import mmap
 import os
 import sys
@@ -13,6 +14,9 @@ from forerec.errors import writing
 MAPPED_FROM = 1 << 20  # Bytes. A map holds file descriptors, and a model may have thousands of tables.
 # Without it, Linux refuses a private map of a file that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+# Linux caches a file in units as large as the writes that made it. Changing one row through a map then costs
+# a fault over its whole unit, and sends all of that to the disk again.
+_WRITE_BYTES = 1 << 15
 _forks: list[object] = [object()]  # Its one item is replaced at each fork.
 os.register_at_fork(before=lambda: _forks.__setitem__(0, object()))
 
@@ -21,12 +25,18 @@ def map_in_place(file: Any) -> mmap.mmap:
     return mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
 
 
+class _InSmallWrites(io.FileIO):
+    def write(self, data: Any) -> int:
+        return super().write(memoryview(data).cast("B")[:_WRITE_BYTES])
+
+
 @contextlib.contextmanager
 def private_file(what: object, remedy: str = "") -> Iterator[Any]:
     """A file with no name, and so out of every writer's reach. It lasts as long as a `PrivateMap` of it."""
     with (
         writing(f"a private copy of {what}", f"Set TMPDIR to a disk with room{remedy}"),
-        tempfile.TemporaryFile() as file,
+        tempfile.TemporaryFile(buffering=0) as unnamed,
+        io.BufferedRandom(_InSmallWrites(unnamed.fileno(), "r+", closefd=False)) as file,
     ):
         yield file
 
