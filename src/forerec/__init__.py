@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from forerec import models, modules
     from forerec.inference import Predictor, export
     from forerec.training.fitting import fit
+    from forerec.training.reading import PreparedLog, prepare
 
 __all__ = [
     "Access",
@@ -52,6 +53,7 @@ __all__ = [
     "PlanError",
     "PoolingType",
     "Predictor",
+    "PreparedLog",
     "Schedule",
     "Stage",
     "StorageError",
@@ -73,6 +75,7 @@ __all__ = [
     "optim",
     "plan",
     "prefetch",
+    "prepare",
     "quantize",
     "read_rows",
     "row_counts",
@@ -90,6 +93,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"forerec.{name}")
     if name in ("Predictor", "export"):
         return getattr(importlib.import_module("forerec.inference"), name)
+    if name in ("PreparedLog", "prepare"):
+        return getattr(importlib.import_module("forerec.training.reading"), name)
     if name == "fit":
         return importlib.import_module("forerec.training.fitting").fit
     raise AttributeError(f"module 'forerec' has no attribute {name!r}")

@@ -5,10 +5,12 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from forerec.data import BatchStream, DataOptions, Prepared, fingerprint, prepare, synth
+from forerec.comm import Ranks
+from forerec.data import BatchStream, DataOptions, Prepared, prepare, synth
 from forerec.data.batches import rows
+from forerec.data.preparing import samples, spans, spool
+from forerec.data.preparing.workers import Workers
 from forerec.data.readers import text
-from forerec.data.roles import survey
 from forerec.errors import StorageError
 from tests.data.logs import as_text, contents, everything, make_rows, prepared, save, streamed
 
@@ -16,7 +18,7 @@ from tests.data.logs import as_text, contents, everything, make_rows, prepared, 
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(rows, "PIECE_BYTES", 4000)
-    monkeypatch.setattr(rows, "_BUFFER_BYTES", 9000)
+    monkeypatch.setattr(spool, "PAGE_BYTES", 9000)
     monkeypatch.setattr(text, "BLOCK_BYTES", 3001)
 
 
@@ -66,7 +68,7 @@ def test_a_log_sorted_by_label_is_mixed_like_a_full_shuffle(small_pieces, tmp_pa
 
 
 def test_the_sample_behind_the_transforms_does_not_depend_on_chunks(clean_path, tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "_SAMPLE_ROWS", 100)
+    monkeypatch.setattr(samples, "_SAMPLE_ROWS", 100)
     expected = everything(prepared(tmp_path, clean_path))
     monkeypatch.setattr(text, "BLOCK_BYTES", 997)
     assert everything(prepared(tmp_path, clean_path)) == expected
@@ -75,10 +77,13 @@ def test_the_sample_behind_the_transforms_does_not_depend_on_chunks(clean_path, 
 
 def test_memory_does_not_grow_with_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "PIECE_BYTES", 1 << 18)
-    monkeypatch.setattr(rows, "_BUFFER_BYTES", 1 << 19)
+    monkeypatch.setattr(spool, "PAGE_BYTES", 1 << 18)
+    monkeypatch.setattr(spans, "SPAN_BYTES", 1 << 18)
+    monkeypatch.setattr(spans, "FIRST_BYTES", 1 << 18)
+    monkeypatch.setattr("forerec.data.preparing.workers.thread_count", lambda: 1)
     monkeypatch.setattr(text, "BLOCK_BYTES", 1 << 18)
-    monkeypatch.setattr(survey, "_SAMPLE_ROWS", 4096)
-    monkeypatch.setattr("forerec.data.encoding.fitting._MIN_COUNTED", 1024)
+    monkeypatch.setattr(samples, "_SAMPLE_ROWS", 4096)
+    monkeypatch.setattr("forerec.data.preparing.columns._MIN_COUNTED", 1024)
     peaks = []
     for run, size in enumerate([1000, 30_000, 240_000]):  # The first loads the kernels.
         synth(tmp_path / f"{run}.csv", size, dense=2, sparse=2)
@@ -91,6 +96,9 @@ def test_memory_does_not_grow_with_rows(tmp_path, monkeypatch):
 
 
 def test_the_fingerprint_follows_content_and_not_names(clean, clean_path, tmp_path):
+    def fingerprint(paths, valid=()):
+        return spans.LogFiles(paths, valid, Workers(Ranks())).fingerprint()
+
     content = as_text(make_rows())
     assert clean.fingerprint == fingerprint([save(tmp_path, content, "copy.csv")])
     changed = save(tmp_path, content.replace("Köln", "Kölm", 1))

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from forerec.data import Encoder, Prepared
-from forerec.data.encoding import fitting
+from forerec.data.preparing import columns
 from forerec.data.readers import text
 from forerec.errors import InputError, StorageError
 from tests.data.logs import as_text, contents, make_rows, prepared, save, streamed
@@ -65,7 +65,7 @@ def test_validation_files_are_encoded_but_not_fitted(clean_path, tmp_path):
 
 @pytest.mark.parametrize("limit", [0, 50, 300])
 def test_a_column_past_the_limit_is_hashed_evenly_into_any_size(limit, tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "_MIN_COUNTED", 16)  # 50 fills the counter; 300 does not.
+    monkeypatch.setattr(columns, "_MIN_COUNTED", 16)  # 50 fills the counter; 300 does not.
     values = [f"v{number}" for number in range(1000)] * 2
     data = one_column(tmp_path, values, max_vocabulary=limit, hash_rows=2**40)
     assert (data.encoder.features[0].kind, data.encoder.features[0].rows) == ("hashed", 2**40)

@@ -59,7 +59,7 @@ def library():
         elif issubclass(value, Exception):
             yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-3])
         else:
-            yield name + ("" if value is forerec.Predictor else signature(value))  # It comes from `load`.
+            yield name + ("" if value in (forerec.Predictor, forerec.PreparedLog) else signature(value))
             for member in members(value):
                 found = getattr(value, member)
                 yield f"{name}.{member}" + (signature(found) if inspect.isroutine(found) else "")

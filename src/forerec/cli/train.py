@@ -37,6 +37,9 @@ def train(
     origin: Annotated[
         Path | None, Option("--from", metavar="RUN", help="Go on from this finished run, with the new rows.")
     ] = None,
+    prepared: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Keep the encoded rows here, or use those that are here.")
+    ] = None,
     positive_from: Annotated[float | None, Option(metavar="X", help="The label is value >= X.")] = None,
     positive: Annotated[
         str | None, Option(metavar="VALUE", help="The positive one of two classes in words.")
@@ -122,6 +125,7 @@ def train(
             valid=valid or (),
             config_file=config,
             origin=origin,
+            prepared=prepared,
             checkpoint_every=checkpoint_every,
             resume=resume or restarted,
             trace=trace,

@@ -5,11 +5,13 @@ from forerec.comm.channel import Channel, on_all_ranks
 from forerec.comm.communicator import Communicator, communicator
 from forerec.comm.ddp import gradient_hook
 from forerec.comm.operations import Message
+from forerec.comm.ranks import Ranks
 
 __all__ = [
     "Channel",
     "Communicator",
     "Message",
+    "Ranks",
     "communicator",
     "default_backend",
     "gradient_hook",

@@ -1,12 +1,11 @@
 """From logs on disk to batches: reading, role inference, fitted transforms and shuffling."""
 
 from forerec.data.batches.batch import Batch
-from forerec.data.batches.prepared import Prepared, prepare
 from forerec.data.batches.rows import EncodedRows
 from forerec.data.batches.stream import BatchStream
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.options import DataOptions
-from forerec.data.readers.files import fingerprint
+from forerec.data.preparing.prepared import Prepared, prepare
 from forerec.data.schema import Feature
 from forerec.data.synthetic import synth
 from forerec.data.writers import ScoreWriter
@@ -20,7 +19,6 @@ __all__ = [
     "Feature",
     "Prepared",
     "ScoreWriter",
-    "fingerprint",
     "prepare",
     "synth",
 ]

@@ -6,10 +6,14 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+from pydantic import PlainSerializer
 
 from forerec.data.limits import MAX_COLUMNS
 from forerec.errors import InputError
 
+Names = Annotated[set[str], PlainSerializer(lambda names: sorted(names))]  # Equal sets give equal JSON.
 LABEL_NAMES = ("label", "click", "clicked", "target", "y")
 CRITEO_DENSE = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_SPARSE = tuple(f"C{number}" for number in range(1, 27))
@@ -34,6 +38,7 @@ def split_type(name: str) -> tuple[str, str]:
     return (typed[1], typed[2].lower()) if typed else (name, "")
 
 
+@functools.lru_cache(1 << 14)
 def fold(name: str) -> str:
     """What is left of a name when its spelling is set aside: User Id, userId and user_id are alike."""
     plain = unicodedata.normalize("NFKC", split_type(name)[0]).casefold()

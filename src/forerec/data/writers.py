@@ -17,10 +17,7 @@ import torch
 
 from forerec.data.arrays import decoded, is_list, repeat_text, to_arrow
 from forerec.errors import InputError, writing
-from forerec.paths import (
-    Where,
-    locate,
-)
+from forerec.paths import Where, locate
 from forerec.paths.atomic import replacing
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}

@@ -16,11 +16,7 @@ from forerec.inference.manifest import Export, StoredTable
 from forerec.inference.sources import LiveModel, SavedModel, facts_of, tensors_of
 from forerec.inference.updating import write_update
 from forerec.manifests import Record
-from forerec.paths import (
-    Location,
-    Where,
-    locate,
-)
+from forerec.paths import Location, Where, locate
 from forerec.paths.permissions import narrow_access
 from forerec.specs import DataType
 from forerec.tables import RowBlock, data_types, table_specs, unwrap

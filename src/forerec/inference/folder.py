@@ -16,14 +16,7 @@ from forerec.inference import manifest
 from forerec.inference.manifest import Export, File, Update
 from forerec.inference.mapping import MAPPED_FROM, PrivateMap, map_in_place, private_file
 from forerec.manifests import Format
-from forerec.paths import (
-    Location,
-    Url,
-    Where,
-    atomic,
-    locate,
-    real_path,
-)
+from forerec.paths import Location, Url, Where, atomic, locate, real_path
 
 MANIFEST, UPDATE_MANIFEST = "export.json", "update.json"
 CHANGED_ROWS, CHANGED_IDS = "tables.rows", "tables.ids"  # Of an update.

@@ -16,10 +16,7 @@ from forerec.inference import deltas, loading
 from forerec.inference.checksums import NO_IDS, Packer, find, hash_rows
 from forerec.inference.folder import ExportFolder, UpdateFolder, is_export, is_update
 from forerec.inference.manifest import StoredTable
-from forerec.paths import (
-    Location,
-    follow,
-)
+from forerec.paths import Location, follow
 
 
 class Layer(NamedTuple):

@@ -13,9 +13,7 @@ from forerec.checkpoint.parts import check_alike, parts_of
 from forerec.errors import InputError, UsageError
 from forerec.inference import ordering
 from forerec.inference.manifest import Lookup, TableFacts, Tensor
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 from forerec.rows import read_rows
 from forerec.specs import DataType
 from forerec.tables import (

@@ -19,10 +19,7 @@ from forerec.inference.history import History, Layer, OldRows
 from forerec.inference.manifest import ChangedTable, RebuiltFile, TableFacts, Update
 from forerec.inference.sources import LiveModel, SavedModel, facts_of, tensors_of
 from forerec.manifests import Record
-from forerec.paths import (
-    Location,
-    route,
-)
+from forerec.paths import Location, route
 from forerec.paths.permissions import narrow_access
 from forerec.specs import DataType
 

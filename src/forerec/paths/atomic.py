@@ -12,7 +12,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 from forerec.errors import ForerecError, InputError, StorageError, writing
 from forerec.paths import Location, Url, files_under
@@ -37,7 +37,7 @@ def write_through(file: Location, data: bytes | memoryview) -> None:
     sync(file)
 
 
-def copy_folder(source: Path, target: Location) -> None:
+def copy_folder(source: Location, target: Location) -> None:
     """For files that count only once a manifest names them."""
     target.mkdir(exist_ok=True)
     for entry in source.iterdir():
@@ -46,6 +46,14 @@ def copy_folder(source: Path, target: Location) -> None:
         else:
             write_through(target / entry.name, entry.read_bytes())
     sync(target)
+
+
+def move_file(source: Path, target: Location) -> None:
+    if isinstance(target, Url):
+        target.upload(source)
+        source.unlink()
+    else:
+        source.replace(target)
 
 
 def remove_tree(folder: Location) -> None:
@@ -81,6 +89,18 @@ def replacing(file: Location, withheld: int = 0, partial: Location | None = None
             sync(file.parent)
         finally:
             new.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def creating(file: Location) -> Iterator[IO[bytes]]:
+    """A stream into a new file that counts only once something else names it. It is not synced."""
+    with writing(file):
+        if isinstance(file, Path):
+            with file.open("wb") as stream:
+                yield stream
+        else:
+            with replacing(file) as staged, staged.open("wb") as stream:
+                yield stream
 
 
 def replace_bytes(file: Location, data: bytes, partial: Location | None = None) -> None:

@@ -206,7 +206,9 @@ class Url:
 
 def _status(info: Any) -> os.stat_result:
     mode, time = stat.S_IFREG if info.is_file else stat.S_IFDIR, info.mtime_ns or 0
-    return os.stat_result((mode, 0, 0, 1, 0, 0, info.size or 0, 0, time // 10**9, 0), {"st_ctime_ns": time})
+    return os.stat_result(
+        (mode, 0, 0, 1, 0, 0, info.size or 0, 0, time // 10**9, 0), {"st_ctime_ns": time, "st_mtime_ns": time}
+    )
 
 
 class _Download(io.RawIOBase):

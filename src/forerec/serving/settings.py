@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from forerec.errors import InputError
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 
 TOKEN_VARIABLE = "FOREREC_TOKEN"
 _LARGEST_TOKEN = 4096

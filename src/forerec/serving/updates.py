@@ -9,11 +9,7 @@ from dataclasses import dataclass
 from forerec.errors import ForerecError, InputError
 from forerec.inference import Predictor
 from forerec.inference.folder import UPDATE_MANIFEST, UpdateFolder, is_export
-from forerec.paths import (
-    Location,
-    Url,
-    locate,
-)
+from forerec.paths import Location, Url, locate
 from forerec.serving.metrics import Metrics
 
 log = logging.getLogger(__name__)

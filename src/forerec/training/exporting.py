@@ -10,10 +10,7 @@ from forerec.inference.folder import UpdateFolder
 from forerec.inference.history import open_folder
 from forerec.inference.sources import SavedModel
 from forerec.models.description import OwnModel, build_model
-from forerec.paths import (
-    Location,
-    files_under,
-)
+from forerec.paths import Location, files_under
 from forerec.paths.permissions import withhold, withholding
 from forerec.specs import DataType
 from forerec.tables import table_specs

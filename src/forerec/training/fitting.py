@@ -28,7 +28,7 @@ from forerec.training.display import Display, tell
 from forerec.training.exporting import export_run
 from forerec.training.job import Job
 from forerec.training.run import Request, train
-from forerec.training.settings import flag_sections, read_toml
+from forerec.training.settings import flag_sections
 from forerec.training.threads import following_load
 
 
@@ -39,6 +39,7 @@ def fit(
     valid: Any = None,
     model: str | type[nn.Module] | None = None,
     from_: Where | None = None,
+    prepared: Where | None = None,
     config: Where | Mapping[str, Mapping[str, Any]] | None = None,
     resume: bool = False,
     checkpoint_every: int | None = None,
@@ -59,6 +60,7 @@ def fit(
         valid: Validation rows, in any of those forms.
         model: A built-in model's name, or a module's class, or that class as "MODULE:CLASS".
         from_: A finished run to go on from, as `--from` does.
+        prepared: A folder that keeps the encoded rows, so that another run on the same files can use them.
         config: A TOML file of settings, or its sections as dicts. Keywords override it.
         ranks: Processes to start on this machine. In a process group, such as torchrun's, leave it at 1:
             all ranks then call `fit` together, with an `out` that they share.
@@ -94,6 +96,7 @@ def fit(
             config_file=config_file,
             custom=custom,
             origin=None if from_ is None else locate(from_),
+            prepared=None if prepared is None else locate(prepared),
             checkpoint_every=checkpoint_every,
             resume=resume,
             trace=None if trace is None else local_path(trace),
@@ -149,7 +152,7 @@ def _run_command(request: Request, places: Mapping[str, Any], scratch: Path, pro
     if request.custom is not None and request.custom.__module__ == "__main__":
         raise InputError("other processes cannot import a class of the main program: move it into a module")
     settings: dict[str, Any] = {}
-    for layer in (read_toml(request.config_file), *request.layers):
+    for layer in request.all_layers:
         for section, values in layer.items():
             settings |= {f"{section}.{key}": value for key, value in values.items() if value is not None}
     config = scratch / "settings.toml"
@@ -157,7 +160,7 @@ def _run_command(request: Request, places: Mapping[str, Any], scratch: Path, pro
         "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in settings.items()), "utf-8"
     )
     given = {"out": request.out, "config": config, "from": request.origin, "trace": request.trace, **places}
-    given["checkpoint-every"] = request.checkpoint_every
+    given |= {"checkpoint-every": request.checkpoint_every, "prepared": request.prepared}
     arguments = [f"--{flag}={value}" for flag, value in given.items() if value is not None]
     arguments += [f"--valid={path}" for path in request.valid] + ["--resume"] * request.resume
     command = [sys.executable, "-m", "forerec", "train", *arguments, "--", *map(str, request.paths)]

@@ -7,17 +7,12 @@ from collections.abc import Iterator
 
 from forerec.checkpoint import has_checkpoint
 from forerec.data import Encoder
-from forerec.data.batches.prepared import COUNTS, KEPT
+from forerec.data.encoding.counts import COUNTS
 from forerec.data.manifest import digest
-from forerec.errors import MALFORMED, InputError
+from forerec.data.preparing.past import KEPT
+from forerec.errors import MALFORMED, CollectiveError, InputError, StorageError
 from forerec.inference.folder import is_export
-from forerec.paths import (
-    Location,
-    Url,
-    Where,
-    files_under,
-    locate,
-)
+from forerec.paths import Location, Url, Where, files_under, locate
 from forerec.paths.atomic import Lock, remove_tree, replace_bytes
 from forerec.training.records import CONFIG, NAME, RESULTS, Config, Results
 
@@ -55,7 +50,10 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
-        """Hold the run's lock. If a new run fails before it has a config, nothing is left of it."""
+        """Hold the run's lock. If a new run fails before it has a config, nothing is left of it.
+
+        A signal or a fault of storage leaves the rows that are prepared so far, for `resume` to go on with.
+        """
         existed, is_new = self.path.exists(), not self._is_run()
         if existed and is_new and not (self.path.is_dir() and not any(self.path.iterdir())):
             cause = ": its config.json is damaged, or not forerec's" if self.config.exists() else ""
@@ -72,13 +70,15 @@ class RunFolder:
                 raise taken
             try:
                 yield
-            finally:
-                if is_new and not self.config.exists():
+            except BaseException as error:
+                is_interrupted = isinstance(error, KeyboardInterrupt | StorageError | CollectiveError)
+                if is_new and not self.config.exists() and not (is_interrupted and self.rows.exists()):
                     self.clear()
                     self.lock.unlink()
                     if not existed:
                         with contextlib.suppress(OSError):
                             self.path.rmdir()
+                raise
 
     def _is_run(self) -> bool:
         """Whether forerec provably made this folder. Names such as config.json and encoder prove nothing."""
@@ -89,9 +89,9 @@ class RunFolder:
         except (IsADirectoryError, *MALFORMED):
             return False
 
-    def clear(self) -> None:
+    def clear(self, keep_rows: bool = False) -> None:
         """Remove what an unfinished run has written. Files that the user has put among it stay."""
-        self.clear_work()
+        self.clear_work(keep_rows)
         for file in (
             self.metrics,
             self.report,
@@ -104,9 +104,9 @@ class RunFolder:
         _remove_if_empty(self.encoder)
         _remove_if_empty(self.kept)
 
-    def clear_work(self) -> None:
+    def clear_work(self, keep_rows: bool = False) -> None:
         for entry in self.work.iterdir() if self.work.is_dir() else ():
-            if _WORK.fullmatch(entry.name):
+            if _WORK.fullmatch(entry.name) and not (keep_rows and entry == self.rows):
                 remove_tree(entry)
         _remove_if_empty(self.work)
 

@@ -3,27 +3,21 @@
 import contextlib
 import shutil
 import tempfile
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from forerec.comm import Channel, Message, communicator
+from forerec.comm import Message, Ranks
 from forerec.data import Encoder
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 from forerec.planner import Plan, Topology
 from forerec.specs import Rule
 from forerec.tables import plan, shard
 from forerec.training.threads import Threads
-
-T = TypeVar("T")
-HEARTBEAT_SECONDS = 5.0
 
 
 class Watcher(Protocol):
@@ -54,11 +48,9 @@ class Job:
     threads: Threads = field(default_factory=Threads)
 
     def __post_init__(self) -> None:
-        self.rank, self.world_size = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
-        # No look-ahead posts on this channel, so its order is that of the program.
-        self._channel: Channel | None = (
-            communicator(self.group).channel("dense") if self.world_size > 1 else None
-        )
+        self.ranks = Ranks(self.group)
+        self.rank, self.world_size, self._channel = self.ranks.rank, self.ranks.size, self.ranks.channel
+        self.on_first = self.ranks.on_first
 
     def seed_step(self, seed: int, step: int) -> None:
         """Make dropout and the like depend on the seed, step and rank alone, so a resumed run repeats."""
@@ -80,36 +72,6 @@ class Job:
         message = Message(data, [len(data)] + [0] * (self.world_size - 1))
         received = self._channel.exchange("run gather", message).result().data
         return received.to(values.device, copy=True).view(values.dtype).view(-1, *values.shape[1:])
-
-    def on_first(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0 alone, and give every rank its result, which JSON must hold, or its error.
-
-        It may take longer than the collectives' timeout: rank 0 keeps saying that it is at work.
-        """
-        channel = self._channel
-        if channel is None:
-            return work()
-        if self.rank:
-            while (answer := channel.all_gather_json("run first").result()[0]) is None:
-                pass
-            return answer["result"]
-        done = threading.Event()
-
-        def beat() -> None:
-            while not done.wait(HEARTBEAT_SECONDS):
-                channel.all_gather_json("run first")
-
-        heart = threading.Thread(target=beat, name="forerec-heartbeat", daemon=True)
-        heart.start()
-        outcome: Any
-        try:
-            outcome = {"result": work()}
-        except Exception as error:
-            outcome = error
-        finally:
-            done.set()
-            heart.join()
-        return channel.all_gather_json("run first", outcome).result()[0]["result"]
 
     @contextlib.contextmanager
     def place(

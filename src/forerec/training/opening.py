@@ -21,9 +21,7 @@ from forerec.errors import InputError
 from forerec.inference import Predictor
 from forerec.inference.folder import is_export
 from forerec.models.description import OwnModel
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 from forerec.training.exporting import export_run, open_run
 from forerec.training.folder import RunFolder
 from forerec.training.job import Job

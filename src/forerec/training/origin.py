@@ -1,16 +1,15 @@
 """A finished run that another goes on from."""
 
 import dataclasses
+import functools
 
 from forerec.data import EncodedRows, Encoder
-from forerec.data.batches.past import Past
-from forerec.data.batches.prepared import read_counts
 from forerec.data.manifest import digest
 from forerec.data.names import fold
+from forerec.data.preparing.past import Past
+from forerec.data.preparing.prepared import read_counts
 from forerec.errors import InputError
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 from forerec.training.folder import RunFolder
 from forerec.training.recipe.choice import REFIT_PENALTY
 from forerec.training.records import Origin
@@ -52,6 +51,7 @@ class EarlierRun:
             )
         return now
 
+    @functools.cached_property
     def record(self) -> Origin:
         config, has_state = self.config, self.config.counts is not None
         penalty = self.folder.read_results().best["penalty"]
@@ -64,9 +64,9 @@ class EarlierRun:
             has_state=has_state,
         )
 
+    @functools.cached_property
     def past(self) -> Past:
         encoder, part = Encoder.load(self.folder.encoder), self.config.kept
         kept = None if part is None else EncodedRows(self.folder.kept, encoder, part.sizes, part.checksums)
-        return Past(
-            encoder, read_counts(self.folder.path, self.config.counts, encoder), self.record().rows, kept
-        )
+        counts, origin = read_counts(self.folder.path, self.config.counts, encoder), self.record
+        return Past(encoder, counts, origin.rows, kept, origin.digest)

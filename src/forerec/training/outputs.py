@@ -5,12 +5,7 @@ from pathlib import Path
 
 from forerec.data.readers.files import list_files, would_be_listed
 from forerec.errors import InputError
-from forerec.paths import (
-    Location,
-    files_under,
-    identity,
-    real_path,
-)
+from forerec.paths import Location, files_under, identity, real_path
 from forerec.paths.permissions import withheld_from
 
 

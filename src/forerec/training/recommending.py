@@ -18,9 +18,7 @@ from forerec.data.readers.cells import Bags
 from forerec.data.readers.tally import describe_rows
 from forerec.data.writers import TableWriter
 from forerec.inference.recommending import best_items
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 from forerec.training.job import Job
 from forerec.training.measuring import measures_of, watched
 from forerec.training.opening import Devices, Opened, check_output, open_model

@@ -54,6 +54,7 @@ class Config(Manifest):
     split_by: str | None = None  # The column whose latest rows were held out.
     origin: Origin | None = None
     linear_penalties: dict[str, float] = Field(default_factory=dict)  # By feature.
+    prepared: str | None = None  # The folder of its encoded rows, if that is not its own.
     kept: Part | None = None  # The rows in that folder.
     counts: int | None  # The CRC-32 of that file. A run without one has no optimizer state either.
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-import shlex
-import tempfile
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,16 +12,15 @@ import torch
 from torch import nn
 
 from forerec import checkpoint
-from forerec.data import Prepared, fingerprint, prepare
+from forerec.data import Prepared, prepare
 from forerec.data.events.sequences import MANY_REPEATS
-from forerec.data.names import listing
+from forerec.data.preparing.spans import has_fingerprint
+from forerec.data.preparing.workers import Workers
 from forerec.data.readers.files import list_files, separate_files, signature
 from forerec.data.readers.tally import describe_rows
 from forerec.errors import InputError, writing
 from forerec.models.description import OwnModel, build_model
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location, real_path
 from forerec.paths.atomic import copy_folder, sync, write_through
 from forerec.paths.permissions import withhold, withholding
 from forerec.planner import Plan
@@ -44,7 +42,7 @@ from forerec.version import VERSION
 
 @dataclass(frozen=True)
 class Request:
-    """What `fit` or the command is asked to do. All ranks share `out` and `origin`; rank 0 reads the rest."""
+    """What `fit` or the command is asked to do. All ranks share `out`, `origin` and `prepared`."""
 
     out: Location
     paths: Sequence[Location]
@@ -53,17 +51,22 @@ class Request:
     config_file: Location | None = None
     custom: type[nn.Module] | None = None  # The class that the settings name, where it is at hand.
     origin: Location | None = None  # The run to go on from.
+    prepared: Location | None = None  # Where the encoded rows are kept, in place of the run's own folder.
     checkpoint_every: int | None = None
     resume: bool = False
     trace: Path | None = None
 
+    @functools.cached_property
+    def all_layers(self) -> list[Sections]:
+        return [read_toml(self.config_file), *self.layers]
+
     def named_model(self) -> str | None:
         """The model that this request itself names. A name that a run has stored is never imported."""
-        layers = (read_toml(self.config_file), *self.layers)
-        return next(filter(None, (layer.get("model", {}).get("name") for layer in reversed(layers))), None)
+        names = (layer.get("model", {}).get("name") for layer in reversed(self.all_layers))
+        return next(filter(None, names), None)
 
     def settings(self, earlier: EarlierRun | None) -> Settings:
-        layers = (read_toml(self.config_file), *self.layers)
+        layers = self.all_layers
         settings = Settings.from_sections(*layers) if earlier is None else earlier.settings(*layers)
         if self.valid and any(layer.get("data", {}).get("split_by") for layer in layers):
             raise InputError("--valid and --split-by both say which rows validate: give one")
@@ -84,6 +87,10 @@ def train(job: Job, request: Request) -> dict[str, Any]:
         inputs = [request.config_file, *(earlier.folder.parts if earlier else ())]
         check_outputs("--out", folder.parts, data, inputs)
         check_outputs("--trace", traces, data, inputs)
+        if request.prepared is not None:
+            check_outputs("--prepared", [request.prepared], data, [*inputs, *folder.parts])
+            if _lies_in(out, [request.prepared]) or _lies_in(request.prepared, folder.parts):
+                raise InputError("--prepared and --out overlap: give each a folder of its own")
         for file in traces:
             check_trace(file, folder)
         stored = [folder.encoder, *((earlier.folder.encoder, earlier.folder.model) if earlier else ())]
@@ -92,29 +99,37 @@ def train(job: Job, request: Request) -> dict[str, Any]:
     withheld = job.on_first(check)
     with withholding(withheld), contextlib.ExitStack() as stack:
 
-        def begin() -> bool:
+        def begin() -> tuple[bool, bool]:
             stack.enter_context(folder.claim(request.resume))
             withhold(out, withheld)
             finished = folder.is_finished()
-            if finished or folder.has_checkpoint():
-                _check_unchanged(folder, request, settings, earlier)
-            else:
-                folder.clear()
-                with tempfile.TemporaryDirectory(prefix="forerec-") as scratch:
-                    rows = folder.rows if isinstance(folder.rows, Path) else Path(scratch, "rows")
-                    _create(job, folder, rows, request, settings, earlier, custom)
-            return finished
+            if is_new := not (finished or folder.has_checkpoint()):
+                folder.clear(keep_rows=True)
+            return finished, is_new
 
-        if job.on_first(begin):
+        finished, is_new = job.on_first(begin)
+        if not is_new:
+            _check_unchanged(job, folder, request, settings, earlier)
+        if finished:
             job.watcher.say(f"the run {out} has already finished")
         else:
+            if is_new or request.prepared is not None:
+                prepared = _prepare(job, folder, request, settings, earlier)
+            else:
+                prepared = Prepared.open(folder.rows)
+            if is_new:
+                job.on_first(lambda: _create(job, folder, prepared, request, settings, earlier, custom))
             if trace:
                 trace = traces[job.rank]
                 _make_trace(trace, job.on_first(lambda: permissions_to_withhold(traces[0], data)))
-            _fit(job, folder, dataclasses.replace(request, trace=trace), settings, custom)
+            _fit(job, folder, prepared, dataclasses.replace(request, trace=trace), settings, custom)
         job.sum(torch.zeros(1))  # Waits until every rank has let go of its files in the work folder.
         job.on_first(folder.clear_work)
         return job.on_first(lambda: folder.read_results().model_dump())
+
+
+def _lies_in(path: Location, folders: Sequence[Location]) -> bool:
+    return not {real_path(path), *real_path(path).parents}.isdisjoint(map(real_path, folders))
 
 
 def _make_trace(file: Path, withheld: int) -> None:
@@ -125,33 +140,52 @@ def _make_trace(file: Path, withheld: int) -> None:
 
 
 def _check_unchanged(
-    folder: RunFolder, request: Request, settings: Settings, earlier: EarlierRun | None
+    job: Job, folder: RunFolder, request: Request, settings: Settings, earlier: EarlierRun | None
 ) -> None:
     config = folder.read_config()
     changes = settings.differences(config.asked.model_dump())
-    if fingerprint(request.paths, request.valid) != config.fingerprint:
+    workers = Workers(job.ranks, job.watcher.advance)
+    if not has_fingerprint(config.fingerprint, request.paths, request.valid, workers):
         before = ", ".join(name for names in config.files.values() for name in names)
         changes.append(f"the data differ from what {before} held when the run began")
-    if (earlier and earlier.record().digest) != (config.origin and config.origin.digest):
+    if (earlier and earlier.record.digest) != (config.origin and config.origin.digest):
         changes.append(
             f"it began {f'from what {config.origin.path} was then' if config.origin else 'without --from'}"
         )
+    if config.prepared and request.prepared is None and not folder.is_finished():
+        changes.append(f"it began with --prepared {config.prepared}")
     if changes:
         raise InputError(
             f"cannot resume {folder.path}: {'; '.join(changes)}. Repeat its command, or choose another --out"
         )
 
 
+def _prepare(
+    job: Job, folder: RunFolder, request: Request, settings: Settings, earlier: EarlierRun | None
+) -> Prepared:
+    job.on_first(lambda: bool(earlier and earlier.past))  # So that all ranks hear if it cannot be read.
+    return prepare(
+        request.paths,
+        request.prepared or folder.rows,
+        settings.data,
+        valid=request.valid,
+        progress=job.watcher.advance,
+        past=earlier.past if earlier and job.rank == 0 else None,
+        ranks=job.ranks,
+        replace=request.prepared is None,
+    )
+
+
 def _create(
     job: Job,
     folder: RunFolder,
-    local: Path,
+    prepared: Prepared,
     request: Request,
     settings: Settings,
     earlier: EarlierRun | None,
     custom: OwnModel,
 ) -> None:
-    """The rows are prepared in `local`, which on a file system is their place in the run."""
+    """Write all of a run that comes before its first step."""
     paths, valid = request.paths, request.valid
     folder.work.mkdir(exist_ok=True)
     files, _ = separate_files(paths, valid)
@@ -159,10 +193,8 @@ def _create(
         job.watcher.say(
             f"files left out of training, as they are validation files or came twice: {repeats:,}"
         )
-    origin, past = (earlier.record(), earlier.past()) if earlier else (None, None)
-    prepared = prepare(paths, local, settings.data, valid=valid, progress=job.watcher.advance, past=past)
-    encoder = prepared.encoder
-    for line in _added_ids(past.encoder.features, encoder.features) if past else _roles(prepared):
+    origin, encoder = earlier.record if earlier else None, prepared.encoder
+    for line in _added_ids(earlier.past.encoder.features, encoder.features) if earlier else _roles(prepared):
         job.watcher.say(line)
     job.watcher.say(describe_rows(prepared.rows, prepared.left_out))
     rows = {
@@ -176,7 +208,7 @@ def _create(
     )
     if prepared.rehearsed:
         job.watcher.say(f"{prepared.rehearsed:,} earlier rows are rehearsed among them")
-    _refuse_leaks(prepared)
+    prepared.refuse_leaks()
     if not encoder.features:
         raise InputError("the log has no sparse feature; name a column with --sparse")
     recipe = _recipe(request, settings, prepared, origin)
@@ -203,20 +235,20 @@ def _create(
         linear_penalties=learner_for(settings.data).priors(
             prepared, earlier.config.linear_penalties if earlier else {}, origin
         ),
+        prepared=None if request.prepared is None else str(request.prepared),
         kept=prepared.kept,
         counts=prepared.counts,
     )
     build_model(config.described, model=custom)  # So that a model that does not suit the log leaves no run.
     encoder.save(folder.encoder)
     with writing(folder.path):  # A checkpoint is of no use if a power cut takes the rows that it belongs to.
-        write_through(folder.counts, (local / folder.counts.name).read_bytes())
+        write_through(folder.counts, (prepared.folder / folder.counts.name).read_bytes())
         if prepared.kept is not None:
-            copy_folder(local / folder.kept.name, folder.kept)
-        if local != folder.rows:
-            copy_folder(local, folder.rows)
-        else:
-            for path in (*local.rglob("*"), local, local.parent, folder.encoder):
+            copy_folder(prepared.folder / folder.kept.name, folder.kept)
+        if isinstance(local := prepared.folder, Path):
+            for path in (*local.rglob("*"), local, local.parent):
                 sync(path)
+        sync(folder.encoder)
     folder.write(config)
 
 
@@ -243,20 +275,11 @@ def _added_ids(before: Sequence[Any], now: Sequence[Any]) -> list[str]:
     return [f"{each.column}: {added:,} new ids, {each.rows - 1:,} in all" for each, added in grown]
 
 
-def _refuse_leaks(prepared: Prepared) -> None:
-    if leaks := [column for column in prepared.encoder.columns if column.name in prepared.leaks]:
-        names = [column.name for column in leaks]
-        keep = " ".join(f"--{'dense' if c.role == 'time' else c.role} {shlex.quote(c.name)}" for c in leaks)
-        raise InputError(
-            f"the label is given away by {listing(names)}: one such column alone tells it in nearly every "
-            "row, as a value that is recorded after the event does. Leave it out with "
-            f"--ignore {shlex.quote(','.join(names))} or, if it is known when scoring, keep it with {keep}"
-        )
-
-
-def _fit(job: Job, folder: RunFolder, request: Request, settings: Settings, custom: OwnModel) -> None:
+def _fit(
+    job: Job, folder: RunFolder, prepared: Prepared, request: Request, settings: Settings, custom: OwnModel
+) -> None:
     job.watcher.advance("building the model", 0)
-    config, prepared, seed = folder.read_config(), Prepared.open(folder.rows), settings.data.seed
+    config, seed = folder.read_config(), settings.data.seed
     encoder, origin = prepared.encoder, config.origin
     recipe, kind = _recipe(request, settings, prepared, origin), learner_for(settings.data)
     torch.manual_seed(seed)  # The tables draw their seeds from it.

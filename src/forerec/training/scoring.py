@@ -21,9 +21,7 @@ from forerec.errors import InputError
 from forerec.inference.folder import check_free, is_export
 from forerec.metrics.grouped import grouped_auc
 from forerec.models.description import OwnModel
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 from forerec.paths.permissions import withhold, withholding
 from forerec.tables import data_types
 from forerec.training.exporting import export_run, open_run

@@ -10,9 +10,7 @@ from typing import Any, Self
 from forerec.data import DataOptions
 from forerec.errors import InputError
 from forerec.models.description import Architecture
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 from forerec.tasks import TASKS
 from forerec.training.recipe.choice import Recipe
 

@@ -21,9 +21,7 @@ from forerec.data.readers.tally import Tally, describe_rows
 from forerec.data.writers import TableWriter
 from forerec.errors import InputError
 from forerec.models.description import OwnModel
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 from forerec.rows import read_rows
 from forerec.tables import named_tables
 from forerec.tables.devices import one_replica

@@ -6,7 +6,6 @@ mixes even a sorted log evenly. A piece is a file of fixed-size records and, per
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -18,13 +17,11 @@ from forerec.data.readers.cells import Bags
 from forerec.data.readers.targets import Truth
 from forerec.errors import InputError, StorageError
 from forerec.manifests import Manifest
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 
 SCORED_ROWS = 4096  # In a batch that is only scored.
 PIECE_BYTES = 16 << 20
-_BUFFER_BYTES = 32 << 20
+_TILE_ROWS = 1024  # So many stay in the core's cache while they are turned from columns into records.
 
 
 class Part(Manifest):
@@ -34,7 +31,7 @@ class Part(Manifest):
     checksums: dict[str, int]
 
 
-def _record_type(encoder: Encoder) -> np.dtype:
+def record_type(encoder: Encoder) -> np.dtype:
     lists = sum(feature.is_list for feature in encoder.features)
     ids = "<i8" if any(feature.rows > 2**31 for feature in encoder.features) else "<i4"
     return np.dtype(
@@ -52,78 +49,53 @@ def _record_type(encoder: Encoder) -> np.dtype:
     )
 
 
+def piece_rows(encoder: Encoder) -> int:
+    list_ids = sum(feature.mean_length for feature in encoder.features if feature.is_list)
+    return max(1, int(PIECE_BYTES / (record_type(encoder).itemsize + 16 * list_ids)))
+
+
+def piece_files(piece: int, record: np.dtype) -> list[str]:
+    """The names of those that hold `Packed.arrays`."""
+    return [f"{piece}.rows", *(f"{piece}.list{index}" for index in range(record["lengths"].shape[0]))]
+
+
 def _raw(records: np.ndarray) -> np.ndarray:
     """NumPy copies opaque records whole, and typed ones field by field."""
     return records.view(f"V{records.dtype.itemsize}")
 
 
 class Packed(NamedTuple):
-    """A block's rows as they are stored."""
+    """Rows as they are stored."""
 
     records: np.ndarray
     bags: list[Bags]
 
+    @classmethod
+    def of(cls, arrays: Sequence[np.ndarray], record: np.dtype) -> Self:
+        """From the records' bytes, and then the ids of each list feature."""
+        records, kind = arrays[0].view(record), record["ids"].base
+        lists = zip(records["lengths"].T, arrays[1:], strict=True)
+        return cls(records, [Bags(offsets_from(lengths), ids.view(kind)) for lengths, ids in lists])
 
-class RowWriter:
-    def __init__(self, folder: Path, encoder: Encoder) -> None:
-        folder.mkdir()
-        self._folder, self._type = folder, _record_type(encoder)
-        list_ids = sum(feature.mean_length for feature in encoder.features if feature.is_list)
-        self.piece_rows = max(1, int(PIECE_BYTES / (self._type.itemsize + 16 * list_ids)))
-        self._pending: list[tuple[np.ndarray, np.ndarray, list[np.ndarray]]] = []
-        self._bytes = 0
-        self.sizes: list[int] = []  # Of each piece, once flushed.
-        self.checksums: dict[str, int] = {}  # The CRC-32 of each file.
-        self.rows = 0
-
-    def pack(self, block: Block) -> Packed:
-        """Any thread may call it."""
-        records = np.empty(len(block), self._type)
-        labels, weights = cast(Truth, block.truth)
-        records["ids"], records["dense"], records["labels"] = block.ids, block.dense, labels
+    @classmethod
+    def pack(cls, block: Block, record: np.dtype) -> Self:
+        records, (labels, weights) = np.empty(len(block), record), cast(Truth, block.truth)
+        for start in range(0, len(block), _TILE_ROWS):
+            tile = slice(start, start + _TILE_ROWS)
+            records["ids"][tile], records["dense"][tile] = block.ids[tile], block.dense[tile]
+        records["labels"] = labels
         if weights is not None:
             records["weight"][:, 0] = weights
         for index, bags in enumerate(block.bags):
             records["lengths"][:, index] = np.diff(bags.offsets)
-        return Packed(_raw(records), block.bags)
+        return cls.of([records, *(bags.used().astype(record["ids"].base) for bags in block.bags)], record)
 
-    def write(self, packed: Packed, rows: np.ndarray, pieces: np.ndarray) -> None:
-        """Add some of the rows, each to its piece."""
-        if not len(rows):
-            return
-        self.rows += len(rows)
-        lists = [bags.take(rows).values.astype(self._type["ids"].base) for bags in packed.bags]
-        self._pending.append((pieces, packed.records.take(rows), lists))
-        self._bytes += len(rows) * self._type.itemsize + 16 * sum(map(len, lists))
-        if self._bytes >= _BUFFER_BYTES:
-            self.flush()
+    def arrays(self) -> list[np.ndarray]:
+        return [_raw(self.records), *(bags.used() for bags in self.bags)]
 
-    def flush(self) -> None:
-        if not self._pending:
-            return
-        pieces, raw, lists = zip(*self._pending, strict=True)
-        self._pending, self._bytes = [], 0
-        places, records = np.concatenate(pieces), np.concatenate(raw)
-        order = np.argsort(places.astype(np.min_scalar_type(places.max(initial=0))), kind="stable")
-        lengths = records.view(self._type)["lengths"]
-        bags = [
-            Bags(offsets_from(lengths[:, index]), np.concatenate(parts)).take(order)
-            for index, parts in enumerate(zip(*lists, strict=True))
-        ]
-        bounds = offsets_from(np.bincount(places))
-        self.sizes += [0] * (len(bounds) - 1 - len(self.sizes))
-        for piece in np.flatnonzero(np.diff(bounds)):
-            start, stop = bounds[piece : piece + 2]
-            self.sizes[piece] += int(stop - start)
-            self._append(f"{piece}.rows", records.take(order[start:stop]))
-            for index, (offsets, values) in enumerate(bags):
-                self._append(f"{piece}.list{index}", values[offsets[start] : offsets[stop]])
-
-    def _append(self, name: str, values: np.ndarray) -> None:
-        data = values.view(np.uint8).data
-        self.checksums[name] = zlib.crc32(data, self.checksums.get(name, 0))
-        with (self._folder / name).open("ab") as file:
-            file.write(data)
+    def take(self, rows: np.ndarray) -> "Packed":
+        records = _raw(self.records).take(rows).view(self.records.dtype)
+        return Packed(records, [bags.take(rows) for bags in self.bags])
 
 
 class EncodedRows:
@@ -136,7 +108,7 @@ class EncodedRows:
         sizes: Sequence[int],
         checksums: Mapping[str, int],
     ) -> None:
-        self._folder, self._keys, self._type = folder, encoder.keys, _record_type(encoder)
+        self._folder, self._keys, self._type = folder, encoder.keys, record_type(encoder)
         self._sizes = [int(size) for size in sizes]
         self._checksums = dict(checksums)
         self.rows = sum(self._sizes)
@@ -179,18 +151,13 @@ class EncodedRows:
             skip = max(0, skip - self._sizes[piece])
 
     def _load(self, piece: int, seed: list[int] | None, skip: int) -> Block:
-        records = self._read(f"{piece}.rows", self._type)
-        order, bags = shuffled(len(records), seed, piece + 1)[skip:], []
-        for index, lengths in enumerate(records["lengths"].T):
-            offsets = offsets_from(lengths)
-            values = self._read(f"{piece}.list{index}", self._type["ids"].base)
-            bags.append(Bags(offsets, values).take(order))
-        records = _raw(records).take(order).view(self._type)
+        names = piece_files(piece, self._type)
+        packed = Packed.of(
+            [read_checked(self._folder / n, self._checksums.get(n)) for n in names], self._type
+        )
+        records, bags = packed.take(shuffled(len(packed.records), seed, piece + 1)[skip:])
         weights = records["weight"][:, 0] if self._type["weight"].itemsize else None
         return Block(records["dense"], records["ids"], bags, Truth(records["labels"], weights))
-
-    def _read(self, name: str, dtype: np.dtype) -> np.ndarray:
-        return read_checked(self._folder / name, self._checksums.get(name)).view(dtype)
 
 
 def read_checked(path: Location, checksum: int | None) -> np.ndarray:

@@ -10,10 +10,10 @@ import safetensors.numpy
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.manifest import REMEDY
 from forerec.errors import StorageError, writing
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
+from forerec.paths.atomic import write_through
 
+COUNTS = "counts.safetensors"  # The name of their file.
 MOST_USES = 1 << 24  # The rows of a larger hashed table share their counts.
 
 
@@ -42,7 +42,7 @@ class Counts:
         arrays = {f"{kind}.{name}": each for kind, own in vars(self).items() for name, each in own.items()}
         data = safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in arrays.items()})
         with writing(file):
-            file.write_bytes(data)
+            write_through(file, data)
         return zlib.crc32(data)
 
     @classmethod

@@ -2,17 +2,19 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
 import safetensors.numpy
+from numpy.typing import DTypeLike
 
 from forerec.data.batches.batch import Batch, Block
 from forerec.data.encoding.catalogue import Catalogue
 from forerec.data.encoding.drift import Drift, Watch
+from forerec.data.encoding.hashing import spread
 from forerec.data.encoding.records import EncoderRecord, one_to_two
 from forerec.data.encoding.scaling import Scaling, scale_vectors
 from forerec.data.encoding.transforms import (
@@ -36,12 +38,7 @@ from forerec.data.readers.targets import Targets, Truth, number_labels
 from forerec.data.schema import Column, Feature
 from forerec.errors import MALFORMED, InputError, StorageError, writing
 from forerec.manifests import Format
-from forerec.paths import (
-    Location,
-    StoreError,
-    Where,
-    locate,
-)
+from forerec.paths import Location, StoreError, Where, locate
 from forerec.paths.atomic import write_through
 from forerec.planner import Access
 from forerec.tasks import TASKS, Objective, RankingObjective, RankingTask
@@ -63,6 +60,16 @@ def targets_of(
         ],
         weight,
     )
+
+
+def _fill(out: np.ndarray, apply: Callable, given: np.ndarray, codes: np.ndarray | None, kind: type) -> None:
+    """Give each row the result for its value. `apply` writes results of the type `kind`."""
+    results = out if codes is None and out.dtype == kind else np.empty(len(given), kind)
+    apply(given, results)
+    if codes is not None:
+        spread(results, codes, out)
+    elif results is not out:
+        out[:] = results
 
 
 class Encoder:
@@ -160,13 +167,15 @@ class Encoder:
         seconds, scaling = to_seconds(values.numbers, self._key_rule), self._scalings[name]
         return from_serial_days(seconds) if abs(scaling.origin + scaling.centre) > 1e7 else seconds
 
-    def transform(self, values: Mapping[str, Values], truth: Truth | None) -> Block:
+    def transform(
+        self, values: Mapping[str, Values], truth: Truth | None, id_type: DTypeLike = np.int64
+    ) -> Block:
         numbers = {name: self._numbers(name, values[name]) for name in self._scalings}
         shifted = {name: scaling.from_origin(numbers[name]) for name, scaling in self._scalings.items()}
-        rows = len(values[next(iter(self.inputs))].numbers)
-        dense, ids = np.empty((self.dense_width, rows), np.float32), np.empty((self._singles, rows), np.int64)
+        rows = values[next(iter(self.inputs))].rows
+        dense, ids = np.empty((self.dense_width, rows), np.float32), np.empty((self._singles, rows), id_type)
         for index, (name, scaling) in enumerate(self._scalings.items()):
-            scaling.apply(shifted[name], dense[index])
+            _fill(dense[index], scaling.apply, shifted[name], values[name].codes, np.float32)
         first = len(self._scalings)
         for name, moments in self._vectors.items():
             dense[first : first + self.widths[name]] = scale_vectors(values[name].numbers, moments).T
@@ -177,14 +186,17 @@ class Encoder:
             if feature.is_list:
                 offsets, keys = values[name].bags()
                 bags.append(Bags(offsets, transform.apply(keys, np.empty_like(keys))))
-            elif not transform.takes_keys:
-                transform.apply((shifted if transform.kind == "bucket" else numbers)[name], ids[index])
-            elif self.inputs[name] == "vector":
+                continue
+            if self.inputs[name] == "vector":
                 ids[index] = 0
-            elif self.inputs[name] == "dense":
-                transform.apply(integer_keys(numbers[name]), ids[index])
+                continue
+            if not transform.takes_keys:
+                given = (shifted if transform.kind == "bucket" else numbers)[name]
             else:
-                transform.apply(single_keys(values[name]), ids[index])
+                given = (
+                    integer_keys(numbers[name]) if self.inputs[name] == "dense" else single_keys(values[name])
+                )
+            _fill(ids[index], transform.apply, given, values[name].codes, np.int64)
         return Block(dense.T, ids.T, bags, truth)
 
     def drift(self) -> Drift:

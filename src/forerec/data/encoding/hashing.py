@@ -9,6 +9,8 @@ from numba import njit
 
 from forerec.kernels.caching import can_cache
 
+ONCE = np.empty(0, np.int32)
+
 
 def empty_index(capacity: int) -> np.ndarray:
     return np.zeros(1 << (2 * capacity).bit_length(), np.int32)
@@ -24,17 +26,22 @@ def _mix(key: int) -> np.uint64:
 
 
 @njit(cache=can_cache(), nogil=True)
-def count_keys(keys: np.ndarray, slots: np.ndarray, known: np.ndarray, counts: np.ndarray, size: int) -> int:
-    """Add to the `size` keys known so far, and return the new size. Once full, count only known keys."""
+def count_keys(
+    keys: np.ndarray, times: np.ndarray, slots: np.ndarray, known: np.ndarray, counts: np.ndarray, size: int
+) -> int:
+    """Add to the `size` keys known so far, and return the new size. Once full, count only known keys.
+
+    `times` says how often each of `keys` came. If it is empty, each came once.
+    """
     mask = np.uint64(len(slots) - 1)
-    for key in keys:
-        slot = _mix(key) & mask
+    for index, key in enumerate(keys):
+        slot, count = _mix(key) & mask, times[index] if len(times) else 1
         while slots[slot] and known[slots[slot] - 1] != key:
             slot = (slot + np.uint64(1)) & mask
         if slots[slot]:
-            counts[slots[slot] - 1] += 1
+            counts[slots[slot] - 1] += count
         elif size < len(known):
-            known[size], counts[size] = key, 1
+            known[size], counts[size] = key, count
             size += 1
             slots[slot] = size
     return size
@@ -47,22 +54,63 @@ class KeyCounter:
         self._limit, self._size = limit, 0
         self._slots, self._keys, self._counts = empty_index(0), np.empty(0, np.int64), np.empty(0, np.int64)
 
-    def add(self, keys: np.ndarray) -> None:
+    def add(self, keys: np.ndarray, times: np.ndarray | None = None) -> None:
         needed = min(self._size + len(keys), self._limit)
         if needed > len(self._keys):
             self._grow(min(2 ** needed.bit_length() - 1, self._limit))
-        self._size = count_keys(keys, self._slots, self._keys, self._counts, self._size)
+        self._size = count_keys(
+            keys, ONCE if times is None else times, self._slots, self._keys, self._counts, self._size
+        )
 
     def _grow(self, capacity: int) -> None:
         keys, counts = self.result()
         self._slots = empty_index(capacity)
         self._keys, self._counts = np.empty(capacity, np.int64), np.empty(capacity, np.int64)
-        count_keys(keys, self._slots, self._keys, self._counts, 0)
+        count_keys(keys, ONCE, self._slots, self._keys, self._counts, 0)
         self._counts[: self._size] = counts
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
         """The keys in the order in which they first came, and their counts."""
         return self._keys[: self._size], self._counts[: self._size]
+
+
+@njit(cache=can_cache(), nogil=True)
+def distinct_values(keys: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The first row of each distinct pair of a key and a number's bits, each row's pair, and their counts.
+
+    All three are int32. `numbers` may be empty.
+    """
+    bits = 1
+    while 1 << bits < 2 * len(keys):
+        bits += 1
+    slots, mask, size = np.zeros(1 << bits, np.uint32), np.uint64((1 << bits) - 1), 0
+    known, own = np.empty(len(keys) + 1, np.int64), np.empty(len(keys) + 1, np.int64)
+    firsts, codes, counts = (
+        np.empty(len(keys), np.int32),
+        np.empty(len(keys), np.int32),
+        np.zeros(len(keys), np.int32),
+    )
+    for row in range(np.uint64(len(keys))):
+        key, number = keys[row], numbers[row] if len(numbers) else 0
+        slot = _mix(key ^ (number >> 7)) & mask
+        code = slots[slot]
+        while code and (known[code] != key or own[code] != number):
+            slot = (slot + np.uint64(1)) & mask
+            code = slots[slot]
+        if not code:
+            firsts[size], size = row, size + 1
+            code = np.uint32(size)
+            slots[slot], known[code], own[code] = code, key, number
+        codes[row] = code - 1
+        counts[np.uint64(code - 1)] += 1
+    return firsts[:size], codes, counts[:size]
+
+
+@njit(cache=can_cache(), nogil=True)
+def spread(values: np.ndarray, codes: np.ndarray, out: np.ndarray) -> None:
+    """`out[:] = values[codes]`, with no copy of the codes."""
+    for row in range(np.uint64(len(codes))):
+        out[row] = values[np.uint64(codes[row])]
 
 
 @njit(cache=can_cache(), nogil=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from forerec.data.encoding.hashing import count_keys, empty_index, hash_keys, look_up
+from forerec.data.encoding.hashing import ONCE, count_keys, empty_index, hash_keys, look_up
 from forerec.data.encoding.scaling import find_buckets
 from forerec.data.readers.cells import KeyRule, Values
 from forerec.data.readers.parsing import MISSING_KEY
@@ -59,7 +59,7 @@ class Transform:
         if kind == "vocabulary":
             self._slots = empty_index(len(data))
             self.data = np.empty_like(data)
-            count_keys(data, self._slots, self.data, np.empty_like(data), 0)
+            count_keys(data, ONCE, self._slots, self.data, np.empty_like(data), 0)
 
     @property
     def takes_keys(self) -> bool:

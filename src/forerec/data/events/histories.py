@@ -22,9 +22,7 @@ from forerec.data.readers.files import Paths, list_files
 from forerec.data.readers.spellings import Spellings
 from forerec.data.readers.tally import Tally
 from forerec.data.readers.text import check_encoding
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 from forerec.tasks import Draws
 
 USERS = 1024  # In a batch that is only scored.

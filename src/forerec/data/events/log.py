@@ -11,7 +11,6 @@ from forerec.data.arrays import to_arrow
 from forerec.data.batches.rows import Part
 from forerec.data.encoding.catalogue import HISTORY, ITEM, Catalogue
 from forerec.data.encoding.encoder import Encoder
-from forerec.data.encoding.growing import refuse_other_spelling
 from forerec.data.encoding.hashing import hash_keys
 from forerec.data.encoding.records import CatalogueRecord
 from forerec.data.encoding.transforms import Transform, single_keys
@@ -20,6 +19,7 @@ from forerec.data.events.grouping import Events, event_reader
 from forerec.data.events.sequences import write_piece
 from forerec.data.names import find_columns, fold, listing
 from forerec.data.options import DataOptions
+from forerec.data.preparing.growing import refuse_other_spelling
 from forerec.data.readers.cells import Bags
 from forerec.data.readers.files import File, open_source
 from forerec.data.readers.spellings import Spellings

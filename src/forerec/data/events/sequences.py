@@ -21,9 +21,7 @@ from forerec.data.batches.rows import read_checked, shuffled
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.events.histories import Histories, batch_of, in_batches
 from forerec.data.readers.cells import Bags
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 from forerec.tasks import Draws
 
 SKIPPED = 0.25  # Of the events inside a window, drawn anew in each step. A sparse log gains most by it.

@@ -1,7 +1,7 @@
 """An Arrow column of any type as kinds, keys and numbers, alike for equal values however they were stored."""
 
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -70,9 +70,23 @@ class Values:
     keys: np.ndarray  # int64: one a row, or all the bags' when there are offsets.
     numbers: np.ndarray  # float64 [rows], or [rows, width] for a vector; NaN where a cell is no number.
     offsets: np.ndarray | None
+    # With these, the keys and numbers are the distinct ones: row r has the value `codes[r]`, and value v is
+    # in `counts[v]` rows.
+    codes: np.ndarray | None = field(default=None, kw_only=True)
+    counts: np.ndarray | None = field(default=None, kw_only=True)
+
+    @property
+    def rows(self) -> int:
+        return len(self.numbers if self.codes is None else self.codes)
+
+    def by_row(self) -> "Values":
+        """Without codes."""
+        return self if self.codes is None else Values(self.keys[self.codes], self.numbers[self.codes], None)
 
     def bags(self) -> Bags:
         """As lists, where a missing value is an empty one."""
+        if self.codes is not None:
+            return self.by_row().bags()
         if self.offsets is not None:
             return Bags(self.offsets, self.keys)
         present = self.keys != MISSING_KEY

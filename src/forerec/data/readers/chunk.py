@@ -9,9 +9,7 @@ import pyarrow as pa
 
 from forerec.data.arrays import to_arrow
 from forerec.data.readers.tally import Tally
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 
 # What a column must hold. A time may also be given as a number.
 Expected = Literal["any", "dense", "time", "sparse", "list", "vector"]
@@ -47,6 +45,17 @@ class Chunk:
         return Chunk(self.origin, self.places[keep], {n: a.filter(mask) for n, a in self.columns.items()})
 
 
+@dataclass
+class Stretch:
+    """A part of a file that can be read alone: of text, the bytes of whole lines; of Parquet, row groups."""
+
+    start: int = 0
+    stop: int | None = None  # None is the file's end.
+    first: int = 1  # The number of its first line or row.
+    # Lines above it that belong to its first record. Reading puts in their place those that it leaves over.
+    carried: str = ""
+
+
 class Source(Protocol):
     """One opened file."""
 
@@ -54,5 +63,8 @@ class Source(Protocol):
     names: list[str]
     has_names: bool
 
-    def chunks(self, names: Sequence[str], tally: Tally) -> Iterator[Chunk]:
+    def cuts(self, size: int) -> list[Stretch] | None:
+        """The file in stretches of about so many bytes, or None if it may be cut after any line feed."""
+
+    def chunks(self, names: Sequence[str], tally: Tally, stretch: Stretch) -> Iterator[Chunk]:
         """Chunks with at least these columns. Every row that is in none of them is in the tally."""

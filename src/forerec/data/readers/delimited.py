@@ -1,4 +1,4 @@
-"""CSV and its relatives. Arrow splits the fields; every column stays text."""
+"""CSV and its relatives. Every column stays text."""
 
 import csv
 import re
@@ -7,42 +7,36 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 
-from forerec.data.arrays import columns_of
+from forerec.data.arrays import view
 from forerec.data.limits import MAX_LINE_BYTES
 from forerec.data.names import clean_names
-from forerec.data.readers.chunk import Chunk
+from forerec.data.readers.chunk import Chunk, Stretch
 from forerec.data.readers.layout import Layout, one_byte, records_of
-from forerec.data.readers.records import END, FIELDS, FILLED, LINE, MARKED, OPEN_QUOTE, PADDING, START, STRAY
+from forerec.data.readers.records import END, FIELDS, FILLED, LINE, OPEN_QUOTE, START, copy_cells
 from forerec.data.readers.tally import Tally
-from forerec.data.readers.text import count_lines, text_blocks, text_pieces
-from forerec.paths import (
-    Location,
-)
+from forerec.data.readers.text import count_lines, is_plain_text, text_blocks, text_pieces
+from forerec.paths import Location
 
 _TOTAL = re.compile(rb'[ "]*(grand total|totals?|sum|summe|gesamt):?[ "]*(?![\w .-])', re.IGNORECASE)
 
 
 class _Block(NamedTuple):
-    """Whole records of a file. `records` and `marks` are as `find_records` gives them."""
+    """Whole records of a file. The arrays are as `find_records` gives them."""
 
     text: bytes
     separator: bytes
     records: np.ndarray
+    ends: np.ndarray
     marks: np.ndarray
 
-    def kept_text(self, keep: np.ndarray) -> bytes:
-        """These records as Arrow should see them. To it, a quote after a space is a plain character."""
-        if keep.all() and not self.records[:, MARKED].any():
-            return self.text
-        data = np.frombuffer(self.text, np.uint8)
-        kept = np.repeat(keep, self.records[:, END] - self.records[:, START])
-        if not self.records[:, MARKED].any():
-            return data[kept].tobytes()
-        marks = self.marks[: len(data)]
-        kept &= marks != PADDING
-        return np.insert(data[kept], np.flatnonzero(marks[kept] == STRAY), ord(" ")).tobytes()
+    def cells(self, keep: np.ndarray, columns: Sequence[int]) -> Iterator[pa.Array]:
+        """Those columns of the records to keep."""
+        data, records = view(self.text, np.uint8), self.records[keep]
+        cells, starts, offsets = copy_cells(data, records, self.ends, self.marks, np.array(columns))
+        for start, own in zip(starts.tolist(), offsets, strict=False):
+            buffers = [None, pa.py_buffer(own), pa.py_buffer(cells[start : start + own[-1]])]
+            yield pa.Array.from_buffers(pa.string(), len(records), buffers)
 
     def is_total(self, row: int) -> bool:
         """Whether the record is a word such as Total, which starts no row above it, and then only sums."""
@@ -59,46 +53,47 @@ class DelimitedFile:
         self.path, self.layout, self.has_names = path, layout, layout.has_names
         self._encoding = encoding
         self.names = clean_names(layout.names, path)
+        self._places = {name: place for place, name in enumerate(self.names)}
 
-    def _blocks(self) -> Iterator[_Block]:
-        """A quoted field may run from one block of the file's text into the next."""
-        rest, rest_line, separator, width = b"", 0, b"", len(self.names)
-        for line, block in text_blocks(self.path, text_pieces(self.path, self._encoding)):
-            block, separator = one_byte(block, self.layout.separator)
-            text, line = rest + block, rest_line if rest else line
-            records, marks = records_of(text, separator, width, final=len(rest) > MAX_LINE_BYTES)
-            records[:, LINE] += line
-            end = records[-1, END] if len(records) else 0
-            if rest := text[end:]:
-                text = text[:end]
-                rest_line = line + count_lines(text)
-            yield _Block(text, separator, records, marks)
-        if rest:
-            records, marks = records_of(rest, separator, width, final=True)
-            records[:, LINE] += rest_line
-            yield _Block(rest, separator, records, marks)
+    def cuts(self, size: int) -> list[Stretch] | None:
+        return None if is_plain_text(self.path, self._encoding) else [Stretch()]
 
-    def chunks(self, names: Sequence[str], tally: Tally) -> Iterator[Chunk]:
-        tally.pass_over("titles and units", self.layout.titles)
-        held: _Block | None = None  # It ends in what is a total row, if no other row follows.
-        for block in self._blocks():
-            filled = np.flatnonzero(block.records[:, FILLED])
-            if held and len(filled):
-                yield from self._read(held, names, tally)
-                held = None
-            if (
-                len(filled)
-                and block.records[filled[-1], LINE] > self.layout.first_line
-                and block.is_total(filled[-1])
-            ):
-                held = block
-            else:
-                yield from self._read(block, names, tally)
-        if held:
-            total = np.flatnonzero(held.records[:, FILLED])[-1]
-            held.records[total, LINE] = 0  # Like the header, it is then no line of data.
-            tally.pass_over("total rows", 1)
-            yield from self._read(held, names, tally)
+    def _split(self, text: bytes, line: int, final: bool) -> _Block:
+        """`line` is the number of the text's first line."""
+        separator = one_byte(b"", self.layout.separator)[1]
+        records, ends, marks = records_of(text, separator, len(self.names), final)
+        records[:, LINE] += line
+        return _Block(text, separator, records, ends, marks)
+
+    def _total_row(self, block: _Block) -> int | None:
+        """The block's last record that is not blank, if that is a total row provided that no row follows."""
+        for last in np.flatnonzero(block.records[:, FILLED])[-1:].tolist():
+            if block.records[last, LINE] > self.layout.first_line and block.is_total(last):
+                return last
+        return None
+
+    def chunks(self, names: Sequence[str], tally: Tally, stretch: Stretch) -> Iterator[Chunk]:
+        """What the next block must settle is carried into it: an open quote, or what may be a total row."""
+        if not stretch.start:
+            tally.pass_over("titles and units", self.layout.titles)
+        rest = stretch.carried.encode()
+        rest_line = stretch.first - count_lines(rest)
+        for line, text in text_blocks(
+            self.path, text_pieces(self.path, self._encoding, stretch), stretch.first
+        ):
+            line, final = rest_line if rest else line, len(rest) > MAX_LINE_BYTES
+            block = self._split(rest + one_byte(text, self.layout.separator)[0], line, final)
+            block = block if final else block._replace(records=block.records[: self._total_row(block)])
+            rest = block.text[block.records[-1, END] if len(block.records) else 0 :]
+            rest_line = line + count_lines(block.text) - count_lines(rest) if rest else 0
+            yield from self._read(block, names, tally)
+        stretch.carried = "" if stretch.stop is None else rest.decode()
+        if rest and stretch.stop is None:
+            block = self._split(rest, rest_line, final=True)
+            if (total := self._total_row(block)) is not None:
+                block.records[total, LINE] = 0  # Like the header, it is then no line of data.
+                tally.pass_over("total rows", 1)
+            yield from self._read(block, names, tally)
 
     def _read(self, block: _Block, names: Sequence[str], tally: Tally) -> Iterator[Chunk]:
         records, width = block.records, len(self.names)
@@ -117,15 +112,6 @@ class DelimitedFile:
         if not filled.all():
             tally.pass_over_empty(records[data & ~filled & (records[:, FIELDS] > 1), LINE])
         keep = data & fits & filled
-        if not keep.any():
-            return
-        text = block.kept_text(keep)
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(text),
-            pyarrow.csv.ReadOptions(column_names=self.names, use_threads=False, block_size=len(text) + 1),
-            pyarrow.csv.ParseOptions(delimiter=block.separator.decode(), newlines_in_values=b'"' in text),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()), include_columns=list(names), check_utf8=False
-            ),
-        )
-        yield Chunk(f"{self.path}, line", records[keep, LINE], columns_of(table))
+        if keep.any():
+            columns = block.cells(keep, [self._places[name] for name in names])
+            yield Chunk(f"{self.path}, line", records[keep, LINE], dict(zip(names, columns, strict=True)))

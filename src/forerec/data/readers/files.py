@@ -11,22 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from forerec.data.readers.chunk import Source
+from forerec.data.readers.chunk import Source, Stretch
 from forerec.data.readers.delimited import DelimitedFile
 from forerec.data.readers.json_rows import JsonFile
 from forerec.data.readers.layout import find_layout
 from forerec.data.readers.parquet import ParquetFile
-from forerec.data.readers.text import BLOCK_BYTES, text_blocks, text_pieces
+from forerec.data.readers.text import text_blocks, text_pieces
 from forerec.errors import InputError
-from forerec.paths import (
-    Location,
-    Url,
-    Where,
-    files_under,
-    identity,
-    locate,
-    real_path,
-)
+from forerec.paths import Location, Url, Where, files_under, identity, locate, real_path
 
 Paths = Where | Sequence[Where]
 
@@ -173,7 +165,7 @@ def _by_identity(files: Sequence[File]) -> dict[Hashable, File]:
 
 def _is_copy(copy: File, file: File) -> bool:
     agree = all(file.partition.get(name, value) == value for name, value in copy.partition.items())
-    return agree and signature(copy.path) == signature(file.path) and _digest(copy.path) == _digest(file.path)
+    return agree and signature(copy.path) == signature(file.path) and digest(copy.path) == digest(file.path)
 
 
 def open_source(path: Location, wanted: Collection[str], encoding: str | None) -> Source:
@@ -181,7 +173,7 @@ def open_source(path: Location, wanted: Collection[str], encoding: str | None) -
     with path.open("rb") as file:
         if re.match(rb"PAR1[^ -~]", file.read(5)):
             return ParquetFile(path)
-    pieces = text_pieces(path, encoding)
+    pieces = text_pieces(path, encoding, Stretch())
     first, head = next(pieces, b""), b""
     if first.count(b"\0", 0, 4096) > 4:
         raise InputError(f"{path} is not text or Parquet. Save it as CSV, JSON or Parquet.")
@@ -216,19 +208,6 @@ def signature(path: Location) -> str:
         return hashlib.sha256(b"%d:" % size + start + file.read()).hexdigest()[:16]
 
 
-def _digest(path: Location) -> bytes:
-    digest = hashlib.sha256()
+def digest(path: Location) -> str:
     with path.open("rb") as stream:
-        while block := stream.read(BLOCK_BYTES):
-            digest.update(block)
-    return digest.digest()
-
-
-def fingerprint(paths: Paths, valid: Paths = ()) -> str:
-    """A digest of the files' bytes and order. Moving or renaming them does not change it."""
-    digest = hashlib.sha256()
-    for group in (paths, valid):
-        for file in list_files(group):
-            digest.update(_digest(file.path) + repr(file.partition).encode())
-        digest.update(b"\0")
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]

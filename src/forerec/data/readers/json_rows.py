@@ -11,14 +11,12 @@ import pyarrow.json
 from forerec.data.arrays import columns_of, view
 from forerec.data.limits import MAX_COLUMNS, MAX_JSON_DEPTH
 from forerec.data.names import clean_names
-from forerec.data.readers.chunk import Chunk
+from forerec.data.readers.chunk import Chunk, Stretch
 from forerec.data.readers.records import objects_as_lines, quote_json_scalars
 from forerec.data.readers.tally import Tally
-from forerec.data.readers.text import text_blocks, text_pieces
+from forerec.data.readers.text import is_plain_text, text_blocks, text_pieces
 from forerec.errors import InputError
-from forerec.paths import (
-    Location,
-)
+from forerec.paths import Location
 
 
 def _quoted(text: bytes) -> tuple[np.ndarray, int, int]:
@@ -64,14 +62,18 @@ class JsonFile:
     def __init__(self, path: Location, encoding: str | None, by_line: bool) -> None:
         self.path, self._encoding, self._by_line = path, encoding, by_line
         self._unit = "line" if by_line else "object"
-        first = next(self._chunks(Tally(skip=True)), None)
+        first = next(self._chunks(Tally(skip=True), Stretch()), None)
         if first is None:
             raise InputError(f"{path}, {self._unit} 1: not a whole JSON object. Write one object a line.")
         self.names = list(first.columns)
 
-    def _chunks(self, tally: Tally) -> Iterator[Chunk]:
-        pieces, origin = text_pieces(self.path, self._encoding), f"{self.path}, {self._unit}"
-        for line, text in text_blocks(self.path, pieces if self._by_line else _as_lines(self.path, pieces)):
+    def cuts(self, size: int) -> list[Stretch] | None:
+        return None if self._by_line and is_plain_text(self.path, self._encoding) else [Stretch()]
+
+    def _chunks(self, tally: Tally, stretch: Stretch) -> Iterator[Chunk]:
+        pieces, origin = text_pieces(self.path, self._encoding, stretch), f"{self.path}, {self._unit}"
+        pieces = pieces if self._by_line else _as_lines(self.path, pieces)
+        for line, text in text_blocks(self.path, pieces, stretch.first):
             data = view(text, np.uint8)
             starts = np.concatenate([[0], np.flatnonzero(data == 10)[:-1] + 1])
             rows = np.flatnonzero(np.maximum.reduceat(data, starts) > 32)
@@ -105,7 +107,7 @@ class JsonFile:
                 f"{where}: {error}. Give each key once, and always as a list or never."
             ) from error
 
-    def chunks(self, names: Sequence[str], tally: Tally) -> Iterator[Chunk]:
-        for chunk in self._chunks(tally):
+    def chunks(self, names: Sequence[str], tally: Tally, stretch: Stretch) -> Iterator[Chunk]:
+        for chunk in self._chunks(tally, stretch):
             absent = pa.nulls(len(chunk.places))
             yield Chunk(chunk.origin, chunk.places, dict.fromkeys(names, absent) | chunk.columns)

@@ -1,5 +1,7 @@
 """A label column in any of its usual spellings, as zeros and ones."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,6 +29,7 @@ def _classes(array: pa.Array) -> list[str]:
     return [text[rows[place]].as_py().strip() for place in order]
 
 
+@dataclass
 class Labels:
     """Reads one stream's labels, in which the negative class is 0 or -1 but not both.
 
@@ -34,18 +37,13 @@ class Labels:
     `training` takes options, so only there do messages advise them.
     """
 
-    def __init__(
-        self,
-        name: str,
-        positive_from: float | None,
-        positive: str | None,
-        negative: str | None = None,
-        training: bool = False,
-    ) -> None:
-        self.name, self.positive_from = name, positive_from
-        self.positive, self.negative, self._training = positive, negative, training
-        self._negatives: set[int] = set()
-        self._is_binary = False  # Whether both classes have been read.
+    name: str
+    positive_from: float | None
+    positive: str | None
+    negative: str | None = None
+    training: bool = False
+    negatives: list[int] = field(default_factory=list)  # Those of 0 and -1 that have been read.
+    is_binary: bool = False  # Whether both classes have been read.
 
     def read(self, chunk: Chunk, cells: Cells) -> np.ndarray:
         """float32 [rows], NaN where a row has no label that can be read."""
@@ -53,7 +51,7 @@ class Labels:
             if self.positive is not None:
                 return self._read_classes(chunk, self.positive)
             labels = self._read_usual(chunk, cells)
-            if self._training and self.positive_from is None and not self._is_binary:
+            if self.training and self.positive_from is None and not self.is_binary:
                 self._refuse_classes(chunk, cells, labels)
         except pa.ArrowException as error:
             kind = chunk.columns[self.name].type
@@ -77,9 +75,9 @@ class Labels:
 
     def _refuse_classes(self, chunk: Chunk, cells: Cells, labels: np.ndarray) -> None:
         """Classes in words are no bad rows: skipping them would leave nothing to learn."""
-        self._is_binary = bool((labels == 0).any() and (labels == 1).any())
+        self.is_binary = bool((labels == 0).any() and (labels == 1).any())
         unread = np.isnan(labels) & (cells.kinds != MISSING)
-        if self._is_binary or 20 * np.count_nonzero(unread) <= len(labels):
+        if self.is_binary or 20 * np.count_nonzero(unread) <= len(labels):
             return
         classes = _classes(chunk.columns[self.name])
         if len(classes) == 2 or (cells.kinds[unread] == TEXT).all():
@@ -98,14 +96,14 @@ class Labels:
             positive = np.where(cells.kinds == FRACTION, positive, numbers >= self.positive_from)
             return np.where(np.isnan(numbers), np.nan, positive).astype(np.float32)
         for negative in (0, -1):
-            if negative not in self._negatives and (rows := np.flatnonzero(numbers == negative)).size:
-                self._negatives.add(negative)
-                if len(self._negatives) > 1:
+            if negative not in self.negatives and (rows := np.flatnonzero(numbers == negative)).size:
+                self.negatives.append(negative)
+                if len(self.negatives) > 1:
                     raise InputError(
                         f"{chunk.quote(self.name, rows[0])}, and other rows hold {-1 - negative}, so the "
                         "label is not binary."
                         + " Pass --positive-from X to make it (value >= X)."
-                        * self._training
+                        * self.training
                     )
         labels = np.where((cells.kinds == INTEGER) & (np.abs(numbers) <= 1), numbers > 0, np.nan)
         if (text := cells.kinds == TEXT).any():
@@ -121,6 +119,6 @@ class Labels:
             return f"{cell}, but the label's classes are {listing(classes)}."
         if self.positive_from is not None:
             return f"{cell}, but a label that is positive from {self.positive_from:g} needs a number."
-        advise = self._training and not np.isnan(cells.numbers[row])
+        advise = self.training and not np.isnan(cells.numbers[row])
         hint = " --positive-from X makes it (value >= X)." if advise else ""
         return f"{cell}, but a label is binary: 0/1, -1/1, true/false or yes/no.{hint}"

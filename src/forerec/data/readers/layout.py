@@ -37,10 +37,14 @@ def one_byte(text: bytes, separator: bytes) -> tuple[bytes, bytes]:
     return (text.replace(b"::", b"\x1f"), b"\x1f") if separator == b"::" else (text, separator)
 
 
-def records_of(text: bytes, separator: bytes, width: int, final: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The records and the marks that `find_records` gives."""
-    records, marks = np.empty((count_lines(text), 6), np.int64), np.zeros(len(text), np.uint8)
-    return records[: find_records(view(text, np.uint8), separator[0], width, final, records, marks)], marks
+def records_of(
+    text: bytes, separator: bytes, width: int, final: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The records, the fields' ends and the marks that `find_records` gives."""
+    records, ends = np.empty((count_lines(text), 7), np.int64), np.empty(len(text) + 64, np.int32)
+    marks = np.zeros(len(text), np.bool_)
+    count = find_records(view(text, np.uint8), separator[0], width, final, records, ends, marks)
+    return records[:count], ends, marks
 
 
 @dataclass
@@ -56,7 +60,7 @@ class _Reading:
 
 def _read(head: bytes, separator: bytes, wanted: Collection[str]) -> _Reading:
     text, byte = one_byte(head, separator)
-    records, _ = records_of(text, byte, 0, final=True)
+    records, _, _ = records_of(text, byte, 0, final=True)
     lines, rows, delimiter = [], [], byte.decode()
     for record in records[(records[:, FILLED] > 0) & (records[:, FIELDS] > 0)].tolist():
         raw = text[record[START] : record[END]].decode()

@@ -9,14 +9,10 @@ import pyarrow.parquet
 
 from forerec.data.arrays import columns_of
 from forerec.data.names import clean_names
-from forerec.data.readers.chunk import Chunk
+from forerec.data.readers.chunk import Chunk, Stretch
 from forerec.data.readers.tally import Tally
 from forerec.errors import InputError
-from forerec.paths import (
-    Location,
-    StoreError,
-    Url,
-)
+from forerec.paths import Location, StoreError, Url
 
 _CELLS = 1 << 19  # In one chunk.
 
@@ -67,12 +63,26 @@ class ParquetFile:
                 f"{self.path} is truncated or damaged Parquet ({error}). Copy it again."
             ) from error
 
-    def chunks(self, names: Sequence[str], tally: Tally) -> Iterator[Chunk]:
+    def cuts(self, size: int) -> list[Stretch]:
+        """By the bytes that the row groups take once parsed."""
+        stretches, first, taken = [Stretch()], 1, 0.0
+        with self._open() as file:
+            row_bytes = 8 * _values_per_row(file.metadata)
+            for group in range(file.metadata.num_row_groups):
+                if taken >= size:
+                    stretches[-1].stop, taken = group, 0
+                    stretches.append(Stretch(group, None, first))
+                rows = file.metadata.row_group(group).num_rows
+                first, taken = first + rows, taken + rows * row_bytes
+        return stretches
+
+    def chunks(self, names: Sequence[str], tally: Tally, stretch: Stretch) -> Iterator[Chunk]:
         fields = list(dict.fromkeys(self._stored[name][1] for name in names))
-        first = 1
+        first = stretch.first
         with self._open() as file:
             size = min(max(1, int(_CELLS / _values_per_row(file.metadata))), 1 << 16)
-            for batch in file.iter_batches(size, columns=fields, use_threads=False):
+            groups = range(file.metadata.num_row_groups)[stretch.start : stretch.stop]
+            for batch in file.iter_batches(size, groups, columns=fields, use_threads=False):
                 columns = columns_of(pa.Table.from_batches([batch]))
                 places = np.arange(first, first := first + len(batch))
                 yield Chunk(f"{self.path}, row", places, {n: columns[self._stored[n][0]] for n in names})

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from forerec.data.readers.records import count_byte
 from forerec.kernels.caching import can_cache
 
 # DIGITS is an integer only in looks: it has leading zeros or is past 64 bits. LIST holds a vertical bar.
@@ -203,6 +204,14 @@ def _seconds(data: np.ndarray, at: int, end: int, first_year: int) -> float:
 
 
 @njit(cache=can_cache(), nogil=True)
+def _has_other_digit(data: np.ndarray, at: int, end: int) -> bool:
+    """Than 0."""
+    while at < end and data[at] == 48:
+        at += 1
+    return at < end
+
+
+@njit(cache=can_cache(), nogil=True)
 def _has_decimals(data: np.ndarray, at: int, end: int) -> bool:
     """Whether a number ends in a point and digits that are not all zeros."""
     point = _digits(data, at + 1, end)[1]
@@ -210,7 +219,7 @@ def _has_decimals(data: np.ndarray, at: int, end: int) -> bool:
         point < end
         and data[point] == 46
         and _digits(data, point + 1, end)[1] == end
-        and bool((data[point:end] > 48).any())
+        and _has_other_digit(data, point + 1, end)
     )
 
 
@@ -228,7 +237,7 @@ def _fraction_key(data: np.ndarray, at: int, end: int, number: float, text_key: 
     return int(np.float64(number).view(np.int64)) if stop == end and end - at <= 16 else MISSING_KEY
 
 
-@njit(cache=can_cache(), nogil=True)
+@njit(cache=can_cache(), nogil=True, _nrt=False)  # Counting references to `data` is a good part of a cell.
 def parse_text(
     data: np.ndarray,
     offsets: np.ndarray,
@@ -236,15 +245,15 @@ def parse_text(
     kinds: np.ndarray,
     keys: np.ndarray,
     numbers: np.ndarray,
-) -> tuple[int, bool]:
-    """Returns how many fractions were too long to parse to the last bit, which are left with MISSING_KEY,
+) -> tuple[bool, bool]:
+    """Returns whether any fraction was too long to parse to the last bit, and so is left with MISSING_KEY,
     and whether the text may hold a separate accent or a no-break space."""
     unkeyed = all_classes = 0
-    for row in range(len(kinds)):
-        start, end = np.int64(offsets[row]), np.int64(offsets[row + 1])
-        while start < end and data[start] <= 32:
+    for row in range(np.uint64(len(kinds))):
+        start, end = np.int64(offsets[row]), np.int64(offsets[row + np.uint64(1)])
+        while start < end and data[np.uint64(start)] <= 32:
             start += 1
-        while start < end and data[end - 1] <= 32:
+        while start < end and data[np.uint64(end - 1)] <= 32:
             end -= 1
         key, value, classes = 1, 0, 0
         for at in range(start, end):  # No branch here: hex ids would make it unpredictable.
@@ -289,7 +298,7 @@ def parse_text(
                         standard = end - start >= 10 and data[start + 4] == data[start + 7] == 45
                         key = int(np.rint(number * 1e6)) if standard else text_key
         kinds[row], keys[row], numbers[row] = kind, key, number
-    return unkeyed, all_classes & _ACCENT != 0
+    return unkeyed > 0, all_classes & _ACCENT != 0
 
 
 @njit(cache=can_cache(), nogil=True)
@@ -300,3 +309,12 @@ def parse_floats(
         kinds[row], keys[row], numbers[row] = _from_float(values[row])
         if exact and kinds[row] == FRACTION:
             keys[row] = np.float64(values[row]).view(np.int64)
+
+
+@njit(cache=can_cache(), nogil=True)
+def count_kinds(kinds: np.ndarray) -> np.ndarray:
+    """int64 [KINDS]"""
+    counts = np.zeros(KINDS, np.int64)
+    for kind in range(kinds.min(), kinds.max() + 1):
+        counts[kind] = count_byte(kinds, kind)
+    return counts

@@ -1,23 +1,31 @@
-"""Kernels that look over text before Arrow parses it."""
+"""Kernels that split delimited text into cells, and that look over JSON before Arrow parses it."""
 
+from typing import Any
+
+import numba
 import numpy as np
+from llvmlite import ir
 from numba import njit
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 
 from forerec.kernels.caching import can_cache
+from forerec.kernels.cpu.memory import int32s, int64s
 
-START, END, LINE, FIELDS, FILLED, MARKED = range(6)
+# What is known of a record. FIRST is the number of its first field among all fields of the text.
+START, END, LINE, FIELDS, FIRST, FILLED, MARKED = range(7)
 OPEN_QUOTE = -1  # In place of a count of fields.
-# The marks of single bytes: a quote that is part of its value, and a space before a quoted field.
-STRAY, PADDING = 1, 2
+_STRIDE = 16  # The bytes of a cell that are copied at once.
+_TILE_ROWS = 64  # Their text stays in the core's cache while it is copied column by column.
 
 
 @njit(cache=can_cache(), nogil=True)
-def count_line_feeds(data: np.ndarray) -> int:
+def count_byte(data: np.ndarray, byte: int) -> int:
     count = 0
     for start in range(0, len(data), 1 << 15):  # A narrow sum takes more bytes in each instruction.
         part, own = data[start : start + (1 << 15)], np.uint16(0)
         for at in range(len(part)):
-            own = np.uint16(own + (part[at] == 10))
+            own = np.uint16(own + (part[at] == np.uint8(byte)))
         count += int(own)
     return count
 
@@ -78,45 +86,105 @@ def _swallows_rows(data: np.ndarray, start: int, close: int, separator: int, wid
 
 
 @njit(cache=can_cache(), nogil=True)
+def _mark_quotes(data: np.ndarray, at: int, close: int, marks: np.ndarray) -> None:
+    """Those around a field, and the first of each pair inside it."""
+    marks[at] = marks[close] = True
+    at += 1
+    while at < close:
+        marks[at] = data[at] == 34
+        at += 1 + marks[at]
+
+
+@intrinsic
+def _matching(typing: Any, address: Any, byte: Any) -> Any:
+    """A bit for each of the 64 bytes at this address that equals `byte`."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        kind, word = ir.VectorType(ir.IntType(8), 64), ir.IntType(64)
+        one = builder.insert_element(kind(None), builder.trunc(given[1], kind.element), ir.IntType(32)(0))
+        each = builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), 64)(None))
+        data = builder.load(builder.inttoptr(given[0], kind.as_pointer()), align=1)
+        return builder.bitcast(builder.icmp_unsigned("==", data, each), word)
+
+    return numba.int64(numba.int64, numba.int64), generate
+
+
+@njit(cache=can_cache(), nogil=True, inline="always")
+def _skip_plain(text: int, size: int, at: int, separator: int, ends: int, field: int) -> tuple[int, int]:
+    """Go on towards the next line feed or quote, 64 bytes at a time, and note where fields end.
+
+    `text` and `ends` are addresses. Returns the new `at` and `field`.
+    """
+    while at + 64 <= size:
+        stops = _matching(text + at, 10) | _matching(text + at, 34)
+        found = _matching(text + at, separator) & (stops - 1) & ~stops
+        while found:
+            for _ in range(12):  # A branch on each separator would be unpredictable.
+                int32s(ends)[field + 1] = at + trailing_zeros(found)
+                field, found = field + (found != 0), found & (found - 1)
+        at += trailing_zeros(stops)
+        if stops:
+            break
+    return at, field
+
+
+@njit(cache=can_cache(), nogil=True)
 def find_records(
-    data: np.ndarray, separator: int, width: int, final: bool, records: np.ndarray, marks: np.ndarray
+    data: np.ndarray,
+    separator: int,
+    width: int,
+    final: bool,
+    records: np.ndarray,
+    ends: np.ndarray,
+    marks: np.ndarray,
 ) -> int:
     """Describe each record in a row of `records`, and count them. `data` ends in a line feed.
 
     `width` is the number of columns, or 0 if it is not known yet. LINE counts from 0. FILLED is 0 for a
-    record of only separators and spaces. MARKED is 1 if a byte of the record has an entry in `marks`, which
-    starts as zeros. Unless `final`, stop before a record whose quote may close in text yet to come.
+    record of only separators and spaces. Field f lies between the bytes `ends[f]` and `ends[f + 1]`.
+    `marks` starts as False, and gets the bytes that are no part of a value. MARKED says if a record has any.
+    Unless `final`, stop before a record whose quote may close in text yet to come.
     """
-    count = start = line = inner_lines = filled = marked = at = 0
-    fields, unclosed = 1, False
+    count = start = line = inner_lines = filled = marked = at = first_field = field = 0
+    unclosed = broken = False
+    ends[0] = -1
     while at < len(data):
+        at, field = _skip_plain(
+            np.int64(data.ctypes.data), len(data), at, separator, np.int64(ends.ctypes.data), field
+        )
         byte = data[np.uint64(at)]
         while byte != 10 and byte != 34:
-            fields += byte == separator
-            filled |= (byte > 32) & (byte != separator)
+            ends[np.uint64(field + 1)] = at
+            field += byte == separator
             at += 1
             byte = data[np.uint64(at)]
+        fields = field - first_field + 1
         if byte == 10:
-            record = records[count]
-            record[START], record[END], record[LINE] = start, at + 1, line
-            record[FIELDS] = OPEN_QUOTE if unclosed and fields != width else fields
+            for place in range(start, at):
+                if data[place] > 32 and data[place] != separator and not (marked and marks[place]):
+                    filled = 1
+                    break
+            field += 1
+            ends[field], record = at, records[count]
+            record[START], record[END], record[LINE], record[FIRST] = start, at + 1, line, first_field
+            record[FIELDS] = OPEN_QUOTE if broken or (unclosed and fields != width) else fields
             record[FILLED], record[MARKED] = filled, marked
-            count, start, line = count + 1, at + 1, line + inner_lines + 1
-            fields, filled, marked, inner_lines, unclosed = 1, 0, 0, 0, False
+            count, start, line, first_field = count + 1, at + 1, line + inner_lines + 1, field
+            filled, marked, inner_lines, unclosed, broken = 0, 0, 0, False, False
         else:
             first = at
             while first > start and data[first - 1] == 32:
                 first -= 1
             if first > start and data[first - 1] != separator:
-                filled, at = 1, at + 1
+                at += 1
                 continue
             close, lines = _closing_quote(data, at)
             ends_field = close < len(data) and (data[close + 1] == separator or data[close + 1] == 10)
             if first < at:  # After spaces, a quote counts only if it plainly encloses the field.
                 if lines or not ends_field:
-                    filled, at = 1, at + 1
+                    at += 1
                     continue
-                marks[first:at], marked = PADDING, 1
+                marks[first:at] = True
             elif close == len(data) and not final:
                 break
             is_stray = close == len(data) or (lines > 0 and not ends_field)
@@ -129,14 +197,74 @@ def find_records(
                 is_stray = _swallows_rows(data, start, close, separator, width)
             if is_stray and separator != 9 and _opens_field(data, close, separator):
                 # The file's writer quotes its fields, and would have escaped a quote that is part of one.
-                fields, filled, at = OPEN_QUOTE, 1, _outline(data, at, separator)[3] - 2
+                broken, at = True, _outline(data, at, separator)[3] - 2
             elif is_stray:
-                marks[at], marked, filled, unclosed = STRAY, 1, 1, True
+                unclosed = True
             else:
+                _mark_quotes(data, at, close, marks)
                 filled |= (close > at + 1) | (width == 1)  # Writers quote a lone empty cell.
-                at, inner_lines = close, inner_lines + lines
+                at, inner_lines, marked = close, inner_lines + lines, 1
         at += 1
     return count
+
+
+@intrinsic
+def _copy_stride(typing: Any, target: Any, source: Any) -> Any:
+    """Copy `_STRIDE` bytes from one address to another, with no alignment."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        kind = ir.VectorType(ir.IntType(8), _STRIDE).as_pointer()
+        builder.store(
+            builder.load(builder.inttoptr(given[1], kind), align=1), builder.inttoptr(given[0], kind), 1
+        )
+
+    return numba.void(numba.int64, numba.int64), generate
+
+
+@njit(cache=can_cache(), nogil=True)
+def copy_cells(
+    data: np.ndarray, records: np.ndarray, ends: np.ndarray, marks: np.ndarray, columns: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Some columns of the records that `find_records` found, laid out as Arrow's strings.
+
+    Returns the bytes of all, where each column starts among them, and int32 [columns, rows + 1] offsets.
+    """
+    rows, totals, all_ends = len(records), np.zeros(columns.max() + 2, np.int64), np.int64(ends.ctypes.data)
+    firsts, plain = np.empty(rows, np.int64), np.empty(rows, np.bool_)
+    for row in range(rows):
+        firsts[row] = all_ends + 4 * records[row, FIRST]
+        plain[row] = not records[row, MARKED] and records[row, END] + _STRIDE <= len(data)
+        for column in range(np.uint64(len(totals))):
+            totals[column] += int32s(firsts[row])[column]
+    starts = np.zeros(len(columns) + 1, np.int64)
+    for index, column in enumerate(columns):
+        starts[index + 1] = starts[index] + totals[column + 1] - totals[column] - rows + _STRIDE
+    out, offsets = np.empty(starts[-1], np.uint8), np.empty((len(columns), rows + 1), np.int32)
+    offsets[:, 0] = 0
+    source, fields = np.int64(data.ctypes.data), int64s(np.int64(firsts.ctypes.data))
+    for top in range(0, rows, _TILE_ROWS):
+        bottom = min(top + _TILE_ROWS, rows)
+        is_plain = plain[top:bottom].all()
+        for index, column in enumerate(columns):
+            bounds = int32s(np.int64(offsets.ctypes.data) + 4 * index * (rows + 1))
+            size, target = np.int64(bounds[top]), np.int64(out.ctypes.data) + starts[index]
+            done = top
+            while is_plain and done < bottom:
+                own = int32s(fields[done] + 4 * column)
+                at, end = np.int64(own[0]) + 1, np.int64(own[1])
+                _copy_stride(target + size, source + at)
+                if end - at > _STRIDE:
+                    for step in range(_STRIDE, end - at, _STRIDE):
+                        _copy_stride(target + size + step, source + at + step)
+                done, size = done + 1, size + end - at
+                bounds[done] = size
+            for row in range(done, bottom):
+                own = int32s(fields[row] + 4 * column)
+                for place in range(np.uint64(own[0] + 1), np.uint64(own[1])):
+                    out[np.uint64(starts[index] + size)] = data[place]
+                    size += not marks[place]
+                bounds[row + 1] = size
+    return out, starts, offsets
 
 
 @njit(cache=can_cache(), nogil=True)

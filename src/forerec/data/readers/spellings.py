@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from forerec.data.arrays import text_bytes
+from forerec.data.names import Names
 from forerec.data.readers.cells import Cells, KeyRule, read_cells
 from forerec.data.readers.chunk import Chunk, Expected, Fault
 from forerec.data.readers.parsing import FRACTION, INTEGER, TEXT
@@ -36,38 +37,43 @@ _ENOUGH, _SHARE = 3, 0.05
 
 
 @dataclass
-class _File:
+class FileSpellings:
     """What the chunks of one file have shown so far."""
 
-    origin: str
     settled: dict[str, str] = field(default_factory=dict)  # The spelling that each column keeps to.
-    doubted: set[str] = field(default_factory=set)  # The columns in which doubtful cells have been read.
-    marks: set[str] = field(default_factory=set)  # The spellings of numbers that some column shows.
-    new_marks: set[str] = field(default_factory=set)  # Those shown by a column that had another before.
-    hints: set[str] = field(default_factory=set)  # Those shown by only a cell or two of a short column.
+    doubted: Names = field(default_factory=set)  # The columns in which doubtful cells have been read.
+    marks: Names = field(default_factory=set)  # The spellings of numbers that some column shows.
+    new_marks: Names = field(default_factory=set)  # Those shown by a column that had another before.
+    hints: Names = field(default_factory=set)  # Those shown by only a cell or two of a short column.
     has_new_hint: bool = False  # Whether one of them is in a column that had another mark before.
-    commas: int = 0  # How many numbers have a comma.
+    commas: int = 0  # How many numbers have a comma, counted up to 2.
 
 
+@dataclass
 class Spellings:
     """Reads the chunks of one stream. `known` has each column's spelling in training or in earlier files."""
 
-    def __init__(
-        self, known: Mapping[str, str], date_format: str | None, key_rule: KeyRule, training: bool = False
-    ) -> None:
-        self.known = {name: COMMA if each == _ONLY_COMMAS else each for name, each in known.items()}
-        self._had_no_points = {name for name, each in known.items() if each == _ONLY_COMMAS}
-        self._has_points: set[str] = set()
-        self._date_format, self.key_rule = date_format, key_rule
-        self._training = training  # Only training takes options, which messages may then advise.
-        self.respelt: set[str] = set()  # The columns whose numbers are not all written plainly.
-        self._file = _File("")
+    known: dict[str, str]
+    date_format: str | None
+    key_rule: KeyRule
+    training: bool = False  # Only training takes options, which messages may then advise.
+    had_no_points: Names = field(default_factory=set)  # In training.
+    has_points: Names = field(default_factory=set)
+    respelt: Names = field(default_factory=set)  # The columns whose numbers are not all written plainly.
+    file: FileSpellings = field(default_factory=FileSpellings)
+
+    def __post_init__(self) -> None:
+        self.had_no_points |= {name for name, each in self.known.items() if each == _ONLY_COMMAS}
+        self.known = {name: COMMA if each == _ONLY_COMMAS else each for name, each in self.known.items()}
+
+    def end_file(self) -> None:
+        self.file = FileSpellings()
 
     def of_roles(self, roles: Mapping[str, str]) -> dict[str, str]:
         """The spellings to store. An id is its text, so a column of ids needs only that of its lists."""
         return {
-            name: _ONLY_COMMAS if spelling == COMMA and name not in self._has_points else spelling
-            for name, spelling in sorted(self.known.items())  # Threads add them in any order.
+            name: _ONLY_COMMAS if spelling == COMMA and name not in self.has_points else spelling
+            for name, spelling in sorted(self.known.items())
             if spelling == BRACKETS or roles[name] not in ("sparse", "list")
         }
 
@@ -80,8 +86,11 @@ class Spellings:
             known = None
         if expected in ("dense", "time") or (known is None and expected == "sparse"):
             return array, cells
-        if not len(rows := np.flatnonzero(cells.kinds == TEXT)) or (text := as_text(array)) is None:
+        if not (is_text := cells.kinds == TEXT).any() or (text := as_text(array)) is None:
             return array, cells
+        if known is None and b"[" not in text_bytes(text).tobytes():
+            return array, cells
+        rows = np.flatnonzero(is_text)
         if known is None and not any(cell.startswith("[") for cell in _some_cells(text, rows)):
             return array, cells
         respelt, fits = respell(text, known or BRACKETS)
@@ -94,8 +103,6 @@ class Spellings:
         self, chunk: Chunk, columns: dict[str, Cells], expected: Mapping[str, Expected]
     ) -> list[Fault]:
         """Give the cells in `columns` the numbers that they spell. Returns those that contradict others."""
-        if chunk.origin != self._file.origin:
-            self._file = _File(chunk.origin)
         found = {}
         for name, cells in columns.items():
             if expected[name] not in ("sparse", "list", "vector") and cells.offsets is None:
@@ -108,7 +115,7 @@ class Spellings:
                 if not np.array_equal(plain.numbers, columns[name].numbers, equal_nan=True):
                     self.respelt.add(name)
                 faults += self._contradictions(chunk, name, readings, spelling)
-            elif self._file.marks == {COMMA} and columns[name].kinds.max() == INTEGER:
+            elif self.file.marks == {COMMA} and columns[name].kinds.max() == INTEGER:
                 self.known.setdefault(name, COMMA)
         return faults
 
@@ -119,9 +126,9 @@ class Spellings:
         rows, fractions = np.flatnonzero(cells.kinds == TEXT), np.count_nonzero(cells.kinds == FRACTION)
         if not (len(rows) or fractions) or (text := as_text(array)) is None:
             return None
-        file = self._file
-        if self._training and name not in self._has_points and ord(".") in text_bytes(text):
-            self._has_points.add(name)
+        file = self.file
+        if self.training and name not in self.has_points and ord(".") in text_bytes(text):
+            self.has_points.add(name)
         if not len(rows) and name in file.doubted and file.settled[name] == POINT:
             return None
         doubtful = count_like_thousands(text) if fractions else 0
@@ -133,7 +140,7 @@ class Spellings:
             return None
         if not len(rows) and not doubtful and fractions > _SHARE * len(array):
             self._hint(name, _PLAIN)
-        groups = [candidates_for(cell, self._date_format) for cell in _some_cells(text, rows)]
+        groups = [candidates_for(cell, self.date_format) for cell in _some_cells(text, rows)]
         groups += [(POINT, COMMA)] if doubtful else []
         options = [Readings(text, cells, group) for group in dict.fromkeys(groups) if group]
         if not options:
@@ -156,19 +163,19 @@ class Spellings:
         else:
             settles = count and not rest and self._shows_enough(name, readings, winner)
             if settles:
-                self._file.settled.setdefault(name, winner)
+                self.file.settled.setdefault(name, winner)
             for mark in (POINT, COMMA):
                 if votes.get(mark, 0) > _SHARE * readings.present:
                     grouped = readings.commas if settles else readings.commas & readings.only[mark]
                     self._hint(name, _PLAIN if mark == POINT and not grouped.any() else mark)
                 if votes.get(mark) and not rest and mark == known and has_text:  # These are no strays.
-                    self._file.marks.add(mark)
+                    self.file.marks.add(mark)
         if POINT in votes:
-            self._file.commas += int(readings.commas.sum())
+            self.file.commas = min(self.file.commas + int(readings.commas.sum()), 2)
 
     def _hint(self, name: str, shown: str) -> None:
-        self._file.hints.add(shown)
-        self._file.has_new_hint |= (self.known.get(name) == COMMA) != (shown == COMMA)
+        self.file.hints.add(shown)
+        self.file.has_new_hint |= (self.known.get(name) == COMMA) != (shown == COMMA)
 
     def _shows_enough(self, name: str, readings: Readings, spelling: str) -> bool:
         """Whether one or two cells settle a short column, which as a whole can be read in only their way."""
@@ -180,7 +187,7 @@ class Spellings:
         return known not in readings.only or bool(2 * np.count_nonzero(cells) >= readings.present)
 
     def _note(self, name: str, spelling: str, shown: str) -> None:
-        file, known = self._file, self.known.get(name)
+        file, known = self.file, self.known.get(name)
         if file.settled.setdefault(name, spelling) != spelling:
             return
         if spelling in (POINT, COMMA):
@@ -192,10 +199,10 @@ class Spellings:
 
     def _choose(self, chunk: Chunk, name: str, readings: Readings) -> str:
         """The spelling by which to read the column's doubtful cells."""
-        spellings, file = list(readings.only), self._file
-        if self._date_format in spellings:
+        spellings, file = list(readings.only), self.file
+        if self.date_format in spellings:
             file.doubted.add(name)
-            file.settled[name] = self._date_format
+            file.settled[name] = self.date_format
         if not readings.doubtful.any():
             return file.settled[name] if file.settled.get(name) in spellings else spellings[0]
         if file.settled.get(name) not in spellings:
@@ -207,15 +214,15 @@ class Spellings:
             else:
                 raise InputError(
                     f"{chunk.quote(name, row)}, and its dates may be {spellings[0]} or {spellings[1]}. "
-                    + ("Set date_format to one of these, or write" if self._training else "Write")
+                    + ("Set date_format to one of these, or write" if self.training else "Write")
                     + " them as year-month-day."
                 )
         file.doubted.add(name)
         return file.settled[name]
 
-    def _clues(self, name: str) -> set[str]:
+    def _clues(self, name: str) -> Names:
         """The marks that speak for a column: those of a file that has changed, or else that in training."""
-        file, known = self._file, self.known.get(name)
+        file, known = self.file, self.known.get(name)
         shown = file.marks | file.hints
         if file.new_marks:
             return file.new_marks | (file.hints & {POINT} if COMMA not in shown else set())
@@ -228,11 +235,11 @@ class Spellings:
 
     def _mark_from_elsewhere(self, chunk: Chunk, name: str, readings: Readings) -> str:
         """The decimal mark of a column that does not show its own: that of its file, or that in training."""
-        file, known = self._file, self.known.get(name)
+        file, known = self.file, self.known.get(name)
         commas = readings.doubtful_commas
         shown, clues = file.marks | file.hints, self._clues(name)
         if clues == {COMMA}:
-            is_new = not commas.any() and name in self._had_no_points
+            is_new = not commas.any() and name in self.had_no_points
             if commas.any() or COMMA in shown or (file.commas and not is_new):
                 self.known[name] = COMMA
                 return COMMA
@@ -251,7 +258,7 @@ class Spellings:
         )
 
     def _contradictions(self, chunk: Chunk, name: str, readings: Readings, spelling: str) -> list[Fault]:
-        if name not in self._file.doubted or self._file.settled[name] != spelling:
+        if name not in self.file.doubted or self.file.settled[name] != spelling:
             return []
         wording = f"have a {spelling}" if spelling in (POINT, COMMA) else f"are written as {spelling}"
         return [

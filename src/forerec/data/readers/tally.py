@@ -1,7 +1,7 @@
 """The account of a stream's rows: how many were used, and which were left out and why."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -62,30 +62,17 @@ class Tally:
             self._empty = [place for place in self._empty if place > places[-1]]
         self.used += len(places)
 
+    def add(self, used: int, skipped: int, first: str, left_out: Mapping[str, int]) -> None:
+        """Go on with the account of the rows that follow."""
+        self.used, self.skipped, self.first = self.used + used, self.skipped + skipped, self.first or first
+        self.left_out.update(left_out)
+
+    def no_rows(self, path: object) -> InputError:
+        """The error for a stream that starts with this file, and of which no row was used."""
+        cause = f"All {self.skipped:,} were skipped; the first: {self.first}"
+        return InputError(f"{path} holds no rows of data. {cause if self.skipped else 'Check the path.'}")
+
     def end_file(self) -> None:
         last = max(self._bad, default=0)
         self.gaps.extend([self.used] * sum(place <= last for place in self._bad + self._empty))
         self._bad, self._empty = [], []
-
-
-class Notes(Tally):
-    """For a thread that reads ahead. What it reports reaches the real tally later, in the rows' order."""
-
-    def __init__(self) -> None:
-        self._notes: list[Callable[[Tally], None]] = []
-
-    def reject(self, places: np.ndarray, reason: str, first: str) -> None:
-        self._notes.append(lambda tally: tally.reject(places, reason, first))
-
-    def pass_over(self, reason: str, count: int) -> None:
-        self._notes.append(lambda tally: tally.pass_over(reason, count))
-
-    def pass_over_empty(self, places: np.ndarray) -> None:
-        self._notes.append(lambda tally: tally.pass_over_empty(places))
-
-    def end_file(self) -> None:
-        self._notes.append(Tally.end_file)
-
-    def take(self) -> list[Callable[[Tally], None]]:
-        notes, self._notes = self._notes, []
-        return notes

@@ -1,6 +1,7 @@
 """What a model learns from beside its features: one or more labels, and each row's weight."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -23,35 +24,43 @@ class Truth(NamedTuple):
         return Truth(self.labels[start:stop], None if self.weights is None else self.weights[start:stop])
 
 
+@dataclass
 class Amounts:
     """Reads a column of plain numbers, as `Labels` reads one of classes."""
 
     positive = negative = None
 
-    def __init__(self, name: str, least: float, rule: str) -> None:
-        self.name, self._least, self._rule = name, least, rule
+    name: str
+    least: float
+    rule: str
 
     def read(self, chunk: Chunk, cells: Cells) -> np.ndarray:
-        fits = (cells.kinds < TIME) & (cells.numbers >= self._least) & (cells.numbers <= _LARGEST)
+        fits = (cells.kinds < TIME) & (cells.numbers >= self.least) & (cells.numbers <= _LARGEST)
         return np.where(fits, cells.numbers, np.nan)
 
     def explain(self, chunk: Chunk, cells: Cells, row: int) -> str:
-        return f"{chunk.quote(self.name, row)}, but {self._rule}."
+        return f"{chunk.quote(self.name, row)}, but {self.rule}."
 
 
 def number_labels(name: str) -> Amounts:
     return Amounts(name, -_LARGEST, f"this task's label is a number, of a size up to {_LARGEST:g}")
 
 
+@dataclass
 class Targets:
     """Reads one stream's labels and weights. A row may lack some of its labels, but not all."""
 
-    def __init__(self, labels: Sequence[Labels | Amounts], weight: str | None) -> None:
-        self.labels = labels
-        self._weight = Amounts(weight, 0, f"a weight is a number from 0 to {_LARGEST:g}") if weight else None
-        self.names = [each.name for each in (*labels, self._weight) if each]
-        # Classes in words are compared as text, so no spelling of numbers applies to them.
-        self.in_words: dict[str, Expected] = {each.name: "sparse" for each in labels if each.positive}
+    labels: Sequence[Labels | Amounts]
+    weight: str | None
+
+    @property
+    def names(self) -> list[str]:
+        return [*(each.name for each in self.labels), *([self.weight] if self.weight else [])]
+
+    @property
+    def in_words(self) -> dict[str, Expected]:
+        """Classes in words are compared as text, so no spelling of numbers applies to them."""
+        return {each.name: "sparse" for each in self.labels if each.positive}
 
     def read(self, chunk: Chunk, cells: Mapping[str, Cells], faults: list[Fault]) -> Truth:
         """Adds the rows that cannot be used to `faults`."""
@@ -68,8 +77,9 @@ class Targets:
         excused = blank & ~(blank & unread).all(1, keepdims=True)
         for each, bad in zip(self.labels, (unread & ~excused).T, strict=True):
             check(each, bad, "a missing or wrong label")
-        if self._weight is None:
+        if not self.weight:
             return Truth(labels, None)
-        weights = self._weight.read(chunk, cells[self._weight.name])
-        check(self._weight, np.isnan(weights), "a missing or wrong weight")
+        reader = Amounts(self.weight, 0, f"a weight is a number from 0 to {_LARGEST:g}")
+        weights = reader.read(chunk, cells[self.weight])
+        check(reader, np.isnan(weights), "a missing or wrong weight")
         return Truth(labels, weights)

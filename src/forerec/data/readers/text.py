@@ -16,12 +16,10 @@ import pyarrow as pa
 
 from forerec.data.arrays import view
 from forerec.data.limits import MAX_LINE_BYTES
-from forerec.data.readers.records import count_line_feeds
+from forerec.data.readers.chunk import Stretch
+from forerec.data.readers.records import count_byte
 from forerec.errors import InputError
-from forerec.paths import (
-    Location,
-    StoreError,
-)
+from forerec.paths import Location, StoreError
 
 BLOCK_BYTES = 4 << 20
 
@@ -57,15 +55,38 @@ def _open(path: Location, file: IO[bytes]) -> io.BufferedIOBase | IO[bytes]:
     return pa.input_stream(file, codec) if codec else file
 
 
-def _decompressed(path: Location) -> Iterator[bytes]:
+def _even_blocks(file: IO[bytes], start: int, stop: int) -> Iterator[bytes]:
+    """None is short, since a few cells would settle its spelling. Ending with a line spares a copy."""
+    for left in range(max(1, round((stop - start) / BLOCK_BYTES)), 0, -1):
+        end = file.seek(start + (stop - start) // left)
+        end += len(file.readline(min(stop - end, 1 << 16)))
+        yield file.read(end - file.seek(start))
+        start = end
+
+
+def _decompressed(path: Location, stretch: Stretch) -> Iterator[bytes]:
+    """Only a file that `is_plain_text` comes in several stretches."""
     try:
-        with path.open("rb") as file, _open(path, file) as stream:
-            while data := stream.read(BLOCK_BYTES):
-                yield data
+        with path.open("rb") as file:
+            if stretch.start or stretch.stop is not None:
+                yield from _even_blocks(file, stretch.start, stretch.stop or file.seek(0, io.SEEK_END))
+                return
+            with _open(path, file) as stream:
+                while data := stream.read(BLOCK_BYTES):
+                    yield data
     except StoreError:
         raise
     except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is truncated, damaged or unreadable ({error}). Copy it again.") from error
+
+
+def is_plain_text(path: Location, encoding: str | None) -> bool:
+    """Whether the file's own bytes are UTF-8, so that reading may start after any line feed."""
+    with path.open("rb") as file:
+        name = codecs.lookup(encoding or json.detect_encoding(file.read(4))).name
+        file.seek(0)
+        with _open(path, file) as stream:
+            return stream is file and name in ("utf-8", "utf-8-sig")
 
 
 def check_encoding(name: object) -> None:
@@ -77,11 +98,11 @@ def check_encoding(name: object) -> None:
         ) from None
 
 
-def text_pieces(path: Location, encoding: str | None) -> Iterator[bytes]:
+def text_pieces(path: Location, encoding: str | None, stretch: Stretch) -> Iterator[bytes]:
     """The text in UTF-8, cut anywhere. With no `encoding`, the file must be in one of Unicode's own."""
-    pieces = _decompressed(path)
+    pieces = _decompressed(path, stretch)
     first = next(pieces, b"")
-    name, line = encoding or json.detect_encoding(first), 1
+    name, line = "utf-8" if stretch.start else encoding or json.detect_encoding(first), stretch.first
     try:
         for text in codecs.iterdecode(itertools.chain([first], pieces), name):
             yield (piece := text.encode())
@@ -95,18 +116,18 @@ def text_pieces(path: Location, encoding: str | None) -> Iterator[bytes]:
 
 
 def count_lines(text: bytes) -> int:
-    return count_line_feeds(view(text, np.uint8))
+    return count_byte(view(text, np.uint8), 10)
 
 
-def _clean(block: bytes) -> bytes:
+def with_line_feeds(block: bytes) -> bytes:
     if b"\r" in block:
         block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return block
 
 
-def text_blocks(path: Location, pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+def text_blocks(path: Location, pieces: Iterable[bytes], line: int = 1) -> Iterator[tuple[int, bytes]]:
     """Yields (the number of its first line, block). Every line of a block ends in a line feed."""
-    line, rest = 1, b""
+    rest = b""
     for piece in pieces:
         piece = piece if rest or line > 1 else piece.removeprefix(codecs.BOM_UTF8)
         # A carriage return at the very end may be the first half of a pair.
@@ -119,8 +140,11 @@ def text_blocks(path: Location, pieces: Iterable[bytes]) -> Iterator[tuple[int, 
         if not cut:
             rest += piece
             continue
-        block, rest = _clean(rest + memoryview(piece)[:cut]), piece[cut:]
+        block, rest = (
+            with_line_feeds(rest + (piece if cut == len(piece) else memoryview(piece)[:cut])),
+            piece[cut:],
+        )
         yield line, block
         line += count_lines(block)
     if rest:
-        yield line, _clean(rest + b"\n")
+        yield line, with_line_feeds(rest + b"\n")

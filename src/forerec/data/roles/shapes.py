@@ -6,13 +6,14 @@ These must be known before a column is parsed, since parsing keeps only its keys
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from forerec.data.arrays import decoded, is_list, to_arrow
-from forerec.data.names import is_named_like_amount, is_named_like_id, split_type
+from forerec.data.names import Names, is_named_like_amount, is_named_like_id, split_type
 from forerec.data.readers.binary import is_binary, opaque_cells
 from forerec.data.readers.cells import read_cells
 from forerec.data.readers.chunk import Chunk, Expected
@@ -31,32 +32,36 @@ _PLAIN_INTEGER, _NUMBERED_ID = (
 )
 
 
+@dataclass
 class Shapes:
-    """Fills in what a parser needs to know: `compounds`, and the entries of `expected` and `declared`."""
+    """Fills in the `compounds` that a parser needs, as the chunks of a training log show them."""
 
-    def __init__(self, expected: dict[str, Expected], declared: dict[str, Column]) -> None:
-        self.compounds = Compounds()
-        self._expected, self._declared = expected, declared
-        # The columns that may yet show lists, each with the separators that a few of its cells have held.
-        self._undecided: dict[str, str] = {}
-        self._empty: set[str] = set()  # The columns that have held no value yet.
-        self._head_chunks = 0  # How many of the chunks to come were in the head.
+    compounds: Compounds = field(default_factory=Compounds)
+    # The columns that may yet show lists, each with the separators that a few of its cells have held.
+    undecided: dict[str, str] = field(default_factory=dict)
+    empty: Names = field(default_factory=set)  # The columns that have held no value yet.
+    lists: list[str] = field(default_factory=list)  # The columns that were declared to be lists.
+    head_chunks: int = 0  # How many of the chunks to come were in the head.
 
-    def look_at_head(self, head: Sequence[Chunk]) -> None:
-        self._head_chunks = len(head)
-        for name, expected in self._expected.items() if head else ():
-            role = self._declared[name].role if name in self._declared else None
+    def look_at_head(
+        self, head: Sequence[Chunk], kinds: dict[str, Expected], declared: dict[str, Column]
+    ) -> None:
+        """Also enters the vectors and binary ids in `kinds` and `declared`."""
+        self.head_chunks = len(head)
+        self.lists = [name for name, column in declared.items() if column.role == "list"]
+        for name, expected in kinds.items() if head else ():
+            role = declared[name].role if name in declared else None
             if role not in (None, "vector"):
                 continue
             arrays = [decoded(chunk.columns[name]) for chunk in head]
             if role is None and is_binary(arrays[0].type) and opaque_cells(arrays[0]).mean() > 0.05:
-                self._expected[name] = "sparse"  # A byte that happens to be a bar then splits nothing.
+                kinds[name] = "sparse"  # A byte that happens to be a bar then splits nothing.
                 continue
             cells = _distinct_text(arrays)
             is_typed = split_type(name)[1] == "float_seq"
             if width := _vector_width(name, arrays, cells, asked=role is not None or is_typed):
-                self.compounds.widths[name], self._expected[name] = width, "vector"
-                self._declared.setdefault(name, Column(name, "vector", "equally long lists of measurements"))
+                self.compounds.widths[name], kinds[name] = width, "vector"
+                declared.setdefault(name, Column(name, "vector", "equally long lists of measurements"))
             elif expected == "vector":
                 raise InputError(
                     f"{head[0].quote(name, 0)}, and its first rows hold no lists of numbers, so it is no "
@@ -67,16 +72,16 @@ class Shapes:
             else:
                 texts = [text for text in map(as_text, arrays) if text is not None]
                 self._note_undecided(name, cells, "".join(held_characters(t, SEPARATORS) for t in texts))
-                if name in self._undecided and not any(map(_holds_values, arrays)):
-                    self._empty.add(name)
+                if name in self.undecided and not any(map(_holds_values, arrays)):
+                    self.empty.add(name)
 
     def look_at(self, chunk: Chunk) -> Chunk:
         """Find the separator of each column of lists in the first chunk that shows one."""
-        self._head_chunks -= 1
-        for name in list(self._undecided) if self._head_chunks < 0 else ():
+        for name in () if self.head_chunks else sorted(self.undecided):
             self._look_again(name, chunk)
-        for name, column in self._declared.items():
-            if column.role == "list" and name not in self.compounds.separators:
+        self.head_chunks = max(0, self.head_chunks - 1)
+        for name in self.lists:
+            if name not in self.compounds.separators:
                 cells = _distinct_text([chunk.columns[name]])
                 if any("|" in cell for cell in cells) or _is_bracketed(cells):
                     self.compounds.separators[name] = ""
@@ -87,8 +92,8 @@ class Shapes:
     def _look_again(self, name: str, chunk: Chunk) -> None:
         """Rows above were parsed as single ids, which is also right for lists if they held no separator."""
         array = decoded(chunk.columns[name])
-        if name in self._empty and _holds_values(array):
-            self._empty.remove(name)
+        if name in self.empty and _holds_values(array):
+            self.empty.remove(name)
             if _vector_width(name, [array], _distinct_text([array]), asked=False):
                 raise InputError(
                     f"{chunk.where(0)}: column {name!r} holds vectors from about here on, and none in the "
@@ -96,7 +101,7 @@ class Shapes:
                 )
         if (text := as_text(array)) is None or not (held := held_characters(text, SEPARATORS)):
             return
-        cells, before = _distinct_text([text]), self._undecided.pop(name)
+        cells, before = _distinct_text([text]), self.undecided.pop(name)
         if separators := _list_separators(name, cells, chunk):
             if separators[0] in before:
                 raise InputError(
@@ -111,7 +116,7 @@ class Shapes:
         """A column in which many cells hold a separator, and which is no list, is not looked at again."""
         holding = sum(any(each in cell for each in held) for cell in cells)
         if not held or (cells and holding < max(3, len(cells) / 20)):
-            self._undecided[name] = "".join(dict.fromkeys(held))
+            self.undecided[name] = "".join(dict.fromkeys(held))
 
 
 def _holds_values(array: pa.Array) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from forerec.data import Batch, Prepared
-from forerec.data.batches.prepared import read_counts
+from forerec.data.preparing.prepared import read_counts
 from forerec.graphs import graphed
 from forerec.models.base import ClickModel
 from forerec.models.description import Architecture

@@ -1,15 +1,17 @@
 """Which rows of a log are held out to validate: the latest ones where it has the events' time."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from forerec.data.encoding.hashing import HOLD_OUT, draw
-from forerec.data.encoding.spool import Spool
 from forerec.data.encoding.transforms import to_seconds
 from forerec.data.names import words
 from forerec.data.options import DataOptions
+from forerec.data.preparing.spool import Page, Spool
+from forerec.data.readers.cells import Values
 from forerec.data.schema import Role
 from forerec.errors import InputError
 
@@ -36,31 +38,34 @@ def may_be_event_time(name: str, role: Role | None) -> bool:
 
 @dataclass(frozen=True)
 class Holdout:
-    spool: Spool
     seed: int
     fraction: float
     column: str | None = None  # None draws the rows at random.
     is_time: bool = False
     cut: float = 0.0  # The earliest time that is held out.
+    rows: int = 0  # How many are.
 
-    def masks(self) -> Iterator[np.ndarray]:
-        """For each chunk of the spool, which of its rows are held out. A row without a time is not."""
-        if self.column is not None:
-            yield from (times >= self.cut for times in _times(self.spool, self.column, self.is_time))
-            return
-        first = 0
-        for rows in self.spool.sizes:
-            yield draw(self.seed, HOLD_OUT, first, rows) < self.fraction
-            first += rows
+    def mask(self, page: Page, clock: Values | None) -> np.ndarray:
+        """Which of a page's rows are held out, given its `column`. A row without a time is not."""
+        if clock is None:
+            return draw(self.seed, HOLD_OUT, page.first, page.rows) < self.fraction
+        return _times(clock, self.is_time) >= self.cut
+
+    def counted(self, spool: Spool) -> "Holdout":
+        """With its `rows` filled in."""
+        clocks = itertools.repeat(None) if self.column is None else spool.column(self.column)
+        rows = sum(int(np.count_nonzero(mask)) for mask in map(self.mask, spool.pages, clocks))
+        # By chance, a log of a few rows may have all of them drawn.
+        return replace(self, rows=rows) if rows < spool.rows else replace(self, fraction=0.0)
 
 
 def choose_holdout(
     spool: Spool, options: DataOptions, asked: str | None, roles: Mapping[str, Role], given: bool
 ) -> Holdout:
     """`asked` is the column of `split_by`, and `given` says that there are validation files."""
-    random = Holdout(spool, options.seed, 0.0 if given else options.valid_fraction)
+    random = Holdout(options.seed, 0.0 if given else options.valid_fraction)
     if not random.fraction or (asked is None and options.split_by == RANDOM):
-        return random
+        return random.counted(spool)
     names = [name for name, role in roles.items() if name in spool.numeric and may_be_event_time(name, role)]
     samples = {name: _sample(spool, name, roles[name] == "time") for name in ([asked] if asked else names)}
     usable = {name: times for name, times in samples.items() if len(times) and times[0] < times[-1]}
@@ -73,24 +78,22 @@ def choose_holdout(
         least = 0.9 * min(spool.rows, _SAMPLE / 2)
         usable = {name: times for name, times in usable.items() if len(times) >= least}
     if not usable:
-        return random
+        return random.counted(spool)
     # An event is no older than the things that take part in it.
     name = max(usable, key=lambda name: (roles[name] == "time", usable[name][len(usable[name]) // 20]))
-    return Holdout(
-        spool, options.seed, random.fraction, name, roles[name] == "time", _cut(usable[name], random.fraction)
-    )
+    cut = _cut(usable[name], random.fraction)
+    return replace(random, column=name, is_time=roles[name] == "time", cut=cut).counted(spool)
 
 
-def _times(spool: Spool, name: str, is_time: bool) -> Iterator[np.ndarray]:
+def _times(clock: Values, is_time: bool) -> np.ndarray:
     """In one unit, since a log may count some times in seconds and others in milliseconds."""
-    for values in spool.column(name, numeric=True):
-        yield to_seconds(values.numbers) if is_time else values.numbers
+    return to_seconds(clock.by_row().numbers) if is_time else clock.by_row().numbers
 
 
 def _sample(spool: Spool, name: str, is_time: bool) -> np.ndarray:
     """Ascending, without missing values."""
     step = -(-spool.rows // _SAMPLE)
-    times = np.concatenate([each[::step].copy() for each in _times(spool, name, is_time)])
+    times = np.concatenate([_times(each, is_time)[::step].copy() for each in spool.column(name)])
     return np.sort(times[~np.isnan(times)])
 
 

@@ -1,35 +1,61 @@
 """An encoder for a model that goes on with new rows. It differs only in ids added to its vocabularies."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from forerec.data.encoding.counts import Counts
 from forerec.data.encoding.encoder import Encoder
-from forerec.data.encoding.fitting import count_ids
-from forerec.data.encoding.spool import Spool
 from forerec.data.encoding.transforms import Transform
+from forerec.data.preparing.columns import count_ids
+from forerec.data.preparing.past import Past
+from forerec.data.preparing.scratch import Scratch
+from forerec.data.preparing.spool import Spool
+from forerec.data.preparing.workers import Workers
 from forerec.data.readers.parsing import MISSING_KEY
 from forerec.errors import InputError
+from forerec.manifests import Record
 
 _OLD_RARE = 1 << 22  # Of a feature's rare ids that did not come again, the latest so many are remembered.
 _FEW_ROWS = 20  # Fewer say nothing of a column's format.
 _INTEGERS = 1 << 48  # A plain integer is its own key. The keys of other text lie all over 64 bits.
 
 
-def grow(
-    encoder: Encoder, before: Counts, spool: Spool, progress: Callable[[str, int], None]
-) -> tuple[Encoder, Counts]:
+def count_columns(spool: Spool, past: Past | None, workers: Workers, scratch: Scratch) -> dict[str, Record]:
+    """By column of ids, the `file` and `extent` of its keys and their counts. Only rank 0 needs `past`."""
+
+    def choose() -> list[tuple[str, str]]:
+        assert past is not None
+        _refuse_empty_columns(encoder := past.encoder, spool)
+        pairs = zip(encoder.features, encoder.transforms, strict=True)
+        names = [
+            f.column for f, transform in pairs if transform.takes_keys and f.column not in encoder.widths
+        ]
+        return [(name, encoder.inputs[name]) for name in names]
+
+    def count(number: int) -> Record:
+        workers.advance(1)
+        file, (name, role) = f"column-{number}", columns[number]
+        return {
+            "file": file,
+            "extent": scratch.once(file, lambda w: w.put(count_ids(spool, name, role, None)[:2])),
+        }
+
+    columns = workers.ranks.on_first(choose)
+    found = workers.map("counting the ids of columns", count, range(len(columns)))
+    return {name: each for (name, _), each in zip(columns, found, strict=True)}
+
+
+def grow(past: Past, spool: Spool, counted: Mapping[str, Record], scratch: Scratch) -> tuple[Encoder, Counts]:
     """Give a row to each id that has now been seen `min_count` times in all, after the rows that exist."""
-    _refuse_empty_columns(encoder, spool)
-    counts, features = Counts(), []
+    encoder, before, counts, features = past.encoder, past.counts, Counts(), []
     for feature, transform in zip(encoder.features, encoder.transforms, strict=True):
         uses = before.uses[feature.name].copy()
         if not transform.takes_keys or feature.column in encoder.widths:
             uses *= 1 + spool.rows / max(uses.sum(), 1)
         else:
-            keys, seen, _ = count_ids(spool, feature.column, encoder.inputs[feature.column], None)
+            ((keys, seen),) = scratch.get(counted[feature.column]["file"], counted[feature.column]["extent"])
             rows = transform.apply(keys, np.empty_like(keys))
             if transform.kind == "vocabulary":
                 refuse_other_spelling(feature.column, transform.data, keys, seen)
@@ -43,7 +69,6 @@ def grow(
             np.add.at(uses, rows % len(uses), seen)
         counts.uses[feature.name] = uses
         features.append((replace(feature, rows=transform.rows), transform))
-        progress("adding ids of columns", len(features))
     return encoder.with_features(features), counts
 
 
@@ -61,7 +86,7 @@ def _refuse_empty_columns(encoder: Encoder, spool: Spool) -> None:
         if column.role in ("sparse", "list"):
             filled = (len(values.bags().values) for values in spool.column(column.name))
         else:
-            chunks = spool.column(column.name, True, encoder.widths.get(column.name))
+            chunks = spool.column(column.name)
             filled = (int(np.isfinite(values.numbers).any()) for values in chunks)
         if not any(filled):
             raise InputError(

@@ -1,0 +1,75 @@
+"""The rows of a spool by which roles, scalings and leaks are judged. A row's number decides if it is one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from forerec.data.encoding.hashing import SAMPLE, draw
+from forerec.data.preparing.spool import Spool
+from forerec.data.readers.cells import Values
+from forerec.data.readers.parsing import MISSING_KEY
+from forerec.data.roles.leaks import CLASS_ROWS
+
+_SAMPLE_ROWS, _SAMPLE_CELLS = 1 << 17, 1 << 23
+
+
+@dataclass(frozen=True)
+class Sample:
+    rows: np.ndarray  # int64, ascending.
+    classes: np.ndarray  # Of each, 0 or 1.
+
+
+def choose_samples(spool: Spool, seed: int, width: int, has_classes: bool) -> list[Sample]:
+    """An even sample of a log with so many numbers a row; then for each label, one of each of its classes.
+
+    A label that is a number has the classes of the halves that it may lie in.
+    """
+    capacity, share, first, middles = min(_SAMPLE_ROWS, _SAMPLE_CELLS // (width + 2)), 1.0, 0, None
+    even: list[np.ndarray] = []  # Parts of [(row, draw, class), rows].
+    rare: dict[tuple[int, int], np.ndarray] = {}  # The same, by label and class, with the lowest draws.
+    for labels, _ in spool.truths():
+        if middles is None:
+            middles = 0.5 if has_classes else np.ma.median(np.ma.masked_invalid(labels), 0).filled(0)
+        classes, draws = (
+            np.where(np.isnan(labels), np.nan, labels > middles),
+            draw(seed, SAMPLE, first, len(labels)),
+        )
+        rows = np.flatnonzero(draws < share)
+        even.append(np.stack([first + rows, draws[rows], np.nan_to_num(classes[rows, 0])]))
+        while sum(part.shape[1] for part in even) > capacity:
+            share /= 2
+            even = [np.hstack([part[:, part[1] < share] for part in even])]
+        for label, value in np.ndindex(labels.shape[1], 2):
+            kept = rare.get((label, value), np.empty((3, 0)))
+            limit = kept[1, -1] if kept.shape[1] == CLASS_ROWS else 1
+            rows = np.flatnonzero((draws < limit) & (classes[:, label] == value))
+            kept = np.hstack([kept, np.stack([first + rows, draws[rows], classes[rows, label]])])
+            rare[label, value] = kept[:, np.argsort(kept[1])[:CLASS_ROWS]]
+        first += len(labels)
+    groups = [even, *([rare[label, 0], rare[label, 1]] for label in range(len(rare) // 2))]
+    ordered = (each[:, np.argsort(each[0])] for each in map(np.hstack, groups))
+    return [Sample(rows.astype(np.int64), classes) for rows, _, classes in ordered]
+
+
+def take(pages: Iterator[Values], samples: list[Sample]) -> list[Values]:
+    """A column's values in the rows of each sample. A list is stood for by its first id."""
+    parts: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in samples]
+    first = 0
+    for values in pages:
+        stop = first + values.rows
+        for sample, own in zip(samples, parts, strict=True):
+            rows = sample.rows[slice(*sample.rows.searchsorted([first, stop]))] - first
+            rows = rows if values.codes is None else values.codes[rows]
+            own.append((_one_key_a_row(values, rows), values.numbers[rows]))
+        first = stop
+    return [Values(*map(np.concatenate, zip(*own, strict=True)), None) for own in parts]  # type: ignore[call-arg]
+
+
+def _one_key_a_row(values: Values, rows: np.ndarray) -> np.ndarray:
+    if values.offsets is None:
+        return values.keys[rows]
+    starts, keys = values.offsets[rows], np.full(len(rows), MISSING_KEY)
+    filled = values.offsets[rows + 1] > starts
+    keys[filled] = values.keys[starts[filled]]
+    return keys

@@ -1,0 +1,113 @@
+"""`prepare`: the training command's reader, for a loop of one's own."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from forerec import data as logs
+from forerec.comm import Ranks
+from forerec.data import Batch, Encoder, Prepared
+from forerec.data.readers.files import Paths
+from forerec.errors import InputError
+from forerec.paths import Where
+from forerec.planner import Access
+from forerec.specs import EmbeddingBagConfig, PoolingType
+from forerec.tasks import TASKS
+from forerec.training.display import Display
+from forerec.training.settings import flag_sections
+
+
+class PreparedLog:
+    """A log's encoded rows, as `prepare` gives them.
+
+    A batch has `dense`, float32 [samples, dense_features]; `sparse`, a `KeyedJaggedTensor` with a key for
+    each table; `labels`, [samples] or [samples, labels]; `weights`, [samples] or None; and `total`, the
+    samples of all ranks. The batches of all ranks together do not depend on how many ranks there are.
+    """
+
+    def __init__(self, prepared: Prepared, ranks: Ranks) -> None:
+        self._prepared, self._place = prepared, {"rank": ranks.rank, "world_size": ranks.size}
+
+    @property
+    def encoder(self) -> Encoder:
+        """Its `encode(frame)` makes a batch of new rows."""
+        return self._prepared.encoder
+
+    @property
+    def dense_features(self) -> int:
+        """The width of a batch's `dense`."""
+        return self.encoder.dense_width
+
+    @property
+    def statistics(self) -> dict[str, Access]:
+        """How each feature's rows are used, for `plan`."""
+        return self.encoder.access()
+
+    def tables(self, embedding_dim: int) -> list[EmbeddingBagConfig]:
+        """A table of this width for each sparse feature. Lists are pooled by their mean."""
+        return [
+            EmbeddingBagConfig(
+                f.rows, embedding_dim, f.name, pooling=PoolingType.MEAN if f.is_list else PoolingType.SUM
+            )
+            for f in self.encoder.features
+        ]
+
+    def batch_count(self, batch_size: int) -> int:
+        """The batches of an epoch, on each rank."""
+        return self._prepared.train.batch_count(batch_size)
+
+    def batches(self, batch_size: int, *, epoch: int = 0, start: int = 0, seed: int = 0) -> Iterator[Batch]:
+        """This rank's part of each training batch of an epoch. It may have no samples.
+
+        Args:
+            batch_size: The samples of all ranks together.
+            epoch: With `seed`, it decides the order of the rows.
+            start: The batches to pass over, as when resuming. Their rows are not read.
+
+        Raises:
+            StorageError: If a file of rows is missing or damaged.
+        """
+        return self._prepared.train.batches(batch_size, seed=seed, epoch=epoch, start=start, **self._place)
+
+    def valid_batches(self, batch_size: int) -> Iterator[Batch]:
+        """This rank's part of each batch of the rows that are held out."""
+        return self._prepared.valid.batches(batch_size, shuffle=False, **self._place)
+
+
+def prepare(
+    data: Paths,
+    folder: Where,
+    *,
+    valid: Paths = (),
+    group: dist.ProcessGroup | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> PreparedLog:
+    """Read a log as `forerec train` does, and store its encoded rows. All ranks call it together.
+
+    Args:
+        data: A path, a URL or a pattern, or a list of them.
+        folder: Where the rows go, shared by all ranks. If it has those of the same files and settings, they
+            are used as they are, and if a preparation was interrupted there, that goes on.
+        valid: Files of validation rows. Without any, a tenth of the rows is held out.
+        group: The ranks that share the work and the batches. By default all, if there is a process group.
+        progress: Whether to show it on standard error.
+        settings: Those under `[data]`, such as `label="click"` or `ignore=["id"]`.
+
+    Raises:
+        InputError: For a wrong setting or row, a column that gives the label away, or a folder that holds
+            something else.
+        StorageError: If the folder cannot be written.
+    """
+    sections = flag_sections(settings)
+    if other := [*sections["model"], *sections["train"]]:
+        raise InputError(f"{other[0]} is a setting of training, and prepare takes only those under [data]")
+    options = logs.DataOptions(**sections["data"])
+    if TASKS[options.task].labels == "events":
+        raise InputError(f"prepare reads labelled rows: for the task {options.task}, use fit")
+    ranks = Ranks(dist.group.WORLD if group is None and dist.is_initialized() else group)
+    with Display(progress and ranks.rank == 0) as display:
+        prepared = logs.prepare(data, folder, options, valid=valid, progress=display.advance, ranks=ranks)
+    prepared.refuse_leaks()
+    return PreparedLog(prepared, ranks)

@@ -1,0 +1,222 @@
+"""A log that is cut into spans, on any threads and ranks, and stopped at any point, gives the same rows."""
+
+import csv
+import gzip
+import io
+import json
+import os
+import shutil
+
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+
+from forerec.comm import Ranks
+from forerec.data import DataOptions, prepare, synth
+from forerec.data.batches import rows
+from forerec.data.preparing import dealing, parsing, spans, spool, workers
+from forerec.data.preparing import log as passes
+from forerec.data.preparing.scratch import Scratch
+from forerec.data.readers import text
+from forerec.data.readers.chunk import Stretch
+from forerec.data.readers.files import open_source
+from forerec.data.readers.tally import Tally
+from forerec.errors import InputError
+from tests.data.logs import as_text, everything, make_rows, prepared, save
+
+SKIPPING = DataOptions(skip_bad_rows=True)
+SMALL = [
+    (spans, "SPAN_BYTES", 6000),
+    (spans, "FIRST_BYTES", 3000),
+    (text, "BLOCK_BYTES", 3000),
+    (spool, "PAGE_BYTES", 4000),
+    (passes, "HEAD_ROWS", 10),
+    (dealing, "FAN", 3),
+    (dealing, "_HAND_BYTES", 8000),
+]
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(rows, "PIECE_BYTES", 9000)
+
+
+def cut_small(patch):
+    for each in SMALL:
+        patch.setattr(*each)
+
+
+def files_of(folder):
+    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def untidy_log():
+    """Its state changes far down: quotes span lines, prices get commas, lists begin, and a total ends it."""
+    events = make_rows(900)
+    for number, event in enumerate(events):
+        event["city"] += "\nline two\nSum,three" * (number % 3 > 0)
+        event["price"] = f"{event['price']:.2f}".replace(".", ",") if number > 300 else int(event["price"])
+        event["tags"] = event["tags"][: 1 if number < 600 else None]
+    lines = as_text(events).splitlines(keepends=True)
+    for place in np.flatnonzero([line[0].isdigit() for line in lines])[100::150]:
+        lines[place] = "1,2\n" + lines[place]
+    return "Clicks by day\n" + "".join(lines) + "Total,,1,2,3,,,4\n"
+
+
+def as_parquet(folder):
+    table = pyarrow.csv.read_csv(io.BytesIO(as_text(make_rows(900)).encode()))
+    pyarrow.parquet.write_table(table, folder / "log.parquet", row_group_size=70)
+    return folder / "log.parquet"
+
+
+def as_parts(folder):
+    events = make_rows(900)
+    (folder / "parts").mkdir()
+    for number, (start, stop) in enumerate([(0, 5), (5, 9), (9, 400), (400, 402), (402, 900)]):
+        content = as_text(events[start:stop], ";" if number % 2 else ",").encode()
+        save(folder / "parts", gzip.compress(content) if number == 4 else content, f"part-{number}")
+    return folder / "parts"
+
+
+FORMS = {
+    "untidy": lambda folder: save(folder, untidy_log()),
+    "crlf": lambda folder: save(folder, "\ufeff" + untidy_log().replace("\n", "\r\n")),
+    "cr": lambda folder: save(folder, untidy_log().replace("\n", "\r")),
+    "utf-16": lambda folder: save(folder, untidy_log().encode("utf-16")),
+    "json": lambda folder: save(
+        folder, "".join(json.dumps(row, default=str) + "\n" for row in make_rows(900))
+    ),
+    "parquet": as_parquet,
+    "parts": as_parts,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_cutting_a_log_changes_no_row(form, tmp_path, monkeypatch):
+    log, valid = FORMS[form](tmp_path), save(tmp_path, as_text(make_rows(400, seed=1)), "valid.csv")
+    whole = [prepared(tmp_path, log, each, skip_bad_rows=True) for each in ((), valid)]
+    cut_small(monkeypatch)
+    for expected, each in zip(whole, ((), valid), strict=True):
+        found = prepared(tmp_path, log, each, skip_bad_rows=True)
+        assert everything(found) == everything(expected) and found.rows == 900 + 400 * bool(each)
+        assert (found.left_out, found.encoder.columns) == (expected.left_out, expected.encoder.columns)
+
+
+@pytest.fixture
+def log(tmp_path, monkeypatch):
+    cut_small(monkeypatch)
+    return save(tmp_path, untidy_log())
+
+
+@pytest.fixture
+def parsed_spans(monkeypatch):
+    calls, parse = [], parsing.Parsing._parse
+    monkeypatch.setattr(parsing.Parsing, "_parse", lambda *given: calls.append(1) or parse(*given))
+    return calls
+
+
+def test_the_number_of_threads_changes_no_prepared_byte(log, tmp_path, monkeypatch):
+    for threads in (1, 5):
+        monkeypatch.setattr(workers, "thread_count", lambda threads=threads: threads)
+        assert prepare(log, tmp_path / str(threads), SKIPPING).skipped == 6
+    assert files_of(tmp_path / "1") == files_of(tmp_path / "5")
+
+
+def test_each_span_of_a_tidy_log_is_parsed_once(log, tmp_path, parsed_spans):
+    synth(tidy := tmp_path / "tidy.tsv", 500, criteo=True)
+    prepare(tidy, tmp_path / "rows")
+    assert len(parsed_spans) == pytest.approx(tidy.stat().st_size / 6000, abs=1.5)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_the_first_fault_is_named_by_its_line(end, log, tmp_path):
+    lines = as_text(make_rows(900)).splitlines()
+    lines[700], lines[800] = lines[700][:-1] + "maybe", "1,2"
+    with pytest.raises(InputError, match="line 701"):
+        prepare(save(tmp_path, end.join(lines)), tmp_path / "rows")
+    assert not (tmp_path / "rows").exists()
+
+
+def prepare_on_ranks(group, log, folder, private):
+    """With `private`, the log's relative path leads to a file only on rank 0."""
+    with pytest.MonkeyPatch.context() as patch:
+        cut_small(patch)
+        patch.setattr(rows, "PIECE_BYTES", 9000)
+        patch.chdir(log.parent if group.rank() == 0 or not private else os.sep)
+        calls, parse = [], parsing.Parsing._parse
+        patch.setattr(parsing.Parsing, "_parse", lambda *given: calls.append(1) or parse(*given))
+        with pytest.raises(InputError, match=r"line \d+: expected 8 fields"):
+            prepare(log.name, folder, ranks=Ranks(group))
+        prepare(log.name, folder, SKIPPING, ranks=Ranks(group))
+    return len(calls)
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_ranks_share_out_one_file(private, log, tmp_path, ranks):
+    prepare(log, tmp_path / "one", SKIPPING)
+    parsed = ranks.run(3, prepare_on_ranks, log, tmp_path / "three", private)
+    assert files_of(tmp_path / "one") == files_of(tmp_path / "three")
+    assert [count > 0 for count in parsed] == [True, not private, not private]
+
+
+def interrupt(log, folder, stage, after=1):
+    def progress(now, done):
+        if now == stage and done >= after:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        prepare(log, folder, SKIPPING, progress=progress)
+
+
+@pytest.mark.parametrize("stage", ["reading rows", "fitting columns", "encoding rows", "writing rows"])
+def test_an_interrupted_preparation_goes_on(stage, log, tmp_path, parsed_spans, monkeypatch):
+    prepare(log, tmp_path / "whole", SKIPPING)
+    interrupt(log, tmp_path / "rows", stage, 500 if stage == "reading rows" else 1)
+    written, remember = [], Scratch.remember
+    kept = {file.stem for file in (tmp_path / "rows" / "preparing").glob("*.json")}
+    monkeypatch.setattr(Scratch, "remember", lambda *given: written.append(given[1]) or remember(*given))
+    prepare(log, tmp_path / "rows", SKIPPING)
+    assert len(kept) > 5 and kept.isdisjoint(written)
+    assert files_of(tmp_path / "rows") == files_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("change", ["a power cut", "a torn receipt", "another log"])
+def test_work_that_is_stale_or_damaged_is_done_again(change, log, tmp_path):
+    interrupt(log, tmp_path / "rows", "fitting columns")
+    for file in (tmp_path / "rows" / "preparing").glob("train-*"):
+        if change == "a power cut" and file.suffix != ".json":
+            file.write_bytes(bytes(file.stat().st_size))
+        elif change == "a torn receipt" and file.suffix == ".json":
+            file.write_bytes(file.read_bytes()[:50])
+    if change == "another log":
+        log.write_text(log.read_text().replace("Köln", "Kölm"))
+    for folder in ("rows", "whole"):
+        prepare(log, tmp_path / folder, SKIPPING)
+    assert files_of(tmp_path / "rows") == files_of(tmp_path / "whole")
+
+
+def test_prepared_rows_serve_only_the_same_files_and_options(log, tmp_path, parsed_spans):
+    expected = everything(prepare(log, tmp_path / "rows", SKIPPING))
+    parsed_spans.clear()
+    shutil.copy(log, copy := tmp_path / "copy.csv")
+    assert everything(prepare(copy, tmp_path / "rows", SKIPPING)) == expected and not parsed_spans
+    with pytest.raises(InputError, match="prepared with seed = 0"):
+        prepare(log, tmp_path / "rows", DataOptions(skip_bad_rows=True, seed=1))
+    copy.write_text(log.read_text().replace("Köln", "Kölm", 1))
+    with pytest.raises(InputError, match="prepared with other files"):
+        prepare(copy, tmp_path / "rows", SKIPPING)
+    assert everything(prepare(log, tmp_path / "rows", SKIPPING)) == expected
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_cells_are_those_that_pythons_csv_wrote(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 5000)
+    random, letters = np.random.default_rng(seed), [*"abcdefghé ", *["", ",", ',"', '"\n', "\n"][seed]]
+    lengths = random.choice([0, 1, 8, 15, 16, 17, 40, 200], (300, 5))
+    table = [["x", *("".join(random.choice(letters, length)) for length in row)] for row in lengths]
+    with (path := tmp_path / "log.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([list("abcdef"), *table])
+    chunks = list(open_source(path, {"a"}, None).chunks(["f", "b"], Tally(False), Stretch()))
+    for name, place in (("f", 5), ("b", 1)):
+        assert [cell for c in chunks for cell in c.columns[name].to_pylist()] == [row[place] for row in table]
