@@ -15,6 +15,7 @@ WITH_UCC = $(if $(wildcard $(UCC)),FOREREC_UCC_LIBRARY=$${FOREREC_UCC_LIBRARY:-$
 # So does MinIO, the S3 server that the tests of object stores start on loopback.
 MINIO := $(CURDIR)/.s3/bin/minio
 
+RELEASE := 770e758
 RATINGS := runs/bench/movielens
 TESTS := not long
 SPREAD := -n 3 --dist loadfile --no-loadscope-reorder
@@ -55,7 +56,7 @@ demo: $(call needs,demo)
 
 # With no ARGS: every speed figure, the chart, and the quality figures. That needs `make ucc` first.
 bench: $(call needs,peer) $(call needs,faiss)
-	$(WITH_UCC) $(BIN)/python -m benchmarks --json runs/bench/figures.json $(ARGS)
+	$(WITH_UCC) $(BIN)/python -m benchmarks --json runs/bench/figures.json $(or $(ARGS),--beside $(RELEASE))
 ifeq ($(ARGS),)
 	$(BIN)/python -m benchmarks.chart runs/bench/figures.json runs/bench/speed.svg
 	$(MAKE) quality

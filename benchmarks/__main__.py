@@ -14,6 +14,7 @@ from rich.console import Console
 from benchmarks import (
     beyond,
     collectives,
+    command,
     data_scale,
     dlrm,
     from_file,
@@ -43,9 +44,11 @@ BENCHMARKS = {
     "dlrm": (dlrm.dlrm, dlrm.CASES),
     "ranks": (dlrm.ranks, dlrm.RANK_CASES),
     "file": (from_file.from_file, from_file.CASES),
+    "command": (command.command, command.CASES),
     "planner": (planner.planner, planner.CASES),
     "start": (start.start, start.CASES),
     "beyond": (beyond.beyond, beyond.CASES),
+    "bounded": (beyond.bounded, beyond.LONG_CASES),
     "misses": (beyond.misses, beyond.MISS_CASES),
     "collectives": (collectives.collectives, collectives.CASES),
     "transports": (collectives.transports, dlrm.RANK_CASES),
@@ -71,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--quick", action="store_true", help="3 rounds instead of 7, at full size")
     parser.add_argument("--tiny", action="store_true", help="tiny sizes: checks results, times mean nothing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
-    parser.add_argument("--beside", metavar="COMMIT", help="also time this version, for tables and DLRM")
+    parser.add_argument("--beside", metavar="COMMIT", help="also time this version, where a target needs it")
     return parser
 
 

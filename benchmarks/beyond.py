@@ -9,7 +9,17 @@ from pathlib import Path
 import numpy as np
 
 import forerec as fr
-from benchmarks.beyond_tasks import DEPTH, MODELS, Disk, Dlrms, budget, cached_tables, sparse_batch, zipf_ids
+from benchmarks.beyond_tasks import (
+    DEPTH,
+    MODELS,
+    Disk,
+    Dlrms,
+    budget,
+    cached_tables,
+    long_run,
+    sparse_batch,
+    zipf_ids,
+)
 from benchmarks.harness import Options, build, cores
 from benchmarks.results import Result
 from benchmarks.sides import Side
@@ -22,6 +32,7 @@ MISS_CASES = {
     "cache-10%": Workload(rows=20_000, batch=256),
     "cache-of-3-batches": Workload(rows=5000, batch=256),
 }
+LONG_CASES = {"20-passes": 20}
 _STEPS = 12
 
 
@@ -47,7 +58,10 @@ def beyond(options: Options) -> Iterator[Result]:
             rounds = []
             for number in range(options.rounds):
                 by_schedule = {s: timed(cached, model, s) for s in SCHEDULES[:: 1 if number % 2 else -1]}
-                alone = timed(resident, model, "sync")[0], disk.call("rows_per_second", next(firsts))[0]
+                row_seconds = (
+                    1 / disk.call("rows_per_second", next(firsts))[0] + disk.call("write_seconds_a_row")[0]
+                )
+                alone = timed(resident, model, "sync")[0], 1 / row_seconds
                 rounds.append([*(by_schedule[schedule] for schedule in SCHEDULES), alone])
             *found, (in_memory, rate) = np.array(rounds).transpose(1, 2, 0)
             seconds, misses = found[SCHEDULES.index("prefetch")]
@@ -55,7 +69,7 @@ def beyond(options: Options) -> Iterator[Result]:
                 "step ms": 1e3 * seconds,
                 "in memory ms": 1e3 * in_memory,
                 "misses": misses,
-                "disk rows/s": rate,
+                "rows read and written a second": rate,
             }
             figures = {key: float(np.median(values)) for key, values in medians.items()}
             yield Result(
@@ -76,6 +90,27 @@ def beyond(options: Options) -> Iterator[Result]:
         target = (allowed + 1e9) / (allowed + 0.6e9)
         yield Result(
             "budget + 1 GB over peak memory", np.array([(allowed + 1e9) / peak]), "×", target, figures
+        )
+
+
+def bounded(options: Options) -> Iterator[Result]:
+    """The disk tier's log and index while every row is written back again and again."""
+    for name, passes in options.chosen(LONG_CASES):
+        with tempfile.TemporaryDirectory() as folder:
+            workload = (
+                Workload(rows=2000, batch=16, tables=2, features=2)
+                if options.tiny
+                else Workload(rows=25_000, batch=256)
+            )
+            seconds, log, index = np.array(list(long_run(workload, Path(folder), passes))).T
+        half = passes // 2
+        figures = {"log over its rows": log[-1], "index bytes a row": index[-1], "first pass s": seconds[0]}
+        figures |= {"later passes s": np.median(seconds[half:])}
+        yield Result(
+            f"{name}: the log halfway, over the log at the end",
+            log[half : half + 1] / log[-1],
+            "%",
+            figures=figures,
         )
 
 

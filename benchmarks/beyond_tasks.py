@@ -1,8 +1,10 @@
 """Both DLRMs over one set of tables, on disk or in memory; and the disk alone."""
 
 import functools
+import itertools
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from forerec.storage.files import DirectFile, page_buffer
 
 MODELS = {"light": LIGHT, "heavy": HEAVY}
 DEPTH = 4
+RECORD_BYTES = 8 + 256 + 4  # A key, a row and its state.
 
 
 def budget(workload: Workload) -> int:
@@ -122,6 +125,36 @@ class Dlrms(Task):
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def long_run(workload: Workload, folder: Path, passes: int) -> Iterator[tuple[float, float, float]]:
+    """Train on uniform ids until so many times the tables have been written back.
+
+    After each pass, gives its seconds, the log's bytes over those of all rows, and the index's bytes a row.
+    """
+    tables, _ = cached_tables(workload, "disk", folder)
+    optimizer, rows = fr.optim.RowWiseAdagrad(tables, lr=TABLE_RATE), workload.tables * workload.rows
+    (store,), lengths = (
+        tables.program().owner.stores,
+        torch.ones(workload.tables * workload.batch, dtype=torch.int64),
+    )
+    ids = (torch.randint(workload.rows, lengths.shape) for _ in itertools.count())
+    start, done = time.perf_counter(), 0
+    for batch in fr.prefetch(
+        tables, (fr.KeyedJaggedTensor(workload.keys(), i, lengths=lengths) for i in ids), DEPTH
+    ):
+        tables(batch).values().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if (usage := store.usage()).bytes_written >= (done + 1) * rows * (RECORD_BYTES - 8):
+            yield (
+                time.perf_counter() - start,
+                usage.disk_bytes / (rows * RECORD_BYTES),
+                usage.index_bytes / rows,
+            )
+            start = time.perf_counter()
+            if (done := done + 1) == passes:
+                return
+
+
 class Disk(Task):
     """Random reads of one row's bytes from a file, past the page cache, 256 at a time."""
 
@@ -130,6 +163,13 @@ class Disk(Task):
         pages[:] = np.random.default_rng(0).integers(256, size=len(pages), dtype=np.uint8)
         for offset in range(0, size, len(pages)):
             self.file.write(pages, offset)
+
+    def write_seconds_a_row(self) -> float:
+        """In runs as long as the log's."""
+        start, pages = time.perf_counter(), page_buffer(1 << 22)
+        for offset in range(0, min(self.size, 1 << 26), len(pages)):
+            self.file.write(pages, offset)
+        return (time.perf_counter() - start) / ((offset + len(pages)) / RECORD_BYTES)
 
     def rows_per_second(self, seed: int) -> float:
         offsets = np.unique(np.random.default_rng(seed).integers(self.size // 4096, size=(20_000,))) * 4096

@@ -1,5 +1,6 @@
 """The planner: its speed at scale, its distance from the optimum, and its estimates against measurement."""
 
+import dataclasses
 import time
 import tomllib
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from forerec.planner import Topology, plan_tables
 from forerec.planner.described import Described
 
 ALLOWED_SECONDS = 5
+SAMPLES_A_GPU = 8192
 CRITEO = Path(__file__).parents[1] / "examples" / "criteo_terabyte.toml"
 
 
@@ -45,11 +47,14 @@ def _optimum(name: str, options: Options, cases: int) -> Result:
 def _criteo(name: str, options: Options, ranks: int) -> Result:
     """Estimates only: nothing runs."""
     model = Described.from_settings(tomllib.loads(CRITEO.read_text()))
+    model = dataclasses.replace(model, batch_size=SAMPLES_A_GPU * ranks)
     plan = model.plan(world_size=ranks)
+    free = model.plan(world_size=ranks, intra_host_bandwidth=1e18, inter_host_bandwidth=1e18)
     figures = {
         "step ms": 1000 * plan.step_seconds,
         "most GB on a GPU": max(rank.device_bytes for rank in plan.estimates) / 1e9,
         "most MB sent": max(rank.sent_bytes for rank in plan.estimates) / 1e6,
+        "ms with free links": 1000 * free.step_seconds,
     }
     balance = np.mean([rank.seconds for rank in plan.estimates]) / plan.step_seconds
     return Result(f"{name}: estimated mean rank over the slowest", np.array([balance]), "%", figures=figures)
@@ -59,7 +64,7 @@ def _order(name: str, options: Options, workload: Workload) -> Result:
     steps = 2 if options.tiny else 10
     with Side("forerec", ranks=2, threads=max(1, cores() // 2)) as side:
         side.call(ManyPlans, options.sized(workload))
-        estimated = side.call("estimates")[0]
+        estimated, twins = side.call("estimates")[0], side.call("same_as_planned")[0]
 
         def under(plan: str, *call: object) -> list:
             side.call("choose", plan)
@@ -75,8 +80,11 @@ def _order(name: str, options: Options, workload: Workload) -> Result:
     figures = {}
     for plan, guess, seconds in zip(PLANS, estimated, np.median(measured, axis=0), strict=True):
         figures |= {f"{plan} ms": 1000 * seconds, f"{plan} estimate": 1000 * guess}
-    correlations = np.array([rank_correlation(estimated, seconds) for seconds in measured])
-    return Result(f"{name}: rank correlation with the estimates", correlations, "%", figures=figures)
+    figures["rank correlation %"] = 100 * np.median([rank_correlation(estimated, each) for each in measured])
+    # A constraint may give the very plan that was chosen. Its turns are then more turns of that plan.
+    best = np.median(measured, axis=0)[~twins].argmin()
+    ratios = measured[:, ~twins][:, best] / measured[:, twins].mean(axis=1)
+    return Result(f"{name}: the best other plan's step over the chosen one's", ratios, "%", 1 / 1.05, figures)
 
 
 def rank_correlation(first: np.ndarray, second: np.ndarray) -> float:

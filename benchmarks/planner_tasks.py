@@ -46,6 +46,12 @@ class ManyPlans(Task):
     def estimates(self) -> np.ndarray:
         return np.array([chosen.step_seconds for chosen in self.plans])
 
+    def same_as_planned(self) -> np.ndarray:
+        ways = [
+            [(each.exchange, each.shards) for each in chosen.placements.values()] for chosen in self.plans
+        ]
+        return np.array([each == ways[0] for each in ways])
+
     def choose(self, name: str) -> None:
         self.model, self.optimizer = self.models[name]
 

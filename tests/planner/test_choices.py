@@ -66,16 +66,13 @@ def test_traffic_follows_the_data_path(exchange, weighted, optimizer, asked, ans
     assert [rank.sent_bytes for rank in plan.estimates] == [answered, asked]
 
 
-def test_shards_stay_within_a_host_when_links_between_hosts_are_slow():
-    specs = [table("hot", 10**7, 64), table("asked", 10**6, 64), table("cold", 10**6)]
-    constraints, statistics = {"asked": Constraint("row")}, {"hot": Access(200, exponent=0.5)}
-    slow = Topology(16, "cuda", ranks_per_host=4)
-    plan = plan_tables(specs, slow, constraints, batch_size=65_536, statistics=statistics)
-    assert [len(hosts_of(plan, spec.key)) for spec in specs] == [1, 1, 1]
-    assert len(plan.placements["hot"].shards) == len(plan.placements["asked"].shards) == 4
-    fast = dataclasses.replace(slow, inter_host_bandwidth=slow.intra_host_bandwidth)
-    plan = plan_tables(specs, fast, constraints, batch_size=65_536, statistics=statistics)
-    assert len(hosts_of(plan, "hot")) > 1 and len(hosts_of(plan, "asked")) == 4
+def test_a_hot_table_is_split_across_hosts_where_that_pays():
+    specs, statistics = [table("hot", 10**7, 64), table("cold", 10**6)], {"hot": Access(200, exponent=0.5)}
+    topology, given = Topology(16, "cuda", ranks_per_host=4), {"batch_size": 65_536, "statistics": statistics}
+    plan = plan_tables(specs, topology, **given)
+    in_one_host = plan_tables(specs, topology, {"hot": Constraint(ranks=range(4))}, **given)
+    assert len(hosts_of(plan, "hot")) > 1 and plan.step_seconds < 0.8 * in_one_host.step_seconds
+    assert len(hosts_of(plan_tables(specs, topology, {"cold": Constraint("row")}, **given), "cold")) == 4
 
 
 def test_a_table_too_large_for_a_host_spans_hosts_before_it_leaves_memory():

@@ -32,6 +32,7 @@ def test_a_backing_behaves_as_a_dict_and_its_file_stays_bounded(
         assert dict(zip(universe[places >= 0].tolist(), map(bytes, found), strict=True)) == model
     assert sorted(np.concatenate(list(backing.written(0, keys, 50)))) == sorted(model)
     assert backing.disk_bytes <= (1.5 * most / (8192 // (size + 8)) + 7) * 8192
+    assert backing.places.nbytes <= min(46 * (len(universe) + 200), 4 * keys)
     assert list(tmp_path.iterdir()) == []
 
 

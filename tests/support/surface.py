@@ -24,7 +24,7 @@ INTERNAL = {
         "tied",
     ),
     *("send_options", "follows_groups"),
-    *("covered", "coverage", "rank_rows", "table_rows", "slow_links"),
+    *("covered", "coverage", "rank_rows", "table_rows"),
     *("settings_dict", "load_settings_dict", "rule", "common_width", "deep", "layers", "through"),
     *("allowance", "amplify", "start_from", "curves"),
 }

@@ -36,7 +36,7 @@ class DataOptions:
     ignore: tuple[str, ...] = ()
     valid_fraction: float = 0.1  # Unused when there are validation files.
     seed: int = 0
-    rehearsal: int = 4  # Old rows that a run which goes on mixes in for each new one. With 0, it keeps none.
+    rehearsal: int = 12  # Old rows that a run which goes on mixes in for each new one. 0 keeps none.
     min_count: int = 2  # Rarer values share the row of unseen values.
     max_vocabulary: int | None = None  # A column with more values is hashed; 0 hashes every column.
     hash_rows: int = 1_000_000  # The rows of a hashed column's table.

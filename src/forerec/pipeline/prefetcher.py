@@ -102,7 +102,7 @@ class Prefetcher(Generic[Batch]):
     @property
     def stats(self) -> PipelineStats:
         stages = {name: copy.copy(stage) for name, stage in list(self._timeline.stages.items())}
-        start = {**self._start, "pinned_rows": 0, "disk_bytes": 0}
+        start = {**self._start, "pinned_rows": 0, "disk_bytes": 0, "index_bytes": 0}
         counters = {name: value - start[name] for name, value in self._counters().items()}
         return PipelineStats(stages.get("loop", StageStats()).runs, stages, **counters)
 

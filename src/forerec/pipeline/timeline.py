@@ -52,6 +52,7 @@ class PipelineStats:
     bytes_sent: int  # To other ranks.
     pinned_rows: int  # Now.
     disk_bytes: int  # Now.
+    index_bytes: int  # Now, for finding the rows behind the caches.
 
     @property
     def hit_rate(self) -> float | None:

@@ -64,8 +64,7 @@ class Board(NamedTuple):
             option
             for option in table.group(choice)
             if option.least_bytes <= device_room * option.span
-            and option.least_bytes
-            <= host_room * (1 if option.one_host else min(option.span, len(ledger.host)))
+            and option.least_bytes <= host_room * min(option.span, len(ledger.host))
         ]
         best, best_score = None, np.inf
         for option in sorted(options, key=at_best):
@@ -87,10 +86,7 @@ class Board(NamedTuple):
         loads = loads.ravel()[order]  # [hosts, ranks of a host], each host's idlest first.
         taken = self.ledger.host[:, None] + host * np.arange(1, per_host + 1)
         loads[taken > limits.host_memory + 0.5] = np.inf
-        if option.one_host:
-            places = int(np.argmin(loads[:, option.span - 1])) * per_host + np.arange(option.span)
-        else:
-            places = np.argsort(loads, axis=None, kind="stable")[: option.span]
+        places = np.argsort(loads, axis=None, kind="stable")[: option.span]
         if loads.flat[places[-1]] == np.inf:
             return None
         return _deal(option, order.flat[places])

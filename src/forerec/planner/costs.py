@@ -9,7 +9,7 @@ from forerec.specs import Tier
 # Work that is not a copy, as the bytes of memory traffic that take as long.
 _TOUCH = 128  # Reaching a row at a random place, whatever its width.
 _SORT = 128  # Checking an id and finding its duplicates.
-_SHARD = 16_384  # Each rank's bookkeeping for one shard.
+_SHARD = 65_536  # Each rank's bookkeeping for one shard.
 
 _DISK_READ_SECONDS = 1e-5  # One of a batch of random reads.
 _DISK_WRITE_BANDWIDTH = 4e8
@@ -42,7 +42,8 @@ def shard_cost(table: Demand, layout: Layout, width: int, tier: Tier, cache_rows
 
     if layout.sharding == "replicated":
         request, reply = 0.0, distinct * (8 + vector) * training
-        vectors, lookups = 0.0, distinct
+        # Its rows come as a reply from itself, and their gradients are written out for every rank.
+        vectors, lookups = distinct * (1 + training * world) / (_passes(table) * world), distinct
         summed = world * distinct
     else:
         if layout.exchange == "rows":

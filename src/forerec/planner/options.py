@@ -24,8 +24,7 @@ class Option:
     tier: Tier
     cache_rows: int  # Per shard: what is set aside while placing. Caches grow afterwards.
     span: int  # The number of ranks that share the shards.
-    one_host: bool
-    choice: int  # 0 for the table's first choice of tier and reach; more for each one further down.
+    choice: int  # 0 for the table's first choice of storage; more for each one further down.
     least_bytes: int  # A lower bound on the device memory that all its shards take.
     everyone: float  # Seconds on every rank, the price of memory included.
     owner: float  # Further seconds on each of the `span` ranks.
@@ -53,18 +52,12 @@ class Options:
         topology, constraint = table.topology, table.constraint
         self.allowed = np.zeros(topology.world_size, dtype=bool)
         self.allowed[slice(None) if constraint.ranks is None else list(constraint.ranks)] = True
-        # A constraint to spread is taken at its word when it names ranks, or when a host has only one.
-        spread = constraint.sharding not in (None, "table")
-        anywhere = spread and (constraint.ranks is not None or topology.ranks_per_host == 1)
-        anywhere |= storage.tier == "disk" and table.stored_bytes > topology.disk
-        reaches = (True, False) if topology.slow_links and not anywhere else (False,)
         # Half of the cache it wants keeps ranks from filling up, and leaves slack for the packing.
         stores = [(storage.tier, storage.cached_rows // 2)]
         stores += [(tier, 0) for tier in table.tiers[table.tiers.index(storage.tier) :] if tier != "device"]
-        self._kinds = [(tier, reserved, one_host) for tier, reserved in stores for one_host in reaches]
+        self._stores = stores
         self._groups: dict[int, list[Option]] = {}
-        self.preferred = range(len(reaches))  # The choices that have the storage asked for.
-        self.every = range(len(self._kinds))
+        self.last_choice = len(stores) - 1
 
     def group(self, choice: int) -> list[Option]:
         if choice not in self._groups:
@@ -72,10 +65,10 @@ class Options:
         return self._groups[choice]
 
     def _priced(self, choice: int) -> Iterator[Option]:
-        tier, reserved, one_host = self._kinds[choice]
+        tier, reserved = self._stores[choice]
         table, topology, constraint = self.table, self.table.topology, self.table.constraint
         world = topology.world_size
-        most = int(self.allowed.reshape(topology.hosts if one_host else 1, -1).sum(axis=1).max())
+        most = int(self.allowed.sum())
         spans = [most] if constraint.sharding else _spans(most, topology.ranks_per_host)
         candidates = layouts(table.spec, constraint, world, spans)
         free = constraint.sharding is None and constraint.exchange != "pooled"
@@ -103,7 +96,6 @@ class Options:
                 tier,
                 cache_rows,
                 span=span,
-                one_host=one_host and layout.sharding != "replicated",
                 choice=choice,
                 least_bytes=count * least,
                 everyone=costs.request_seconds(table, layout)

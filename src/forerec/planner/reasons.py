@@ -33,7 +33,7 @@ def _sharding(table: Demand, layout: Layout, shards: Sequence[Shard], limits: Li
         why = "on the only rank open to it"
     else:
         why = "kept whole, as a split would not shorten the step"
-    if topology.slow_links and len(shards) > 1 and layout.sharding != "replicated":
+    if topology.hosts > 1 and len(shards) > 1 and layout.sharding != "replicated":
         hosts = len({shard.rank // topology.ranks_per_host for shard in shards})
         why += ", within one host" if hosts == 1 else f", over {hosts} hosts"
     return why

@@ -39,7 +39,7 @@ class Search:
         Tables go on their preferred tier, or else on their last with the least cache.
         """
         self.board, self.picks = Board.empty(self._topology), {}
-        groups = [table.group((table.preferred if preferred else table.every)[-1]) for table in self._tables]
+        groups = [table.group(0 if preferred else table.last_choice) for table in self._tables]
 
         def urgency(index: int) -> tuple[int, float]:  # Tables that cannot be spread, large ones first.
             widest = max(groups[index], key=lambda option: option.span)
@@ -92,11 +92,7 @@ class Search:
         picks, pending = {}, sum(self._work[index] for index in indices)
         for index in indices:
             pending -= self._work[index]
-            choices = (
-                self._tables[index].preferred
-                if preferred_only
-                else range(self.picks[index].option.choice + 1)
-            )
+            choices = range(1 if preferred_only else self.picks[index].option.choice + 1)
             if (found := self._earliest(board, index, choices, pending)) is None:
                 break
             board, picks[index] = found

@@ -99,8 +99,3 @@ class Topology:
     @property
     def hosts(self) -> int:
         return self.world_size // self.ranks_per_host
-
-    @property
-    def slow_links(self) -> bool:
-        """Whether links between hosts have under half the bandwidth of those within one."""
-        return self.hosts > 1 and 2 * self.inter_host_bandwidth < self.intra_host_bandwidth

@@ -118,7 +118,8 @@ class CachedStore(Store):
 
     def usage(self) -> Usage:
         cache, moved = self._cache, (self._bytes_read, self._bytes_written)
-        return Usage(cache.hits, cache.misses, *moved, cache.pinned, self._backing.disk_bytes)
+        kept = self._backing.disk_bytes, self._backing.places.nbytes
+        return Usage(cache.hits, cache.misses, *moved, cache.pinned, *kept)
 
     def _keys(self, rows: torch.Tensor, bounds: Ints) -> torch.Tensor:
         return self._kernels.shift(rows, bounds, self._first_key[:-1])

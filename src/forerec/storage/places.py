@@ -24,6 +24,10 @@ class Places:
         self._array: np.ndarray | None = None  # place + 1
         self._entries = 0
 
+    @property
+    def nbytes(self) -> int:
+        return (self._table if self._array is None else self._array).nbytes
+
     def get(self, keys: Ints) -> Ints:
         if self._array is not None:
             return self._array[keys].astype(np.int64) - 1

@@ -95,6 +95,7 @@ class Usage:
     bytes_written: int = 0
     pinned_rows: int = 0
     disk_bytes: int = 0
+    index_bytes: int = 0  # For finding the rows behind it.
 
 
 class RowCounts(NamedTuple):

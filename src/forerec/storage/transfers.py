@@ -10,7 +10,7 @@ from forerec.kernels.jobs import MOVE, Ints, address, jobs_of, starts_of
 from forerec.storage.backing import Backing, PinnedBacking
 from forerec.storage.store import Part
 
-_BATCH_BYTES = 16 << 20  # Of records that are staged at a time.
+_BATCH_BYTES = 4 << 20  # Of records that are staged at a time.
 
 
 class Transfers:

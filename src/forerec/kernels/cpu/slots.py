@@ -67,7 +67,8 @@ def _remove(jobs: Any, table: Any, size: int, slot: int) -> None:
         gap = _next(gap, size)
     at = _next(gap, size)
     while table[at]:
-        if (at - _home(jobs[table[at] - 1].key, size)) % size >= (at - gap) % size:
+        from_home, from_gap = at - _home(jobs[table[at] - 1].key, size), at - gap
+        if from_home + size * (from_home < 0) >= from_gap + size * (from_gap < 0):
             table[gap] = table[at]
             gap = at
         at = _next(at, size)
@@ -91,10 +92,13 @@ def _evict(
             at, seen = _next(at, capacity), seen + 1
         slot = jobs[best]
         victims[i], keys[i], dirty[i] = best, slot.key, slot.dirty
-        if slot.key >= 0:
-            _remove(jobs, table, size, best)
-        slot.key, slot.wanted, slot.pins, slot.uses, slot.dirty = -1, 0, 1, 0, 0
+        slot.wanted, slot.pins, slot.uses, slot.dirty = 0, 1, 0, 0
     hand[0] = at
+    for i in range(count):  # In a loop of its own, which can ask for the table's lines ahead.
+        prefetch(address_of(table) + 4 * _home(keys[min(i + 16, count - 1)], size))
+        if keys[i] >= 0:
+            _remove(jobs, table, size, victims[i])
+        jobs[victims[i]].key = -1
 
 
 @kernel(_SLOT)
