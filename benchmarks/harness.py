@@ -50,7 +50,7 @@ class Options:
 
 def cores() -> int:
     """How many this process may use: choose them with taskset."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0))
 
 
 def build(tasks: Mapping[Side, Sequence[Any]], tolerance: float) -> None:

@@ -117,9 +117,7 @@ class Side:
 def _serve(pipe: Connection, rendezvous: str, rank: int, ranks: int, backend: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
     os.dup2(2, 1)  # Standard output is for the results.
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["UCX_NET_DEVICES"] = (
-        "lo0" if sys.platform == "darwin" else "lo"
-    )
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["UCX_NET_DEVICES"] = "lo"
     os.environ["LOCAL_WORLD_SIZE"] = str(ranks)
     dist.init_process_group(backend, init_method=rendezvous, rank=rank, world_size=ranks)
     task = None

@@ -25,7 +25,7 @@ from forerec.models.description import build_model
 from forerec.planner.described import Described
 from forerec.training.folder import RunFolder
 from forerec.training.records import NAME
-from forerec.training.settings import Settings
+from forerec.training.settings import RunSettings
 from soak.processes import Failure
 from soak.workload import SETUPS, Workload
 
@@ -116,7 +116,7 @@ def descriptions(run: RunFolder) -> Target:
 
 
 def settings(run: RunFolder) -> Target:
-    return run.read_config().settings.model_dump(), lambda sections: Settings.from_sections(
+    return run.read_config().settings.model_dump(), lambda sections: RunSettings.from_sections(
         sections
     ).sections()
 

@@ -15,7 +15,7 @@ _ON_EACH = {
 }
 
 
-class Source(Protocol):
+class HandleSource(Protocol):
     """What a handle stands for. Each method does its job, or raises and names the way that works."""
 
     def tensor(self) -> torch.Tensor:
@@ -29,11 +29,13 @@ class Source(Protocol):
 class Handle(torch.Tensor):
     """It has a shape, a type and a device. Every operation on its values goes to its `source`."""
 
-    source: Source
+    source: HandleSource
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def of(source: Source, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "Handle":
+    def of(
+        source: HandleSource, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> "Handle":
         with torch.inference_mode(False):
             handle: Any = torch.Tensor._make_wrapper_subclass(Handle, shape, dtype=dtype, device=device)
         torch._C._set_throw_on_mutable_data_ptr(handle)  # Native code that is given no address would crash.

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from forerec.comm import Communicator, Message, communicator, gradient_hook
-from forerec.comm.header import Layout
+from forerec.comm.header import HeaderFormat
 from forerec.errors import CollectiveError, InputError, UsageError
 
 WORLD_SIZES = [1, 2, 3, 4]
@@ -25,7 +25,7 @@ def one_byte_each(group, value):
 def random_exchanges(group):
     rank, world_size = group.rank(), group.size()
     channel, rng, pending = communicator(group).channel("step"), np.random.default_rng(0), []
-    capacity = Layout(world_size).capacity
+    capacity = HeaderFormat(world_size).capacity
     for choices in [[0], [0, 1, 7], [0, capacity], [0, 3, capacity + 1], [0, 5, 300_000]] * 4:
         sizes = rng.choice(choices, (world_size, world_size))
         pieces = [[torch.from_numpy(rng.integers(0, 256, n, dtype=np.uint8)) for n in row] for row in sizes]

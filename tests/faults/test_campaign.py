@@ -10,8 +10,6 @@ import pytest
 
 COUNTS = {"kills": 6, "signals": 1, "disk": 1, "damage": 18, "fuzz": 700}
 
-pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="the campaign reads /proc")]
-
 
 @pytest.fixture(scope="module")
 def campaign():

@@ -142,7 +142,6 @@ print("torch._dynamo" in sys.modules)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_maps_the_tables_and_copies_column_shards_once(tmp_path):
     export(tmp_path / "model", one_table(2**19, 120), "int8")  # 64 MiB in int8.
     command = [sys.executable, "-c", LOADING, tmp_path / "model", EXPORT]

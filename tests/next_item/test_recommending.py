@@ -12,8 +12,8 @@ from sklearn.metrics import ndcg_score
 
 import forerec as fr
 from forerec.cli import main
-from forerec.training.job import Job
 from forerec.training.recommending import Lists, recommend
+from forerec.training.site import Site
 from tests.next_item.conftest import COLUMNS, SMALL, walks
 from tests.serving.support import INFER, Server
 from tests.support.logs import write_log
@@ -61,7 +61,7 @@ def test_the_lists_are_the_best_dot_products_of_the_written_vectors(command, rin
 
 
 def on_ranks(group, folder, out):
-    recommend(Job(group), folder / "run", Lists(history=[folder / "events.csv"]), out)
+    recommend(Site(group), folder / "run", Lists(history=[folder / "events.csv"]), out)
 
 
 def test_ranks_and_several_devices_give_the_same_lists(command, ranks, ring, tmp_path):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from forerec.errors import InputError
 from forerec.inference import Predictor
 from forerec.serving.model import Model
-from forerec.serving.protocol import Message, read_request
+from forerec.serving.protocol import Body, read_request
 from forerec.serving.tensors import Signature
 from tests.serving.support import JSON_LENGTH, encoded, inputs
 
@@ -29,7 +29,7 @@ values = leaves | st.lists(leaves, max_size=3) | st.sampled_from([{}, [[]], [{}]
 
 def message(frame, binary=True):
     body, headers = encoded(frame, binary)
-    return Message(body, headers.get(JSON_LENGTH))
+    return Body(body, headers.get(JSON_LENGTH))
 
 
 def columns(message):
@@ -45,7 +45,7 @@ def parts(binary):
 
 def joined(request, tail):
     text = json.dumps(request).encode()
-    return Message(text + tail, str(len(text)))
+    return Body(text + tail, str(len(text)))
 
 
 def places(value):
@@ -108,7 +108,7 @@ def test_columns_of_other_number_types_are_read(binary, price):
         for name, values in given.items()
     ]
     body, length = triton.InferenceServerClient.generate_request_body(tensors)
-    assert columns(Message(body, length and str(length))) == {
+    assert columns(Body(body, length and str(length))) == {
         "item": [str(2**62 + 1), "-3"],
         "price": [1, 0],
         "tags": ["x|y", ""],
@@ -160,7 +160,7 @@ def test_an_input_of_one_row_stands_for_all_rows(binary, count):
         body, length = triton.InferenceServerClient.generate_request_body(
             inputs(one, binary) + inputs(many, binary)
         )
-        return Message(body, length and str(length))
+        return Body(body, length and str(length))
 
     for names in (["item", "price"], ["tags"]):
         rows = (
@@ -182,7 +182,7 @@ def test_a_wrong_length_inside_a_tensor_cannot_reach_the_next(length):
 @pytest.mark.parametrize("length", [None, "0", "-1", "²", "9" * 5000], ids=lambda text: str(text)[:4])
 def test_what_is_no_request_is_refused(body, length):
     with pytest.raises(InputError):
-        columns(Message(body, length))
+        columns(Body(body, length))
 
 
 @seeded
@@ -202,7 +202,7 @@ def test_any_value_in_any_field_is_read_or_refused(binary, changes):
 def test_any_damage_to_the_bytes_is_read_or_refused(from_end, removed, inserted):
     body, length, _ = message(ROWS)
     at = max(len(body) - from_end, 0)
-    read_or_refuse(Message(body[:at] + inserted + body[at + removed :], length))
+    read_or_refuse(Body(body[:at] + inserted + body[at + removed :], length))
 
 
 @pytest.fixture(scope="module")
@@ -244,7 +244,7 @@ def test_a_batch_that_the_model_refuses_fails_only_its_cause(trained, model):
 
 
 def test_a_refused_body_is_freed_without_the_garbage_collector(trained, model):
-    for refused in (Message(bytearray(b"{")), message(trained.rows[:1].assign(seen_at="soon"))):
+    for refused in (Body(bytearray(b"{")), message(trained.rows[:1].assign(seen_at="soon"))):
         before = sys.getrefcount(refused)
         (error,) = model.answer([refused], print)
         assert isinstance(error, InputError) and sys.getrefcount(refused) == before

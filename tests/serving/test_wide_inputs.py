@@ -9,7 +9,7 @@ import tritonclient.http as triton
 from forerec import Predictor
 from forerec.cli import main
 from forerec.serving.model import Model
-from forerec.serving.protocol import Message, describe_model
+from forerec.serving.protocol import Body, describe_model
 from tests.support.logs import read_scores
 
 
@@ -44,13 +44,13 @@ def test_vectors_and_close_numbers_are_served_in_json_and_binary(tmp_path, monke
         ]
         outputs = [triton.InferRequestedOutput("score", binary_data=False)]
         body, length = triton.InferenceServerClient.generate_request_body(tensors, outputs)
-        return Message(body, length and str(length))
+        return Body(body, length and str(length))
 
     nested = json.loads(message(slice(9, 12), False).body)
     nested["inputs"][0]["data"] = vectors[9:12].tolist()
-    messages = [message(slice(4), True), message(slice(4, 9), False), Message(json.dumps(nested).encode())]
+    messages = [message(slice(4), True), message(slice(4, 9), False), Body(json.dumps(nested).encode())]
     nested["inputs"][0]["shape"] = [3]
-    *answers, refusal = model.answer([*messages, Message(json.dumps(nested).encode())], lambda rows: None)
+    *answers, refusal = model.answer([*messages, Body(json.dumps(nested).encode())], lambda rows: None)
     scores = [score for answer in answers for score in json.loads(answer.body)["outputs"][0]["data"]]
     np.testing.assert_allclose(scores, read_scores("scores.csv")[:12], atol=1e-6)
     assert "needs the shape [rows, 3]" in str(refusal)

@@ -16,8 +16,7 @@ READERS = {
     "JaggedTensor": "values weights_or_none lengths offsets device",
     "KeyedTensor": "keys values key_dim length_per_key offset_per_key device",
     "KeyedJaggedTensor": "keys values weights_or_none lengths offsets device stride stride_per_key "
-    "length_per_key offset_per_key lengths_offset_per_key index_per_key variable_stride_per_key "
-    "stride_per_key_per_rank inverse_indices_or_none",
+    "length_per_key offset_per_key lengths_offset_per_key index_per_key",
 }
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import forerec as fr
-from forerec.storage.aio import Reader
+from forerec.storage.aio import BatchedReader
 from forerec.storage.files import DirectFile
 from tests.support.tables import (
     OPTIMIZERS,
@@ -146,7 +146,7 @@ def test_a_read_error_reaches_the_loop_and_loses_no_row(tmp_path, monkeypatch, s
     train(model, optimizer := fr.optim.SGD(model), batches)
     before = weights_of(model)
     with monkeypatch.context() as patch, pytest.raises(fr.StorageError, match="Input/output error"):
-        patch.setattr(Reader, "read", fail(errno.EIO))
+        patch.setattr(BatchedReader, "read", fail(errno.EIO))
         train(model, optimizer, fr.prefetch(model, batches, schedule=schedule))
     assert stores_of(model)[0].usage().pinned_rows == 0
     assert torch.equal(model(features(x=[[row] for row in range(5000)])).values(), before)

@@ -11,7 +11,7 @@ def torchrun(program, *arguments, cwd=None):
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
     ]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     environment["UCX_NET_DEVICES"] = "lo"
     command = [sys.executable, "-m", "torch.distributed.run", *launcher, program, *arguments]
     return subprocess.check_output(command, cwd=cwd, env=environment, text=True, timeout=200)

@@ -9,7 +9,7 @@ import forerec as fr
 from forerec.data import synth
 from forerec.data.preparing import parsing
 from forerec.training import run
-from forerec.training.job import Job, Silence
+from forerec.training.site import Silence, Site
 from forerec.training.stopping import Stopped
 
 
@@ -81,8 +81,10 @@ class StopsFitting(Silence):
 
 def test_a_run_that_is_stopped_while_preparing_resumes_there(log, tmp_path, monkeypatch):
     sections = [{"train": {"epochs": 1}}]
-    expected = run.train(Job(), run.Request(tmp_path / "whole", [log], sections))["valid"]
+    expected = run.train(Site(), run.RunRequest(tmp_path / "whole", [log], sections))["valid"]
     with pytest.raises(Stopped):
-        run.train(Job(watcher=StopsFitting()), run.Request(tmp_path / "run", [log], sections))
+        run.train(Site(watcher=StopsFitting()), run.RunRequest(tmp_path / "run", [log], sections))
     monkeypatch.setattr(parsing.Parsing, "_parse", None)
-    assert run.train(Job(), run.Request(tmp_path / "run", [log], sections, resume=True))["valid"] == expected
+    assert (
+        run.train(Site(), run.RunRequest(tmp_path / "run", [log], sections, resume=True))["valid"] == expected
+    )

@@ -8,7 +8,7 @@ from torch import nn
 
 from forerec.checkpoint.parts import check_alike, parts_of
 from forerec.checkpoint.pieces import PIECE_BYTES, pack
-from forerec.checkpoint.team import Team
+from forerec.checkpoint.team import ModelRanks
 from forerec.comm import Channel, Message
 from forerec.errors import InputError
 from forerec.storage import DTYPES
@@ -20,7 +20,7 @@ def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
 
     A keyed table gives its ascending `ids` beside its `weight`.
     """
-    team, (tables, dense) = Team(model), parts_of(model)
+    team, (tables, dense) = ModelRanks(model), parts_of(model)
     team.check_in_step()
     whole: dict[Table, torch.Tensor] = {}
     ids: dict[Table, torch.Tensor] = {}
@@ -48,7 +48,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, torch.Tensor]) ->
     Keys and shapes must match exactly; values take the model's types. Optimizer state stays as it is. A
     keyed table takes any number of distinct `ids`, and forgets all others.
     """
-    team, tables = Team(model), _prefixes(model)
+    team, tables = ModelRanks(model), _prefixes(model)
 
     def check() -> None:
         for name, value in state.items():

@@ -11,7 +11,7 @@ from forerec.checkpoint import optimizers as optimizer_records
 from forerec.checkpoint.manifest import Record
 from forerec.checkpoint.optimizers import Optimizers
 from forerec.checkpoint.parts import check_alike, parts_of
-from forerec.checkpoint.team import Team
+from forerec.checkpoint.team import ModelRanks
 from forerec.errors import MALFORMED, ForerecError, InputError, StorageError, UsageError
 from forerec.manifests import checksum
 from forerec.paths import Location, Where, locate
@@ -25,7 +25,7 @@ def load(path: Where, model: nn.Module, optimizers: Optimizers = (), *, grow: bo
 
     With `grow`, a table may have more rows than it was saved with. Those get their first values.
     """
-    team, folder = Team(model), locate(path)
+    team, folder = ModelRanks(model), locate(path)
     reader = _Reader(folder, model, team.rank, grow)
     check = _blaming_manifest(folder, "Restore it from a copy")(reader.check)
     if len(set(team.together("check", lambda: check(optimizers)))) > 1:

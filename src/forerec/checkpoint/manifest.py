@@ -20,7 +20,7 @@ Precision = Literal["FP32", "BF16", "FP16", "INT8", "INT4"]
 _Pair = Annotated[list[NonNegativeInt], Field(min_length=2, max_length=2)]
 
 
-class File(Manifest):
+class FileFacts(Manifest):
     bytes: NonNegativeInt
     sha256: Digest
 
@@ -30,7 +30,7 @@ class Tensor(Manifest):
     shape: list[NonNegativeInt]
 
 
-class _Piece(File):
+class _Piece(FileFacts):
     file: str
 
     @field_validator("file")

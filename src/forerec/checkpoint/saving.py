@@ -14,7 +14,7 @@ from forerec.checkpoint.manifest import Record
 from forerec.checkpoint.optimizers import Optimizers
 from forerec.checkpoint.parts import parts_of
 from forerec.checkpoint.pieces import PIECE_BYTES, PieceWriter
-from forerec.checkpoint.team import Team
+from forerec.checkpoint.team import ModelRanks
 from forerec.errors import InputError, writing
 from forerec.paths import Where, locate
 from forerec.tables import named_tables
@@ -36,7 +36,7 @@ def save(
     that is already at `path` stays whole until the new one replaces it. Rows stream out in pieces of about
     `piece_bytes`.
     """
-    folder, team = locate(path).absolute(), Team(model)
+    folder, team = locate(path).absolute(), ModelRanks(model)
     what = f"a checkpoint to {folder}"
     draft = Draft(folder) if team.rank == 0 else None
 

@@ -13,7 +13,7 @@ from forerec.tables import communicator_of, dense_parameters, unwrap
 _DRIFT = 1e-3  # Of a parameter's norm. Ranks on unlike processors may round differently, but by far less.
 
 
-class Team:
+class ModelRanks:
     """The ranks that hold a model: one, unless it is sharded over a process group."""
 
     def __init__(self, model: nn.Module) -> None:

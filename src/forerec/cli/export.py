@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from forerec.cli import options
-from forerec.cli.launch import run_job
+from forerec.cli.launch import run_on_ranks
 from forerec.errors import InputError
 
 
@@ -43,10 +43,10 @@ def export(
 
     if since is not None and data:
         raise InputError("--data measures a whole export, and --since writes an update: give one of them")
-    run_job(
+    run_on_ranks(
         context.obj,
-        lambda job: (
-            scoring.export(job, run, out, precision or "fp32", data or [], skip_bad_rows, encoding, custom)
+        lambda site: (
+            scoring.export(site, run, out, precision or "fp32", data or [], skip_bad_rows, encoding, custom)
             if since is None
             else exporting.update_from_run(run, out, precision, since, custom)
         ),

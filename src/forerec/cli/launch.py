@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import sys
 import tempfile
 import threading
 import time
@@ -19,7 +18,7 @@ from forerec.training.display import Display, tell
 from forerec.training.stopping import Stopped
 
 if TYPE_CHECKING:
-    from forerec.training.job import Job
+    from forerec.training.site import Site
 
 # Set for the ranks that `--ranks` starts: a private folder to meet in, and the launcher's process id.
 FOLDER, PARENT = "FOREREC_LAUNCH_FOLDER", "FOREREC_LAUNCH_PARENT"
@@ -47,9 +46,9 @@ def fail(code: int, message: str) -> int:
     return code
 
 
-def run_job(
+def run_on_ranks(
     arguments: list[str],
-    work: Callable[["Job"], Mapping[str, Any]],
+    work: Callable[["Site"], Mapping[str, Any]],
     *,
     ranks: int | None,
     device: str,
@@ -75,7 +74,7 @@ def run_job(
             return
         from torch.distributed import get_backend
 
-        from forerec.training.job import Job
+        from forerec.training.site import Site
         from forerec.training.threads import following_load
 
         chosen = joining.take_device(device)
@@ -87,7 +86,7 @@ def run_job(
             ):
                 if group is not None:
                     display.say(f"{group.size()} ranks, over {get_backend()}")
-                result = work(Job(group, chosen, budget, display, threads))
+                result = work(Site(group, chosen, budget, display, threads))
             if first:
                 show(result, as_json)
     except Stopped as stopped:  # Typer would drop its signal and message.
@@ -118,7 +117,7 @@ def _start_ranks(arguments: list[str], ranks: int) -> None:
             PARENT: str(os.getpid()),
             "WORLD_SIZE": str(ranks),
             "LOCAL_WORLD_SIZE": str(ranks),
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "GLOO_SOCKET_IFNAME": "lo",
             "UCX_NET_DEVICES": "lo",
             "OMP_NUM_THREADS": str(max(torch.get_num_threads() // ranks, 1)),
             DEFAULT_THREADS: "" if _threads_are_chosen() else "1",

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from forerec.cli import options
-from forerec.cli.launch import run_job
+from forerec.cli.launch import run_on_ranks
 
 Model = Annotated[Path, Argument(help="A finished run, or an export.", show_default=False)]
 Devices = Annotated[
@@ -47,9 +47,11 @@ def evaluate(
 
     lists = scoring.Lists(k, repeat, tuple(history or ()))
     where = scoring.Devices(options.device_names(devices), plan)
-    run_job(
+    run_on_ranks(
         context.obj,
-        lambda job: scoring.evaluate(job, model, data, skip_bad_rows, where, encoding, group, custom, lists),
+        lambda site: scoring.evaluate(
+            site, model, data, skip_bad_rows, where, encoding, group, custom, lists
+        ),
         ranks=ranks,
         device=device,
         backend=backend,
@@ -86,10 +88,10 @@ def predict(
 
     kept = split_names(keep) or []
     where = scoring.Devices(options.device_names(devices), plan)
-    run_job(
+    run_on_ranks(
         context.obj,
-        lambda job: scoring.predict(
-            job, model, data, out, overwrite, where, encoding, skip_bad_rows, kept, custom
+        lambda site: scoring.predict(
+            site, model, data, out, overwrite, where, encoding, skip_bad_rows, kept, custom
         ),
         ranks=ranks,
         device=device,
@@ -124,9 +126,11 @@ def recommend(
         opening.Devices(options.device_names(devices), plan),
         recommending.Lists(k, repeat, history),
     )
-    run_job(
+    run_on_ranks(
         context.obj,
-        lambda job: recommending.recommend(job, model, lists, out, overwrite, where, skip_bad_rows, encoding),
+        lambda site: recommending.recommend(
+            site, model, lists, out, overwrite, where, skip_bad_rows, encoding
+        ),
         ranks=ranks,
         device=device,
         backend=backend,
@@ -155,10 +159,10 @@ def vectors(
     """Write the vector of each id of a column, as the columns id and vector, for an index of your own."""
     from forerec.training.vectors import write_vectors
 
-    run_job(
+    run_on_ranks(
         context.obj,
-        lambda job: write_vectors(
-            job, model, column, data or [], out, overwrite, skip_bad_rows, encoding, custom
+        lambda site: write_vectors(
+            site, model, column, data or [], out, overwrite, skip_bad_rows, encoding, custom
         ),
         ranks=1,
         device=device,

@@ -12,7 +12,7 @@ from forerec.cli import options
 from forerec.cli.output import show
 from forerec.errors import InputError
 from forerec.planner.sizes import parse_size
-from forerec.serving.settings import TOKEN_VARIABLE, Settings, read_token
+from forerec.serving.settings import TOKEN_VARIABLE, ServerSettings, read_token
 from forerec.training.display import printable
 
 _LARGEST_BODY = 1 << 30  # Offsets into a request's text have 32 bits.
@@ -71,7 +71,7 @@ def serve(
 
     if not 0 < (body := parse_size(max_body, "--max-body")) <= _LARGEST_BODY:
         raise InputError(f"--max-body must be from 1 byte to 1GiB, not {max_body}.")
-    settings = Settings(
+    settings = ServerSettings(
         path=model,
         name=os.path.basename(os.path.abspath(str(model))) if name is None else name,
         devices=list(options.device_names(devices)),

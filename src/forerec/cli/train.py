@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Context, Option
 
 from forerec.cli import options
-from forerec.cli.launch import run_job
+from forerec.cli.launch import run_on_ranks
 
 if TYPE_CHECKING:
-    from forerec.training.job import Job
+    from forerec.training.site import Site
 
 
 def _columns(help: str, *flags: str) -> Any:
@@ -109,7 +109,7 @@ def train(
         "batch_size": batch_size,
     }
 
-    def work(job: "Job") -> dict[str, Any]:
+    def work(site: "Site") -> dict[str, Any]:
         import torch
 
         from forerec.training import run
@@ -117,8 +117,8 @@ def train(
         from forerec.training.settings import flag_sections, split_names
 
         # torchrun counts a restart only on the hosts where it saw a rank fail.
-        restarted = bool(job.sum(torch.tensor([float(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))])))
-        request = run.Request(
+        restarted = bool(site.sum(torch.tensor([float(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))])))
+        request = run.RunRequest(
             out,
             data,
             [flag_sections(flags | {role: split_names(names) for role, names in columns.items()})],
@@ -130,10 +130,12 @@ def train(
             resume=resume or restarted,
             trace=trace,
         )
-        metrics = run.train(job, request)
+        metrics = run.train(site, request)
         places = {"run": str(out), "report": str(RunFolder(out).report)}
         if as_json:
             return places | {key: value for key, value in metrics.items() if key != "history"}
         return places | {f"valid {key}": value for key, value in (metrics["valid"] or {}).items()}
 
-    run_job(context.obj, work, ranks=ranks, device=device, memory=memory, as_json=as_json, backend=backend)
+    run_on_ranks(
+        context.obj, work, ranks=ranks, device=device, memory=memory, as_json=as_json, backend=backend
+    )

@@ -1,10 +1,12 @@
 """What carries each type of device's tensors: for a process group, and for a job whose user names none."""
 
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from forerec.comm import torch_private, ucc
+from forerec.comm.engine import Engine, TorchEngine, private_store
 from forerec.errors import InputError
 
 GLOO, NCCL = "gloo", "nccl"
@@ -54,3 +56,13 @@ def group_timeout(group: dist.ProcessGroup) -> float:
 
 def _names_by_device(group: dist.ProcessGroup) -> dict[str, str]:
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
+def connect(group: dist.ProcessGroup, backend: str, timeout: float) -> Engine:
+    """An engine on Gloo or on UCC, for CPU and CUDA tensors. The group's own ranks build it together."""
+    store, rank, size = private_store(group), group.rank(), group.size()
+    if backend == ucc.NAME:
+        from forerec.comm.ucc.engine import UccEngine
+
+        return UccEngine(store, rank, size, timeout)
+    return TorchEngine(dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout)), timeout)

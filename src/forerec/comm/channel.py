@@ -12,7 +12,7 @@ import torch
 
 from forerec.comm import progress
 from forerec.comm.operations import Allocate, AllReduce, Broadcast, Exchange, GatherJson, Message, Operation
-from forerec.comm.protocol import Call, Disagreement, Settings, Transport, perform
+from forerec.comm.protocol import Call, ChannelSettings, Disagreement, Transport, perform
 from forerec.comm.streams import Handover
 from forerec.errors import CollectiveError, InputError, UsageError
 
@@ -32,7 +32,7 @@ class Channel:
         self,
         name: str,
         transport: Transport,
-        settings: Settings,
+        settings: ChannelSettings,
         on_failure: Callable[[CollectiveError], None],
     ) -> None:
         self.name, self.rank, self.world_size = name, settings.rank, settings.layout.world_size

@@ -9,13 +9,13 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from forerec.comm import progress, torch_private
-from forerec.comm.backends import NCCL, Carriers, carriers_of, group_timeout
+from forerec.comm.backends import NCCL, Carriers, carriers_of, connect, group_timeout
 from forerec.comm.channel import Channel
-from forerec.comm.engine import connect, private_store
-from forerec.comm.header import Layout
+from forerec.comm.engine import private_store
+from forerec.comm.header import HeaderFormat
 from forerec.comm.nccl import NcclConnection, NcclEngine
 from forerec.comm.progress import LAST_WAIT
-from forerec.comm.protocol import Settings, Transport
+from forerec.comm.protocol import ChannelSettings, Transport
 from forerec.errors import CollectiveError, InputError, UsageError
 
 CHANNELS = ("step", "ahead", "dense")
@@ -54,7 +54,9 @@ class Communicator:
             raise InputError(f"the timeout must be a positive number of seconds, not {timeout!r}")
         if payload_timeout is None:
             payload_timeout = PAYLOAD_TIMEOUTS * self.timeout
-        self._settings = Settings(self.rank, Layout(self.world_size), self.timeout, payload_timeout)
+        self._settings = ChannelSettings(
+            self.rank, HeaderFormat(self.world_size), self.timeout, payload_timeout
+        )
         self.bytes_sent = self._settings.bytes_sent  # Payload bytes to other ranks, by the tag's first word.
         self.ddp_group = self.group
         self._nccl: NcclConnection | None = None

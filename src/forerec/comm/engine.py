@@ -2,13 +2,12 @@
 
 import abc
 import time
-from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
-from forerec.comm import torch_private, ucc
+from forerec.comm import torch_private
 from forerec.comm.progress import Transfer, Wait, keep_forever, wake
 
 GRACE = 2.0  # Seconds for the backend to report its own timeout, before the work is abandoned.
@@ -35,16 +34,6 @@ def private_store(group: dist.ProcessGroup) -> dist.Store:
     # process has seen. A count in the group's own store is the same on all members.
     store = torch_private.store_of(group)
     return dist.PrefixStore(f"forerec/engine/{store.add(f'forerec/engines/{group.rank()}', 1)}", store)
-
-
-def connect(group: dist.ProcessGroup, backend: str, timeout: float) -> Engine:
-    """An engine on Gloo or on UCC, for CPU and CUDA tensors. The group's own ranks build it together."""
-    store, rank, size = private_store(group), group.rank(), group.size()
-    if backend == ucc.NAME:
-        from forerec.comm.ucc.engine import UccEngine
-
-        return UccEngine(store, rank, size, timeout)
-    return TorchEngine(dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout)), timeout)
 
 
 class TorchCalls(abc.ABC):

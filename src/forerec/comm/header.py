@@ -15,7 +15,7 @@ _BYTES_PER_RANK = 16_384  # What one rank's headers add up to. Loopback latency 
 _SMALLEST = 1_024
 
 
-class State(enum.IntEnum):
+class HeaderState(enum.IntEnum):
     INLINE = 0  # The payload is in this header.
     FOLLOWS = 1  # The payload needs a transfer of its own.
     WAITING = 2  # The rank is alive but has no payload yet: swap headers again.
@@ -35,7 +35,7 @@ class Header(NamedTuple):
         return self.description.rstrip(b"\0").decode(errors="replace")
 
 
-class Layout:
+class HeaderFormat:
     """Packs and unpacks one header per rank."""
 
     def __init__(self, world_size: int) -> None:
@@ -47,7 +47,7 @@ class Layout:
         self,
         sequence: int,
         description: str,
-        state: State,
+        state: HeaderState,
         sizes: Sequence[int],
         inline: Sequence[memoryview],
     ) -> bytearray:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from forerec.comm.engine import Engine
-from forerec.comm.header import Header, Layout, State
+from forerec.comm.header import Header, HeaderFormat, HeaderState
 from forerec.comm.operations import Operation
 from forerec.comm.progress import Wait
 from forerec.comm.streams import Handover, Outcome, SideStream
@@ -40,11 +40,11 @@ class Call:
 
 
 @dataclass
-class Settings:
+class ChannelSettings:
     """What the channels of a communicator share."""
 
     rank: int
-    layout: Layout
+    layout: HeaderFormat
     timeout: float
     payload_timeout: float
     closing_deadline: float = float("inf")  # Payloads that are not there by then are given up.
@@ -65,7 +65,7 @@ class Transport:
             self.device.close()
 
 
-def perform(call: Call, transport: Transport, settings: Settings) -> Generator[Wait, bool, Any]:
+def perform(call: Call, transport: Transport, settings: ChannelSettings) -> Generator[Wait, bool, Any]:
     """Give the call's result, or an exception that leaves the ranks in step. Raise if they are not."""
     started = time.monotonic()
     while (payload := (yield from _await_payload(call, settings, started))) is None:
@@ -79,7 +79,9 @@ def perform(call: Call, transport: Transport, settings: Settings) -> Generator[W
     )
 
 
-def _await_payload(call: Call, settings: Settings, started: float) -> Generator[Wait, bool, Handover | None]:
+def _await_payload(
+    call: Call, settings: ChannelSettings, started: float
+) -> Generator[Wait, bool, Handover | None]:
     payload = call.payload
     if not isinstance(payload, Future):
         return payload
@@ -95,23 +97,23 @@ def _await_payload(call: Call, settings: Settings, started: float) -> Generator[
 
 
 def _send(
-    call: Call, payload: Handover, transport: Transport, settings: Settings
+    call: Call, payload: Handover, transport: Transport, settings: ChannelSettings
 ) -> Generator[Wait, bool, Any]:
-    local, states = _build(call, payload, transport), {State.WAITING.value}
-    while State.WAITING in states:
+    local, states = _build(call, payload, transport), {HeaderState.WAITING.value}
+    while HeaderState.WAITING in states:
         headers = yield from _swap_headers(call, local, transport, settings.layout)
         states = {header.state for header in headers}
         if isinstance(local, BaseException):
             return local
-        if State.FAILED in states:
+        if HeaderState.FAILED in states:
             return CollectiveError(f"{call}: {_errors(headers)}")
     assert isinstance(local, Operation)
-    if State.ON_DEVICE in states and len(states) > 1:
-        ranks = [rank for rank, header in enumerate(headers) if header.state == State.ON_DEVICE]
+    if HeaderState.ON_DEVICE in states and len(states) > 1:
+        ranks = [rank for rank, header in enumerate(headers) if header.state == HeaderState.ON_DEVICE]
         return CollectiveError(f"{call}: ranks {ranks} gave CUDA tensors and the others CPU tensors")
     settings.bytes_sent[call.tag.partition(" ")[0]] += local.bytes_sent(settings.rank)
-    engine = transport.device if transport.device and State.ON_DEVICE in states else transport.host
-    result = yield from local.finish(engine, headers, states == {State.INLINE})
+    engine = transport.device if transport.device and HeaderState.ON_DEVICE in states else transport.host
+    result = yield from local.finish(engine, headers, states == {HeaderState.INLINE})
     if payload.tensor is not None:
         call.future.handover = Handover(result)
     return result
@@ -130,7 +132,7 @@ def _build(call: Call, payload: Handover, transport: Transport) -> Operation | B
 
 
 def _swap_headers(
-    call: Call, local: Operation | BaseException | None, transport: Transport, layout: Layout
+    call: Call, local: Operation | BaseException | None, transport: Transport, layout: HeaderFormat
 ) -> Generator[Wait, bool, list[Header]]:
     sent, sizes = _pack(call, local, layout), [layout.stride] * layout.world_size
     received = bytearray(len(sent))
@@ -140,18 +142,18 @@ def _swap_headers(
     return headers
 
 
-def _pack(call: Call, local: Operation | BaseException | None, layout: Layout) -> bytearray:
-    state, sizes, inline = State.WAITING, [0] * layout.world_size, []
+def _pack(call: Call, local: Operation | BaseException | None, layout: HeaderFormat) -> bytearray:
+    state, sizes, inline = HeaderState.WAITING, [0] * layout.world_size, []
     if isinstance(local, BaseException):
         text = f"{type(local).__name__}: {local}".encode(errors="replace")[: layout.capacity]
-        state, sizes = State.FAILED, [len(text)] * layout.world_size
+        state, sizes = HeaderState.FAILED, [len(text)] * layout.world_size
         inline = [memoryview(text)] * layout.world_size
     elif local is not None:
-        state, sizes = State.FOLLOWS, local.sizes
+        state, sizes = HeaderState.FOLLOWS, local.sizes
         if local.tensor.is_cuda:
-            state = State.ON_DEVICE
+            state = HeaderState.ON_DEVICE
         elif max(sizes) <= layout.capacity:
-            state, inline = State.INLINE, local.pieces()
+            state, inline = HeaderState.INLINE, local.pieces()
     return layout.pack(call.sequence, call.description, state, sizes, inline)
 
 
@@ -171,7 +173,7 @@ def _errors(headers: list[Header]) -> str:
     return "; ".join(
         f"rank {rank} raised {bytes(header.payload).decode(errors='replace')}"
         for rank, header in enumerate(headers)
-        if header.state == State.FAILED
+        if header.state == HeaderState.FAILED
     )
 
 

@@ -1,8 +1,8 @@
 """From logs on disk to batches: reading, role inference, fitted transforms and shuffling."""
 
-from forerec.data.batches.batch import Batch
 from forerec.data.batches.rows import EncodedRows
 from forerec.data.batches.stream import BatchStream
+from forerec.data.encoding.batch import Batch
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.options import DataOptions
 from forerec.data.preparing.prepared import Prepared, prepare

@@ -71,7 +71,7 @@ def find(ids: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return places, ids.take(places, mode="clip") == wanted if len(ids) else np.zeros(len(wanted), bool)
 
 
-class Packed(NamedTuple):
+class HashedRows(NamedTuple):
     ids: np.ndarray  # int64 [n], ascending
     rows: np.ndarray  # uint8 [n, bytes]
     written: np.ndarray  # bool [n]. The others are at their first values.
@@ -112,7 +112,7 @@ class Packer:
             return total(hashes)
         return total(hashes) - total(self.hashes(ids, self.first_rows(ids)))
 
-    def filled(self, blocks: Iterable[RowBlock], wanted: Ids) -> Iterator[Packed]:
+    def filled(self, blocks: Iterable[RowBlock], wanted: Ids) -> Iterator[HashedRows]:
         """The rows of ascending blocks, with the wanted ids that they lack between them at first values."""
         done = 0
         for block in blocks:
@@ -124,15 +124,15 @@ class Packer:
                 yield self._with_first_rows(ids[:count], rows[:count], part[~find(ids, part)[1]])
                 ids, rows = ids[count:], rows[count:]
             if len(ids):
-                yield Packed(ids, rows, np.ones(len(ids), bool))
+                yield HashedRows(ids, rows, np.ones(len(ids), bool))
             done = reached
         for part in self.parts(wanted[done:]):
-            yield Packed(part, self.first_rows(part), np.zeros(len(part), bool))
+            yield HashedRows(part, self.first_rows(part), np.zeros(len(part), bool))
 
-    def _with_first_rows(self, ids: np.ndarray, rows: np.ndarray, absent: np.ndarray) -> Packed:
+    def _with_first_rows(self, ids: np.ndarray, rows: np.ndarray, absent: np.ndarray) -> HashedRows:
         order = np.concatenate([ids, absent]).argsort(kind="stable")
         rows = np.concatenate([rows, self.first_rows(absent)]) if len(absent) else rows
-        return Packed(np.concatenate([ids, absent])[order], rows.take(order, 0), order < len(ids))
+        return HashedRows(np.concatenate([ids, absent])[order], rows.take(order, 0), order < len(ids))
 
     def parts(self, ids: Ids) -> Iterator[np.ndarray]:
         """The ids, as many at a time as fit in a block of rows."""

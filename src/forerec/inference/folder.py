@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from forerec.errors import InputError, StorageError
 from forerec.inference import manifest
-from forerec.inference.manifest import Export, File, Update
+from forerec.inference.manifest import Export, FileFacts, Update
 from forerec.inference.mapping import MAPPED_FROM, PrivateMap, map_in_place, private_file
 from forerec.manifests import Format
 from forerec.paths import Location, Url, Where, atomic, locate, real_path
@@ -45,13 +45,13 @@ def drafting(path: Location) -> contextlib.AbstractContextManager[Path]:
     return atomic.drafting(path, (MANIFEST, UPDATE_MANIFEST))
 
 
-def describe_files(draft: Path) -> dict[str, File]:
+def describe_files(draft: Path) -> dict[str, FileFacts]:
     """Every file that is in the folder by now."""
     files = {}
     for file in sorted(each for each in draft.rglob("*") if each.is_file()):
         with file.open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256").hexdigest()
-        files[file.relative_to(draft).as_posix()] = File(bytes=file.stat().st_size, sha256=digest)
+        files[file.relative_to(draft).as_posix()] = FileFacts(bytes=file.stat().st_size, sha256=digest)
     return files
 
 
@@ -104,7 +104,7 @@ class Folder(Generic[Content]):
         except OSError as error:
             raise self.damaged(name, f"cannot be read ({error.strerror})") from error
 
-    def _check(self, name: str, source: Any, file: File) -> None:
+    def _check(self, name: str, source: Any, file: FileFacts) -> None:
         """The checksum streams past, and maps nothing in."""
         self._check_size(name, source.seek(0, os.SEEK_END), file.bytes)  # It may have changed meanwhile.
         source.seek(0)

@@ -146,7 +146,7 @@ def _read_sized(folder: ExportFolder | UpdateFolder, name: str, size: int) -> mm
     return data
 
 
-class Changes(NamedTuple):
+class TableUpdate(NamedTuple):
     """What an update does to one table."""
 
     ids: np.ndarray  # int64 [n], ascending
@@ -154,7 +154,7 @@ class Changes(NamedTuple):
     removed: np.ndarray  # int64, ascending
 
 
-def read_changes(update: UpdateFolder) -> dict[str, Changes]:
+def read_changes(update: UpdateFolder) -> dict[str, TableUpdate]:
     tables = update.content.tables
     sizes = [table.changed_rows * table.row_bytes for table in tables.values()]
     counts = [count for table in tables.values() for count in (table.changed_rows, table.removed_rows)]
@@ -168,7 +168,7 @@ def read_changes(update: UpdateFolder) -> dict[str, Changes]:
         fit = table.rows is None or not (len(removed) or ((changed < 0) | (changed >= table.rows)).any())
         if not (ascend and fit):
             raise update.damaged(CHANGED_IDS, f"holds ids that table {key!r} cannot have")
-        changes[key] = Changes(changed, own, removed)
+        changes[key] = TableUpdate(changed, own, removed)
     return changes
 
 

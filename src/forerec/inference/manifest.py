@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from forerec.checkpoint.manifest import Digest, File, Precision, Tensor, mark_first_values_by_block
+from forerec.checkpoint.manifest import Digest, FileFacts, Precision, Tensor, mark_first_values_by_block
 from forerec.manifests import Format, Manifest, Record, unseal
 from forerec.specs import DataType
 
@@ -15,7 +15,7 @@ RowSum = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]  # See `checksums`.
 EncoderFile = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
-class Lookup(Manifest):
+class LookupFacts(Manifest):
     """What, beside its weights, decides a table's outputs."""
 
     features: list[str]
@@ -31,7 +31,7 @@ class TableFacts(Manifest):
     rows: PositiveInt | None  # None for a keyed table.
     width: PositiveInt
     data_type: Precision
-    lookup: Lookup
+    lookup: LookupFacts
     row_sum: RowSum | None = None  # Version 1 has none.
 
     @property
@@ -61,11 +61,11 @@ class ChangedTable(TableFacts):
 class _Model(Manifest):
     description: Record | None  # Of a model that `forerec train` built.
     dense: dict[str, Tensor]
-    files: dict[str, File]
+    files: dict[str, FileFacts]
 
     @field_validator("files")
     @classmethod
-    def _has_dense(cls, files: dict[str, File]) -> dict[str, File]:
+    def _has_dense(cls, files: dict[str, FileFacts]) -> dict[str, FileFacts]:
         if DENSE not in files:
             raise ValueError(f"{DENSE} is missing")
         return files
@@ -75,13 +75,13 @@ class Export(_Model):
     tables: dict[str, StoredTable]
 
     @property
-    def encoder(self) -> dict[str, File]:
+    def encoder(self) -> dict[str, FileFacts]:
         """The encoder's files, by their own names."""
         named = ((name.partition("/"), file) for name, file in self.files.items())
         return {name: file for (folder, _, name), file in named if folder == ENCODER and "/" not in name}
 
 
-class RebuiltFile(File):
+class RebuiltFile(FileFacts):
     """A file of the encoder: these spans, one after another, of the old file and then the carried bytes."""
 
     spans: list[Annotated[list[NonNegativeInt], Field(min_length=2, max_length=2)]]  # Start and stop.

@@ -4,7 +4,6 @@ import contextlib
 import io
 import mmap
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from typing import Any, Self
@@ -13,7 +12,7 @@ from forerec.errors import writing
 
 MAPPED_FROM = 1 << 20  # Bytes. A map holds file descriptors, and a model may have thousands of tables.
 # Without it, Linux refuses a private map of a file that is larger than memory.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_NO_RESERVE = 0x4000  # Python names it from 3.13 on.
 # Linux caches a file in units as large as the writes that made it. Changing one row through a map then costs
 # a fault over its whole unit, and sends all of that to the disk again.
 _WRITE_BYTES = 1 << 15

@@ -14,7 +14,7 @@ import torch
 
 from forerec.errors import writing
 from forerec.inference.checksums import find
-from forerec.inference.loading import Changes, as_matrix
+from forerec.inference.loading import TableUpdate, as_matrix
 from forerec.inference.manifest import TableFacts
 from forerec.inference.mapping import MAPPED_FROM, PrivateMap, private_file
 from forerec.specs import Shard
@@ -42,7 +42,7 @@ class Patch:
     """`table` has the new rows once the overwrites are done. Making it changes nothing that calls read."""
 
     def __init__(
-        self, key: str, old: StoredRows, changes: Changes, facts: TableFacts, in_place: bool
+        self, key: str, old: StoredRows, changes: TableUpdate, facts: TableFacts, in_place: bool
     ) -> None:
         self._key, self._facts, self._old = key, facts, old
         kept, places, ids, self._order = self._arrange(changes)
@@ -76,7 +76,7 @@ class Patch:
             self._overwrite()
 
     def _arrange(
-        self, changes: Changes
+        self, changes: TableUpdate
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None]:
         """Which changed rows exist, and where; and for a table with ids, its new ids and their places."""
         old, count = self._old, len(self._old.matrix)

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from forerec.data import Batch, Encoder
 from forerec.data.encoding.catalogue import HISTORY
 from forerec.data.events.histories import in_batches
-from forerec.data.readers.cells import Bags
+from forerec.data.readers.cells import IdLists
 from forerec.errors import InputError, UsageError
 from forerec.inference import loading, plans
 from forerec.inference.folder import ExportFolder, UpdateFolder
@@ -177,7 +177,7 @@ class Predictor:
             encoder, model = self.encoder, self.version.model
             catalogue, k = encoder.catalogue, checks.integer("k", k, 1, MAX_K)
             known = encoder.encode({HISTORY: histories}).sparse
-            bags = Bags(known.offsets().numpy().astype(np.int64), known.values().numpy())
+            bags = IdLists(known.offsets().numpy().astype(np.int64), known.values().numpy())
             result = Recommendations([], [])
             for batch in in_batches(bags, None, encoder.options.context, 0, 1):
                 items, scores = as_lists(

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from forerec.data.encoding.catalogue import ITEM, Catalogue
 from forerec.data.events.histories import Histories
-from forerec.data.readers.cells import Bags
+from forerec.data.readers.cells import IdLists
 from forerec.retrieval import top_k
 
 
@@ -18,9 +18,9 @@ class Recommendations(NamedTuple):
     scores: list[list[float]]
 
 
-def barred_of(batch: Histories, repeat: bool) -> Bags:
-    had = cast(Bags, batch.had)
-    return Bags(np.zeros_like(had.offsets), had.values[:0]) if repeat else had
+def barred_of(batch: Histories, repeat: bool) -> IdLists:
+    had = cast(IdLists, batch.had)
+    return IdLists(np.zeros_like(had.offsets), had.values[:0]) if repeat else had
 
 
 def best_items(
@@ -32,9 +32,9 @@ def best_items(
     The ranks of a sharded model call it together.
     """
     k, (offsets, barred) = min(k, len(catalogue)), barred_of(batch, repeat)
-    popular = catalogue.most_popular(Bags(np.zeros(2, np.int64), barred[:0]), k)
+    popular = catalogue.most_popular(IdLists(np.zeros(2, np.int64), barred[:0]), k)
     rows = popular.repeat(len(vectors), 0)
-    scores, known = catalogue.log_shares[rows], np.flatnonzero(np.diff(cast(Bags, batch.had).offsets))
+    scores, known = catalogue.log_shares[rows], np.flatnonzero(np.diff(cast(IdLists, batch.had).offsets))
     with_zeros = np.insert(barred, offsets[:-1], 0)  # Row 0 is no item.
     exclude = [with_zeros[offsets[user] + user : offsets[user + 1] + user + 1] for user in known.tolist()]
     found = top_k(model, ITEM, vectors.cpu()[known], k, exclude)

@@ -12,7 +12,7 @@ from forerec.checkpoint import dense, manifest, rows
 from forerec.checkpoint.parts import check_alike, parts_of
 from forerec.errors import InputError, UsageError
 from forerec.inference import ordering
-from forerec.inference.manifest import Lookup, TableFacts, Tensor
+from forerec.inference.manifest import LookupFacts, TableFacts, Tensor
 from forerec.paths import Location
 from forerec.rows import read_rows
 from forerec.specs import DataType
@@ -125,7 +125,7 @@ class SavedModel:
 
 def facts_of(table: Table, data_type: DataType, row_sum: str | None = None) -> TableFacts:
     spec = table.spec
-    lookup = Lookup(
+    lookup = LookupFacts(
         features=[*spec.features],
         pooling=spec.pooling.value if spec.pooling else None,
         weighted=bool(spec.weighted),

@@ -1,13 +1,12 @@
 """Kernels. `interface` names the kernels and `jobs` their records. Each device type has a back end."""
 
-import functools
 import importlib.util
 
 import torch
 
 from forerec.errors import InputError
 from forerec.kernels.interface import Kernels
-from forerec.kernels.streams import CudaStreams, Streams
+from forerec.kernels.streams import streams_for as streams_for
 
 _backends: dict[torch.device, Kernels] = {}
 
@@ -53,8 +52,3 @@ def _load(device: torch.device) -> Kernels:
     from forerec.kernels.cuda import Backend
 
     return Backend(device)
-
-
-@functools.cache
-def streams_for(device: torch.device) -> Streams:
-    return CudaStreams(device) if device.type == "cuda" else Streams(device)

@@ -129,3 +129,8 @@ class CudaStreams(Streams):
 
     def new_stream(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         return functools.partial(torch.cuda.stream, torch.cuda.Stream(self.device, priority=-1))
+
+
+@functools.cache
+def streams_for(device: torch.device) -> Streams:
+    return CudaStreams(device) if device.type == "cuda" else Streams(device)

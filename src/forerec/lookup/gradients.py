@@ -11,7 +11,7 @@ import torch
 from forerec.errors import UsageError
 from forerec.kernels.jobs import MAX_IDS, Bags, Vectors, copy_of, starts_of
 from forerec.kernels.streams import NOT_CAPTURABLE, Tensors
-from forerec.lookup.owner import Owner, Request
+from forerec.lookup.owner import Owner, RowRequest
 from forerec.lookup.vectors import vectors_at
 
 # A gradient for each segment, and which of those are there unless all are. None if no rank gave any.
@@ -22,7 +22,7 @@ Received = tuple[Vectors, np.ndarray | None] | None
 class Contribution:
     """One backward call. `receive` waits for its gradients."""
 
-    request: Request
+    request: RowRequest
     receive: Callable[[], Received]
     tables: tuple[bool, ...]  # Those that are not frozen, and not cleared since.
     scale: Any  # A float or, while the tables' differ, an array with one for each.
@@ -32,7 +32,7 @@ class Contribution:
 class Total:
     """All that waits, as one batch: each id of these tables has `factor` times its bag's gradient."""
 
-    request: Request
+    request: RowRequest
     gradients: Vectors
     factor: float
     tables: tuple[bool, ...]
@@ -73,7 +73,9 @@ class Gradients:
         places = (np.full(len(owner.shard), each) for each in (values.data_ptr(), 4 * values.shape[1]))
         vectors, only = vectors_at(kernels, next(places), next(places), [values]), range(len(owner.width))
         self.add(
-            Contribution(Request(bags, False), lambda: (vectors, None), tuple(map(table.__eq__, only)), 1.0)
+            Contribution(
+                RowRequest(bags, False), lambda: (vectors, None), tuple(map(table.__eq__, only)), 1.0
+            )
         )
 
     def scale(self, factor: float, table: int | None = None) -> None:
@@ -152,4 +154,4 @@ class Gradients:
         addresses, strides = np.array(places, np.int64).reshape(-1, 2).T
         gradients = vectors_at(owner.kernels, addresses, strides, tensors)
         tables = tuple(map(any, zip(*(each.tables for each, _, _ in heard), strict=True)))
-        return Total(Request(bags, False, shards=shards), gradients, scales[0] if uniform else 1.0, tables)
+        return Total(RowRequest(bags, False, shards=shards), gradients, scales[0] if uniform else 1.0, tables)

@@ -6,7 +6,7 @@ import torch
 from forerec.comm import Message
 from forerec.kernels.jobs import UNPACK, Ints, Vectors, address, jobs_of, starts_of
 from forerec.lookup import wire
-from forerec.lookup.owner import Owner, Request
+from forerec.lookup.owner import Owner, RowRequest
 from forerec.lookup.vectors import vectors_at
 
 
@@ -34,7 +34,7 @@ class Inbox:
         )  # fmt: skip
         # Requesters that pool weights they learn need the owners' help with those weights' gradients.
         learns_weights = bool(headers[:, 0, 0].any() and layout.pooled.any())
-        self.request = Request(owner.kernels.unpack(jobs, layout.weighted), learns_weights)
+        self.request = RowRequest(owner.kernels.unpack(jobs, layout.weighted), learns_weights)
 
     def _lay_out(self, sizes: Ints, lead: Ints | int = 0, align: int = 64) -> tuple[Ints, Ints]:
         in_message_order = np.empty_like(sizes)

@@ -17,7 +17,7 @@ from forerec.kernels.jobs import MOVE, Bags, Groups, Ints, Jobs, address, jobs_o
 from forerec.lookup.layout import Layout
 from forerec.lookup.vectors import floats_of
 from forerec.storage import Store
-from forerec.storage.directory import SALT, Search
+from forerec.storage.directory import SALT, Findings
 from forerec.storage.keyed import KeyedStore
 
 
@@ -54,7 +54,7 @@ class Found:
 
     ids: Ints
     rows: Ints
-    searches: dict[KeyedStore, Search]
+    searches: dict[KeyedStore, Findings]
     shards: dict[KeyedStore, slice]  # Each store's among the owner's.
     kept: list[torch.Tensor] = field(default_factory=list)  # The stand-ins, for as long as kernels read them.
 

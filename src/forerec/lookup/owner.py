@@ -57,7 +57,7 @@ def grouped(bags: Bags, grouper: Grouper, trains: bool, with_inverse: bool) -> G
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class RowRequest:
     """Bags of rows, numbered within their shards, and the caches' promises to hold those rows.
 
     A keyed shard's bags have ids. `Owner.by_row` gives a request that has their rows instead.
@@ -88,7 +88,7 @@ class Snapshot(NamedTuple):
         return self.data, self.bags.ids, *(self.found.kept if self.found else ())
 
 
-class Span(NamedTuple):
+class StoreShards(NamedTuple):
     """A store, with its first shard and the one after its last."""
 
     store: Store
@@ -106,7 +106,7 @@ class Owner:
         self.layout, self.stores, self.device = layout, stores, device
         self.kernels, self.streams = kernels_for(device), streams_for(device)
         edges = starts_of(np.array([len(store.parts) for store in stores], np.int64)).tolist()
-        self.spans = list(map(Span, stores, edges, edges[1:]))
+        self.spans = list(map(StoreShards, stores, edges, edges[1:]))
         self.caches = any(store.capacity is not None for store in stores)
         self.keyed: list[Any] = [span for span in self.spans if span.store.parts[0].keyed]
         parts, own = [part for store in stores for part in store.parts], layout.own_pieces
@@ -149,7 +149,7 @@ class Owner:
     def grouped(self, bags: Bags, trains: bool, with_inverse: bool = False) -> Groups:
         return grouped(bags, self._grouper, trains, with_inverse or self.caches)
 
-    def find(self, request: Request, for_step: bool) -> "Found":
+    def find(self, request: RowRequest, for_step: bool) -> "Found":
         """The rows that a request's keyed ids have now."""
         from forerec.lookup.keyed import find  # It loads Numba, which a GPU's fixed tables do without.
 
@@ -157,7 +157,7 @@ class Owner:
             self.keyed, request.bags, self.group_jobs if request.shards is None else request.shards, for_step
         )
 
-    def by_row(self, request: Request, rows: Ints) -> Request:
+    def by_row(self, request: RowRequest, rows: Ints) -> RowRequest:
         """The request with these rows for its ids, which is all that later phases see of keyed shards."""
         most = max(int(span.store.directories.records["used"].max()) for span in self.keyed) + len(rows)
         if most > self.keyed_rows:  # A sort takes longer the more rows it allows for.
@@ -171,15 +171,15 @@ class Owner:
         if request.shards is not None:
             request.shards["rows"] = self.group_jobs["rows"]
             bags.groups = self.kernels.grouper(request.shards)(bags, True, self.caches)
-        return Request(bags, request.keeps_rows, leases=request.leases, found=request.found)
+        return RowRequest(bags, request.keeps_rows, leases=request.leases, found=request.found)
 
     def visit(
-        self, span: Span, groups: Groups, visitor: Callable[[Window], None], lease: Any, write: bool
+        self, span: StoreShards, groups: Groups, visitor: Callable[[Window], None], lease: Any, write: bool
     ) -> None:
         bounds = bounds_of(groups, self.streams)[span.low : span.high + 1]
         span.store.visit(groups.rows, bounds, visitor, lease, write)
 
-    def announce(self, request: Request, trains: bool, fills: bool) -> None:
+    def announce(self, request: RowRequest, trains: bool, fills: bool) -> None:
         """Group a coming request's rows and, if it `fills` the caches, tell them of those rows."""
         bags = request.bags
         if self.keyed:  # Steps may give these ids other rows before their turn, so this is only a hint.
@@ -193,14 +193,14 @@ class Owner:
             for store, low, high in self.spans if fills else ():
                 request.announced[store] = store.announce(groups.rows, bounds[low : high + 1])
 
-    def reserve(self, request: Request, cancelled: Callable[[], bool]) -> None:
+    def reserve(self, request: RowRequest, cancelled: Callable[[], bool]) -> None:
         """Bring a request's rows into the caches, as far as they have room, until its release."""
         for store, reserve in request.announced.items():
             if lease := reserve(cancelled):
                 request.leases[store] = lease
         request.announced.clear()
 
-    def pool(self, request: Request, outputs: Vectors, trains: bool) -> Snapshot | None:
+    def pool(self, request: RowRequest, outputs: Vectors, trains: bool) -> Snapshot | None:
         """Write each answered bag's vector. Returns the rows as they were read, if the request keeps them."""
         if request.fill_error is not None:
             raise request.fill_error
@@ -225,7 +225,7 @@ class Owner:
                 self.visit(span, self.grouped(bags, trains), visitor, request.leases.get(span.store), False)
         return None
 
-    def _pooler(self, addresses: Ints, span: Span) -> Any:
+    def _pooler(self, addresses: Ints, span: StoreShards) -> Any:
         chosen = self.answered & (self.shard >= span.low) & (self.shard < span.high)
         jobs = self._jobs[chosen]
         jobs["source"], jobs["source_stride"] = addresses[self.shard[chosen] - span.low, :2].T
@@ -240,7 +240,7 @@ class Owner:
     def _inverse(self, bags: Bags) -> torch.Tensor:
         return self.grouped(bags, False, True).inverse  # type: ignore[return-value]
 
-    def _pool_slots(self, span: Span, request: Request, outputs: Vectors, window: Window) -> None:
+    def _pool_slots(self, span: StoreShards, request: RowRequest, outputs: Vectors, window: Window) -> None:
         bags = request.bags
         own = slice(*bags.first_id[self.shard.searchsorted(span[1:])])
         rows, slots = self._inverse(bags)[own], self.kernels.empty(bags.ids.shape, torch.int64)
@@ -251,13 +251,13 @@ class Owner:
             dataclasses.replace(bags, ids=slots), outputs
         )
 
-    def _snapshot(self, request: Request, groups: Groups) -> Snapshot:
+    def _snapshot(self, request: RowRequest, groups: Groups) -> Snapshot:
         bounds, stride = bounds_of(groups, self.streams), 4 * self.width
         starts, places = starts_of(np.diff(bounds) * stride), self._inverse(request.bags)
         data = self.kernels.empty((int(starts[-1]),), torch.uint8)
         origin = address(data) + starts[:-1] - bounds[:-1] * stride  # Row u of shard k is u strides past it.
 
-        def copy(span: Span, window: Window) -> None:
+        def copy(span: StoreShards, window: Window) -> None:
             own, edges = slice(*span[1:]), bounds[span.low : span.high + 1].clip(window.first, window.last)
             targets = origin[own] + edges[:-1] * stride[own], stride[own]
             floats_of(

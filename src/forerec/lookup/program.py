@@ -16,7 +16,7 @@ from forerec.lookup.gradients import Contribution, Gradients, Total
 from forerec.lookup.layout import Layout
 from forerec.lookup.owner import Owner
 from forerec.lookup.selection import Selecting
-from forerec.lookup.settings import Settings
+from forerec.lookup.settings import TableSettings
 from forerec.lookup.tickets import Lookup, Ticket
 from forerec.lookup.updates import Updates
 from forerec.lookup.vectors import Outputs
@@ -28,7 +28,7 @@ from forerec.storage import Store
 Shards = tuple[Layout, list[Store], torch.device]  # What one rank or device holds.
 
 
-class Watcher(Protocol):
+class ChangeListener(Protocol):
     """Told, on the thread that changes a collection's rows, before and after it does."""
 
     def before_change(self, program: "Program") -> None: ...
@@ -61,7 +61,7 @@ class Program:
             senders = range(layout.rank, layout.rank + 1) if peers else range(layout.world_size)
             self.owners = [Owner(*peer, senders) for peer in peers or [shards]]
             self.owner = owner = self.owners[layout.rank if peers else 0]
-            self.select, self.settings = Selecting(layout, device), Settings(len(layout.specs), device)
+            self.select, self.settings = Selecting(layout, device), TableSettings(len(layout.specs), device)
             self.outputs, self.grouper = (
                 Outputs(layout, owner.kernels),
                 owner.kernels.grouper(layout.group_jobs),
@@ -75,7 +75,7 @@ class Program:
         self.resident = layout.direct and not owner.caches and (device.type == "cpu" or not owner.keyed)
         self.steps = self.rewrites = 0  # The changes of rows so far: by an optimizer, and otherwise.
         self.trains = True  # Whether the last call had gradients. The next are expected to be like it.
-        self.watchers: list[Watcher] = []
+        self.watchers: list[ChangeListener] = []
         # By table: told the ids that an update writes on this rank, for as long as it answers True.
         self.loggers: dict[int, Callable[[Ints], bool]] = {}
         self._in_graphs: list[Any] = []  # What CUDA graphs point to, which must outlive being built anew.

@@ -9,7 +9,7 @@ from forerec.kernels.jobs import SETTINGS, Step, words_of
 Options = tuple[int, float, float, float, float, float]  # A table's seed, rate, decay, epsilon and two betas.
 
 
-class Settings:
+class TableSettings:
     """Each table's options and its number of updates. `captured` tells that a graph reads them."""
 
     def __init__(self, tables: int, device: torch.device) -> None:

@@ -14,7 +14,7 @@ from forerec.errors import UsageError
 from forerec.kernels.jobs import Selection, Vectors
 from forerec.kernels.streams import Tensors
 from forerec.lookup.gradients import Received
-from forerec.lookup.owner import Request, Snapshot
+from forerec.lookup.owner import RowRequest, Snapshot
 from forerec.lookup.wire import Turn
 from forerec.sparse import KeyedJaggedTensor
 
@@ -28,7 +28,7 @@ class Ticket:
     """
 
     selection: Selection
-    request: Request
+    request: RowRequest
     turn: Turn | None = None  # The collective that other ranks wait on.
     learns_weights = False
 
@@ -48,7 +48,7 @@ class Ticket:
         if self._unchecked is not None:
             if not self.selection.check():
                 raise self.program.select.fault(self._unchecked)
-            self.request, self._unchecked = Request(self.selection.bags, self.learns_weights), None
+            self.request, self._unchecked = RowRequest(self.selection.bags, self.learns_weights), None
 
     def tensors(self) -> Tensors:
         """All that later phases read."""

@@ -11,7 +11,7 @@ from forerec.comm import Message
 from forerec.kernels.interface import Action, Updater
 from forerec.kernels.jobs import FP32, UPDATE, Bags, Groups, Ints, Step, Window, address, copy_of, jobs_of
 from forerec.lookup.gradients import Total
-from forerec.lookup.owner import Owner, Request, Span, bounds_of
+from forerec.lookup.owner import Owner, RowRequest, StoreShards, bounds_of
 from forerec.specs import Rule
 from forerec.storage import SPARE_ROW
 
@@ -70,12 +70,12 @@ class Updates:
         """Count a step that has no gradients. Keyed ids grow older all the same."""
         owner, cuts = self._owner, np.zeros(len(self._owner.shard) + 1, np.int64)
         nothing = owner.kernels.zeros((1,), torch.int64)
-        found = owner.find(Request(Bags(nothing, nothing, None, nothing, cuts, cuts), False), False)
+        found = owner.find(RowRequest(Bags(nothing, nothing, None, nothing, cuts, cuts), False), False)
         found.step(np.zeros(len(self._table), bool), owner.learning())
         for span in owner.keyed:
             span.store.give_back()
 
-    def _found(self, request: Request) -> "Found":
+    def _found(self, request: RowRequest) -> "Found":
         """The rows that forward found, unless they may have changed since."""
         if request.found is None or not request.found.is_current():
             request.found = self._owner.find(request, True)
@@ -113,7 +113,7 @@ class Updates:
         return firsts[self._owner.streams.download(groups.rows, firsts) == SPARE_ROW]
 
     def _apply(
-        self, rule: Rule, span: Span, total: Total, groups: Groups | None, step: Step, squares: Any,
+        self, rule: Rule, span: StoreShards, total: Total, groups: Groups | None, step: Step, squares: Any,
         window: Window | None,
     ) -> None:  # fmt: skip
         addresses = span.store.addresses() if window is None else window.addresses
@@ -127,7 +127,7 @@ class Updates:
         )
         update(total.request.bags, groups, total.gradients, total.factor, window, step, squares)
 
-    def _updater(self, addresses: Ints, action: Action, span: Span | None, total: Total) -> Updater:
+    def _updater(self, addresses: Ints, action: Action, span: StoreShards | None, total: Total) -> Updater:
         own = slice(None) if span is None else slice(span.low, span.high)
         jobs = copy_of(self._jobs[own])
         jobs["rows"] = self._owner.group_jobs["rows"][own]

@@ -47,7 +47,7 @@ def _shut_out(path: Path, right: int, group: int) -> int:
 
 def _has_access_list(path: Path) -> bool:
     try:
-        return hasattr(os, "listxattr") and "system.posix_acl_access" in os.listxattr(path)
+        return "system.posix_acl_access" in os.listxattr(path)
     except OSError:  # The file system has no extended attributes, and so no access lists.
         return False
 

@@ -17,7 +17,7 @@ from forerec.kernels import streams_for
 from forerec.kernels.streams import Streams, Tensors
 from forerec.kernels.threads import run_serially
 from forerec.pipeline.schedule import COMPUTE
-from forerec.pipeline.timeline import Task, Timeline
+from forerec.pipeline.timeline import StageRun, Timeline
 
 _PATIENCE = 5.0  # Seconds that closing waits for a lane which is stuck in a loader or behind a peer.
 Work = Callable[[], None]
@@ -26,8 +26,10 @@ Uses = Callable[[], Tensors]  # Gives the tensors that a task takes over from ot
 
 @dataclass(eq=False)
 class Resource:
-    writer: Task | None = None
-    readers: dict[str, Task] = field(default_factory=dict)  # Since that write; a lane's last covers the rest.
+    writer: StageRun | None = None
+    readers: dict[str, StageRun] = field(
+        default_factory=dict
+    )  # Since that write; a lane's last covers the rest.
 
 
 class Lane(threading.Thread):
@@ -62,12 +64,12 @@ class Executor:
         self._streams, self._timeline, self._alone = streams_for(device), timeline, alone
         self._stream = self._streams.current()
         self._lanes: dict[str, Lane] = {}
-        self._last: dict[str, Task] = {}
+        self._last: dict[str, StageRun] = {}
         self._failure: Exception | None = None  # Of the device. The loop raises it.
 
     def submit(
         self,
-        task: Task,
+        task: StageRun,
         reads: Iterable[Resource],
         writes: Iterable[Resource],
         work: Work | None = None,
@@ -103,7 +105,7 @@ class Executor:
             raise self._failure
         return self._timeline.stalled([*awaited, task] if work else awaited, start, task.ended)
 
-    def _launch(self, task: Task, waits: list[Task], work: Work | None, uses: Uses) -> None:
+    def _launch(self, task: StageRun, waits: list[StageRun], work: Work | None, uses: Uses) -> None:
         for other in waits:
             if other.launched is not None:
                 other.launched.wait()
@@ -122,7 +124,7 @@ class Executor:
             if task.launched is not None:
                 task.launched.set()
 
-    def _run(self, task: Task, work: Work | None) -> None:
+    def _run(self, task: StageRun, work: Work | None) -> None:
         task.began = time.perf_counter()
         try:
             if work is not None:
@@ -140,9 +142,9 @@ class Executor:
             lane.finish(deadline)
 
 
-def _hurry(tasks: list[Task]) -> list[Task]:
+def _hurry(tasks: list[StageRun]) -> list[StageRun]:
     """Mark these tasks, and all that they need, as urgent. Gives those that are not done."""
-    found: dict[Task, None] = {}
+    found: dict[StageRun, None] = {}
     stack = list(tasks)
     while stack:
         if not (task := stack.pop()).ended and task not in found:

@@ -16,7 +16,7 @@ from forerec.pipeline.executor import Executor, Resource, Uses, Work
 from forerec.pipeline.loader import END, Loader
 from forerec.pipeline.schedule import COMPUTE, TABLES, Schedule, Stage, needed
 from forerec.pipeline.stages import Item, Stages, shared_routes
-from forerec.pipeline.timeline import Task, Timeline
+from forerec.pipeline.timeline import StageRun, Timeline
 from forerec.tables import Collection
 
 
@@ -94,7 +94,7 @@ class Pass:
         for stage in stages:
             if (number := self._step + stage.ahead) >= 0:
                 item = self._items.setdefault(number, Item(number))
-                item.tasks.append(task := Task(stage.name, number, stage.lane))
+                item.tasks.append(task := StageRun(stage.name, number, stage.lane))
                 work, collective = self._stages.book(stage, item, task)
                 reads, writes = self._resources(item, stage.reads), self._resources(item, stage.writes)
                 # Every stage waits to hear that the batch exists, and the batch's end waits for every stage.
@@ -109,7 +109,7 @@ class Pass:
     def _resources(self, item: Item, names: tuple[str, ...]) -> list[Resource]:
         return [self._tables if name == TABLES else item.resources[name] for name in names]
 
-    def _guarded(self, work: Work, item: Item, task: Task) -> Work:
+    def _guarded(self, work: Work, item: Item, task: StageRun) -> Work:
         def run() -> None:
             try:
                 if not (item.ended or item.error or self._closed):
@@ -128,7 +128,7 @@ class Pass:
         return run
 
     def _loop_task(self, name: str, reads: Any = (), writes: Any = (), uses: Uses = tuple) -> None:
-        self._executor.submit(Task(name, self._step, COMPUTE), reads, writes, uses=uses)
+        self._executor.submit(StageRun(name, self._step, COMPUTE), reads, writes, uses=uses)
 
     def _hand_over(self, item: Item) -> bool:
         self._loop_task("hand over", writes=[item.resources["batch"]], uses=lambda: item.tensors(("batch",)))

@@ -17,7 +17,7 @@ def _stamp(features: KeyedJaggedTensor) -> Any:
     return stamp(features.values(), features.lengths(), features.weights_or_none())
 
 
-class Prepared:
+class WorkAhead:
     """Bad ids raise in forward, as without a pipeline: the model may never call the collection on them."""
 
     def __init__(

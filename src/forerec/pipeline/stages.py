@@ -15,9 +15,9 @@ from forerec.kernels.streams import Tensors
 from forerec.lookup import Turn, one_route, stamp
 from forerec.pipeline.executor import Resource, Work
 from forerec.pipeline.loader import END, Loader
-from forerec.pipeline.prepared import Prepared
+from forerec.pipeline.prepared import WorkAhead
 from forerec.pipeline.schedule import Schedule, Stage
-from forerec.pipeline.timeline import Task
+from forerec.pipeline.timeline import StageRun
 from forerec.sparse.nests import emptied, features_in, tensors_in
 from forerec.tables import Collection
 
@@ -31,11 +31,11 @@ class Item:
     number: int
     values: dict[str, Any] = field(default_factory=dict)
     resources: dict[str, Resource] = field(default_factory=lambda: collections.defaultdict(Resource))
-    prepared: list[Prepared] = field(default_factory=list)
+    prepared: list[WorkAhead] = field(default_factory=list)
     turn: Turn | None = None  # In which the ranks tell each other whether they have this batch.
     ended: bool = False  # There is no such batch.
     error: BaseException | None = None
-    tasks: list[Task] = field(default_factory=list)
+    tasks: list[StageRun] = field(default_factory=list)
     copied: list[torch.Tensor] = field(default_factory=list)  # The batch as it was before its copy.
     copied_stamp: Any = None
 
@@ -85,7 +85,7 @@ class Stages:
         self._ended, self._last, self._filler = False, END, END
         self._copying = streams_for(device).new_stream()
 
-    def book(self, stage: Stage, item: Item, task: Task) -> tuple[Work, bool]:
+    def book(self, stage: Stage, item: Item, task: StageRun) -> tuple[Work, bool]:
         """The stage's work on the item, and whether other ranks wait for it."""
         shared = self._comm is not None
         match stage.name:
@@ -98,7 +98,7 @@ class Stages:
             case "route":
                 staleness, trains = self._schedule.staleness, torch.is_grad_enabled()
                 item.prepared = [
-                    Prepared(each, item.number, trains, staleness, lambda: self._wait_in_forward(item))
+                    WorkAhead(each, item.number, trains, staleness, lambda: self._wait_in_forward(item))
                     for each in self._collections
                 ]
                 return lambda: self._route(item), shared
@@ -159,7 +159,7 @@ def shared_routes(batch: Any) -> Any:
         yield found
 
 
-def _prefetch(item: Item, task: Task) -> None:
+def _prefetch(item: Item, task: StageRun) -> None:
     for each in item.prepared:
         each.reserve(lambda: task.urgent)
 

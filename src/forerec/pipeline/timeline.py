@@ -17,11 +17,11 @@ from forerec.paths import local_path
 
 
 @dataclass(eq=False)
-class Task:
+class StageRun:
     name: str
     batch: int
     lane: str
-    needs: list["Task"] = field(default_factory=list)  # Emptied when it is done, so that no chain grows.
+    needs: list["StageRun"] = field(default_factory=list)  # Emptied when it is done, so that no chain grows.
     launched: threading.Event | None = (
         None  # Set once a lane has run it. Then `mark` is its end in the stream.
     )
@@ -96,7 +96,7 @@ class Timeline:
                     self._file = None
                     file.write(b"]}")
 
-    def queued(self, task: Task) -> None:
+    def queued(self, task: StageRun) -> None:
         """By default torch's profiler sees only the thread that started it, so a range is opened there."""
         if torch.autograd.profiler._is_profiler_enabled and task.lane != "compute":
             task.profiled = torch.futures.Future()
@@ -104,7 +104,7 @@ class Timeline:
                 opened._call_end_callbacks_on_future(task.profiled)
 
     @contextlib.contextmanager
-    def span(self, task: Task) -> Iterator[None]:
+    def span(self, task: StageRun) -> Iterator[None]:
         profiled, opened = torch.autograd.profiler._is_profiler_enabled, torch.profiler.record_function
         try:
             with opened(f"forerec.{task.name}") if profiled else contextlib.nullcontext():
@@ -126,7 +126,7 @@ class Timeline:
             self.note(name, lane, batch, began, ended)
         return ended
 
-    def stalled(self, tasks: list[Task], start: float, end: float) -> None:
+    def stalled(self, tasks: list[StageRun], start: float, end: float) -> None:
         """Share out a wait of the loop: each task gets the time by which it ended after those before it."""
         for task in sorted(tasks, key=lambda task: task.ended):
             if (until := min(task.ended, end)) > start:

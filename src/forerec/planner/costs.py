@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from forerec.planner.layout import Layout
+from forerec.planner.layout import Grid
 from forerec.planner.problem import Demand
 from forerec.specs import Tier
 
@@ -23,7 +23,7 @@ class ShardCost(NamedTuple):
     reply: float  # Bytes that the owner sends to each other rank.
 
 
-def request_seconds(table: Demand, layout: Layout) -> float:
+def request_seconds(table: Demand, layout: Grid) -> float:
     """What every rank spends on its own ids and bags, apart from any one shard."""
     vector = 4 * table.spec.width
     moved = table.local_ids * _SORT + _passes(table) * table.local_bags * vector
@@ -32,7 +32,7 @@ def request_seconds(table: Demand, layout: Layout) -> float:
     return moved / table.topology.memory_bandwidth
 
 
-def shard_cost(table: Demand, layout: Layout, width: int, tier: Tier, cache_rows: int) -> ShardCost:
+def shard_cost(table: Demand, layout: Grid, width: int, tier: Tier, cache_rows: int) -> ShardCost:
     """The cost of one shard this wide. Strided row groups are taken to share the ids evenly."""
     topology, training = table.topology, table.optimizer is not None
     world, groups, vector = topology.world_size, layout.row_groups, 4 * width

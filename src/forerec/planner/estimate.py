@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from forerec.planner import costs
-from forerec.planner.layout import Layout
+from forerec.planner.layout import Grid
 from forerec.planner.problem import Demand
 from forerec.planner.topology import Topology
 from forerec.specs import Placement, Shard, Tier, shard_bytes
@@ -32,7 +32,7 @@ def estimate(
     sent, seconds = np.zeros(world), np.zeros(world)
     for table in tables:
         placement = placements[table.spec.key]
-        layout = Layout.of(placement)
+        layout = Grid.of(placement)
         seconds += costs.request_seconds(table, layout)
         alike: dict[object, list[Shard]] = {}
         for shard in placement.shards:

@@ -14,7 +14,7 @@ from forerec.specs import Exchange, Placement, Shard, Sharding, TableSpec, Tier
 _MIN_COLUMNS = 16
 
 
-class Layout(NamedTuple):
+class Grid(NamedTuple):
     """A grid of strided row groups by even column groups, before it is given ranks."""
 
     sharding: Sharding
@@ -52,10 +52,10 @@ class Layout(NamedTuple):
         )
 
 
-def layouts(spec: TableSpec, constraint: Constraint, world_size: int, spans: Sequence[int]) -> list[Layout]:
+def layouts(spec: TableSpec, constraint: Constraint, world_size: int, spans: Sequence[int]) -> list[Grid]:
     """Every layout worth pricing that spreads over one of these numbers of ranks."""
     if constraint.sharding == "replicated":
-        return [Layout("replicated", "rows")]
+        return [Grid("replicated", "rows")]
     exchanges: tuple[Exchange, ...]
     if constraint.exchange:
         exchanges = (constraint.exchange,)
@@ -64,7 +64,7 @@ def layouts(spec: TableSpec, constraint: Constraint, world_size: int, spans: Seq
     else:
         exchanges = ("pooled", "rows") if world_size > 1 else ("pooled",)
     grids = dict.fromkeys(grid for span in spans for grid in _grids(spec, constraint.sharding, span))
-    return [Layout(name, exchange, rows, columns) for name, rows, columns in grids for exchange in exchanges]
+    return [Grid(name, exchange, rows, columns) for name, rows, columns in grids for exchange in exchanges]
 
 
 def _grids(spec: TableSpec, sharding: Sharding | None, span: int) -> Iterator[tuple[Sharding, int, int]]:

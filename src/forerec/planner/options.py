@@ -8,7 +8,7 @@ import numpy as np
 
 from forerec.planner import costs
 from forerec.planner.access import Floats
-from forerec.planner.layout import Layout, layouts
+from forerec.planner.layout import Grid, layouts
 from forerec.planner.memory import host_share
 from forerec.planner.problem import Demand
 from forerec.planner.tiers import Storage
@@ -20,7 +20,7 @@ class Option:
     """A layout on a tier, before it is given ranks."""
 
     table: Demand
-    layout: Layout
+    layout: Grid
     tier: Tier
     cache_rows: int  # Per shard: what is set aside while placing. Caches grow afterwards.
     span: int  # The number of ranks that share the shards.
@@ -73,7 +73,7 @@ class Options:
         candidates = layouts(table.spec, constraint, world, spans)
         free = constraint.sharding is None and constraint.exchange != "pooled"
         if free and tier == "device" and world > 1 and self.allowed.all():
-            candidates.append(Layout("replicated", "rows"))
+            candidates.append(Grid("replicated", "rows"))
         for layout in candidates:
             count, groups = layout.count(world), layout.row_groups
             span = world if layout.sharding == "replicated" else min(count, most)

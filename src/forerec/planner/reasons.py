@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from forerec.planner import costs
-from forerec.planner.layout import Layout
+from forerec.planner.layout import Grid
 from forerec.planner.memory import Limits, host_share
 from forerec.planner.problem import Demand
 from forerec.planner.sizes import format_size
 from forerec.specs import Shard
 
 
-def explain(table: Demand, layout: Layout, shards: Sequence[Shard], limits: Limits) -> str:
+def explain(table: Demand, layout: Grid, shards: Sequence[Shard], limits: Limits) -> str:
     parts = (
         f"{format_size(table.resident_bytes)} {_sharding(table, layout, shards, limits)}",
         _exchange(table, layout),
@@ -19,7 +19,7 @@ def explain(table: Demand, layout: Layout, shards: Sequence[Shard], limits: Limi
     return "; ".join(part for part in parts if part)
 
 
-def _sharding(table: Demand, layout: Layout, shards: Sequence[Shard], limits: Limits) -> str:
+def _sharding(table: Demand, layout: Grid, shards: Sequence[Shard], limits: Limits) -> str:
     topology = table.topology
     if table.constraint.sharding:
         why = f"with {layout.sharding} sharding by constraint"
@@ -39,7 +39,7 @@ def _sharding(table: Demand, layout: Layout, shards: Sequence[Shard], limits: Li
     return why
 
 
-def _exchange(table: Demand, layout: Layout) -> str:
+def _exchange(table: Demand, layout: Grid) -> str:
     if table.constraint.exchange:
         return f"{layout.exchange} exchange by constraint"
     if layout.sharding == "replicated" or table.topology.world_size == 1:
@@ -52,13 +52,13 @@ def _exchange(table: Demand, layout: Layout) -> str:
     return f"a step sends {rows} as rows or {pooled} pooled"
 
 
-def _traffic(table: Demand, layout: Layout) -> float:
+def _traffic(table: Demand, layout: Grid) -> float:
     world = table.topology.world_size
     cost = costs.shard_cost(table, layout, -(-table.spec.width // layout.column_groups), "device", 0)
     return layout.count(world) * (world - 1) * (cost.request + cost.reply)
 
 
-def _tier(table: Demand, layout: Layout, shards: Sequence[Shard]) -> str:
+def _tier(table: Demand, layout: Grid, shards: Sequence[Shard]) -> str:
     tier = shards[0].tier
     if tier == "device":
         return ""

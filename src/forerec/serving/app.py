@@ -14,19 +14,19 @@ from prometheus_client.exposition import choose_encoder
 from forerec.errors import InputError
 from forerec.serving.batcher import Batcher, Unavailable
 from forerec.serving.browsers import refusal
-from forerec.serving.metrics import Metrics
+from forerec.serving.metrics import ServerMetrics
 from forerec.serving.model import Model
 from forerec.serving.protocol import (
     CURRENT,
     JSON_LENGTH,
-    Message,
+    Body,
     Outcome,
     Superseded,
     TooLarge,
     describe_config,
     describe_model,
 )
-from forerec.serving.settings import Settings
+from forerec.serving.settings import ServerSettings
 from forerec.version import VERSION as RELEASE
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,8 @@ def _failure(error: Exception) -> web.Response:
 class Service:
     """`model` is None until the first is warm. Assigning another swaps it in from the next batch on."""
 
-    def __init__(self, settings: Settings, on_loopback: bool = True) -> None:
-        self.settings, self.metrics, self._on_loopback = settings, Metrics(), on_loopback
+    def __init__(self, settings: ServerSettings, on_loopback: bool = True) -> None:
+        self.settings, self.metrics, self._on_loopback = settings, ServerMetrics(), on_loopback
         self.model: Model | None = None
         self.draining = False
         self.in_flight = self._held = 0
@@ -125,7 +125,7 @@ class Service:
             raise Unavailable("the model is still loading. Wait for /v2/health/ready.")
         return self.model
 
-    def _answer(self, messages: Sequence[Message]) -> list[Outcome]:
+    def _answer(self, messages: Sequence[Body]) -> list[Outcome]:
         return self._loaded().answer(messages, self.metrics.batch_rows.observe)
 
     async def live(self, request: web.Request) -> web.Response:
@@ -169,7 +169,7 @@ class Service:
         try:
             await self._receive(request, body)
             version = request.match_info.get("version", CURRENT)
-            answer = await self.batcher.submit(Message(body, request.headers.get(JSON_LENGTH), version))
+            answer = await self.batcher.submit(Body(body, request.headers.get(JSON_LENGTH), version))
         finally:
             self._held -= len(body)
         if isinstance(answer, Exception):

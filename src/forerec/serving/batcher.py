@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from forerec.errors import ForerecError
-from forerec.serving.protocol import Message, Outcome
+from forerec.serving.protocol import Body, Outcome
 
 # A batch takes no further request past these, which bounds the wait of its first.
 _BATCH_REQUESTS = 256
@@ -19,12 +19,10 @@ class Unavailable(ForerecError):
 class Batcher:
     """It belongs to one event loop. `answer` runs on a worker's thread, and gives each message's outcome."""
 
-    def __init__(
-        self, answer: Callable[[Sequence[Message]], list[Outcome]], workers: int, limit: int
-    ) -> None:
+    def __init__(self, answer: Callable[[Sequence[Body]], list[Outcome]], workers: int, limit: int) -> None:
         self._answer, self._free, self._limit = answer, workers, limit
         self._threads = ThreadPoolExecutor(workers, "forerec-worker")
-        self._waiting: dict[asyncio.Future[Outcome], Message] = {}
+        self._waiting: dict[asyncio.Future[Outcome], Body] = {}
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -33,7 +31,7 @@ class Batcher:
         if len(self) >= self._limit:
             raise Unavailable(f"the server is overloaded: its queue of {self._limit:,} is full. Try again.")
 
-    async def submit(self, message: Message) -> Outcome:
+    async def submit(self, message: Body) -> Outcome:
         """If cancelled while it waits, the message gives up its place and is never scored."""
         self.check_room()
         future = asyncio.get_running_loop().create_future()

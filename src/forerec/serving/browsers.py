@@ -4,12 +4,12 @@ import ipaddress
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from forerec.serving.settings import Settings
+from forerec.serving.settings import ServerSettings
 
 _REMEDY = "If it is yours, start the server with --allow-host and its name."
 
 
-def refusal(headers: Mapping[str, str], settings: Settings, on_loopback: bool) -> str | None:
+def refusal(headers: Mapping[str, str], settings: ServerSettings, on_loopback: bool) -> str | None:
     """Why a request is taken for a foreign web page's, or None.
 
     A browser names the page in `Origin` on every POST, and no page can change that. A page that has pointed
@@ -33,7 +33,7 @@ def _name_in(url: str) -> str:
         return ""
 
 
-def _is_ours(name: str, settings: Settings) -> bool:
+def _is_ours(name: str, settings: ServerSettings) -> bool:
     try:
         ipaddress.ip_address(name)  # Nobody can point an address elsewhere.
     except ValueError:

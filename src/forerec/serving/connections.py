@@ -9,7 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
-from forerec.serving.metrics import Metrics
+from forerec.serving.metrics import ServerMetrics
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def allow_open_files(connections: int) -> None:
 class Door:
     """Hands each new connection to the HTTP server, or refuses it."""
 
-    def __init__(self, server: web.Server, limit: int, metrics: Metrics) -> None:
+    def __init__(self, server: web.Server, limit: int, metrics: ServerMetrics) -> None:
         self.server, self.limit, self.metrics, self.lingering = server, limit, metrics, 0
         metrics.connections.set_function(lambda: len(server.connections))
         body = json.dumps({"error": f"the server has its limit of {limit:,} connections. Try again."})

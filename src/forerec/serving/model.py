@@ -10,14 +10,14 @@ from forerec.errors import InputError
 from forerec.inference import Predictor
 from forerec.serving.protocol import (
     CURRENT,
-    Message,
+    Body,
+    InferenceRequest,
     Outcome,
-    Request,
     Superseded,
     read_request,
     write_answer,
 )
-from forerec.serving.settings import Settings
+from forerec.serving.settings import ServerSettings
 from forerec.serving.tensors import Signature
 
 
@@ -42,7 +42,7 @@ class Model:
         return known[1]
 
     @classmethod
-    def load(cls, settings: Settings) -> Self:
+    def load(cls, settings: ServerSettings) -> Self:
         """Returns only a model that is warm and has answered a request."""
         predictor = Predictor.load(
             settings.path, settings.devices, settings.plan, model=settings.model, copy=settings.copy
@@ -55,7 +55,7 @@ class Model:
             {"name": name, "datatype": kind, "shape": [1, *model.signature.dims(name)], "data": [None]}
             for name, kind in model.signature.datatypes.items()
         ]
-        (outcome,) = model.answer([Message(json.dumps({"inputs": inputs}).encode())], lambda rows: None)
+        (outcome,) = model.answer([Body(json.dumps({"inputs": inputs}).encode())], lambda rows: None)
         if isinstance(outcome, Exception):
             raise outcome
         return model
@@ -64,10 +64,10 @@ class Model:
         if version not in (CURRENT, checksum := self.predictor.checksum):
             raise Superseded(f"no such version. This server has {checksum}, which is also called {CURRENT}.")
 
-    def answer(self, messages: Sequence[Message], observe: Callable[[int], None]) -> list[Outcome]:
+    def answer(self, messages: Sequence[Body], observe: Callable[[int], None]) -> list[Outcome]:
         """Each message's outcome, as if it had come alone. `observe` gets the rows of each batch scored."""
         outcomes: dict[int, Outcome] = {}
-        joined: dict[int, Request] = {}
+        joined: dict[int, InferenceRequest] = {}
         rows = 0
         with self.predictor.gate:
             for place, message in enumerate(messages):
@@ -91,7 +91,9 @@ class Model:
                 outcomes |= self._score(joined, observe)
         return [outcomes[place] for place in range(len(messages))]
 
-    def _score(self, batch: dict[int, Request], observe: Callable[[int], None]) -> dict[int, Outcome]:
+    def _score(
+        self, batch: dict[int, InferenceRequest], observe: Callable[[int], None]
+    ) -> dict[int, Outcome]:
         signature, version = self.signature, self.predictor.checksum
         try:
             columns = signature.columns([each.rows for each in batch.values()])

@@ -29,7 +29,7 @@ class Superseded(InputError):
     """A request names a version of the model that is not being served."""
 
 
-class Message(NamedTuple):
+class Body(NamedTuple):
     """An HTTP body. With binary tensors, `json_length` is the header that says where they begin."""
 
     body: bytes | bytearray
@@ -37,11 +37,11 @@ class Message(NamedTuple):
     version: str = CURRENT  # Which one a request asks for.
 
 
-Outcome = Message | Exception
+Outcome = Body | Exception
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class InferenceRequest:
     rows: Rows
     id: str | None
     outputs: dict[str, bool]  # Those that it asks for, each with whether it is wanted in binary.
@@ -59,7 +59,7 @@ def _field(owner: Any, key: str, kind: type, where: str, default: Any = _REQUIRE
     raise InputError(f"{where} needs {key!r} to be {_KINDS[kind]}.")
 
 
-def _split(message: Message) -> tuple[Any, memoryview]:
+def _split(message: Body) -> tuple[Any, memoryview]:
     """The JSON object, and the bytes after it."""
     body, given, _ = message
     if given is not None and (not re.fullmatch("[0-9]{1,18}", given) or int(given) > len(body)):
@@ -139,7 +139,7 @@ def _repeat(
         tensors[name] = value * count
 
 
-def read_request(message: Message, signature: Signature, max_rows: int, max_bytes: int) -> Request:
+def read_request(message: Body, signature: Signature, max_rows: int, max_bytes: int) -> InferenceRequest:
     """Inputs that the model does not use are passed over, like a file's spare columns.
 
     An input of one row stands for all rows.
@@ -192,7 +192,7 @@ def read_request(message: Message, signature: Signature, max_rows: int, max_byte
         _repeat(tensors, single, signature, count, max_bytes)
     outputs = _wanted_outputs(request, signature.outputs)
     parameters = _list_parameters(request, count) if signature.recommends else {}
-    return Request(signature.read(tensors, count), identifier, outputs, parameters)
+    return InferenceRequest(signature.read(tensors, count), identifier, outputs, parameters)
 
 
 def _list_parameters(request: dict, rows: int) -> dict[str, Any]:
@@ -202,7 +202,7 @@ def _list_parameters(request: dict, rows: int) -> dict[str, Any]:
     return {"k": k, "repeat": _field(given, "repeat", bool, "the request's parameters", False)}
 
 
-def write_answer(name: str, version: str, request: Request, scores: dict[str, np.ndarray]) -> Message:
+def write_answer(name: str, version: str, request: InferenceRequest, scores: dict[str, np.ndarray]) -> Body:
     """`scores` has an array for each output: of float32, or of text."""
     outputs: list[dict[str, Any]] = []
     tensors = []
@@ -222,7 +222,7 @@ def write_answer(name: str, version: str, request: Request, scores: dict[str, np
     if request.id is not None:
         answer["id"] = request.id
     text = json.dumps(answer).encode()
-    return Message(b"".join([text, *tensors]), str(len(text))) if tensors else Message(text)
+    return Body(b"".join([text, *tensors]), str(len(text))) if tensors else Body(text)
 
 
 def describe_model(name: str, version: str, signature: Signature) -> dict[str, Any]:

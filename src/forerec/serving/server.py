@@ -19,7 +19,7 @@ from forerec.errors import ForerecError, InputError
 from forerec.serving.app import Service
 from forerec.serving.connections import Door, allow_open_files
 from forerec.serving.model import Model
-from forerec.serving.settings import Settings
+from forerec.serving.settings import ServerSettings
 from forerec.serving.tensors import Signature
 from forerec.serving.updates import Follower
 
@@ -33,7 +33,7 @@ _SWITCH_SECONDS = 1e-4
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 
 
-def run(settings: Settings, announce: Callable[[str], None]) -> None:
+def run(settings: ServerSettings, announce: Callable[[str], None]) -> None:
     """Serve until told to stop. `announce` gets the URL once the model is warm."""
     with _listen(settings) as listener:
         host, port = listener.getsockname()[:2]
@@ -54,7 +54,7 @@ def _on_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def _listen(settings: Settings) -> socket.socket:
+def _listen(settings: ServerSettings) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
@@ -74,7 +74,7 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
-async def _serve(settings: Settings, listener: socket.socket, announce: Callable[[], None]) -> None:
+async def _serve(settings: ServerSettings, listener: socket.socket, announce: Callable[[], None]) -> None:
     loop, stop, reload = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     loop.add_signal_handler(signal.SIGHUP, reload.set)
     for number in _STOPS:

@@ -14,7 +14,7 @@ _LARGEST_TOKEN = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     path: Location
     name: str
     devices: Sequence[str]

@@ -10,7 +10,7 @@ from forerec.errors import ForerecError, InputError
 from forerec.inference import Predictor
 from forerec.inference.folder import UPDATE_MANIFEST, UpdateFolder, is_export
 from forerec.paths import Location, Url, locate
-from forerec.serving.metrics import Metrics
+from forerec.serving.metrics import ServerMetrics
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def _stamp(path: str, whole: bool) -> Stamp:
 class Follower:
     """Applies a folder's updates to one predictor. One thread at a time may call it."""
 
-    def __init__(self, folder: Location, predictor: Predictor, metrics: Metrics) -> None:
+    def __init__(self, folder: Location, predictor: Predictor, metrics: ServerMetrics) -> None:
         self._folder, self._predictor, self._metrics = folder, predictor, metrics
         self._entries: dict[str, _Entry] = {}
         self._readable, self._caught_up = True, True

@@ -11,7 +11,7 @@ from forerec.errors import InputError
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-class Bags:
+class JaggedBase:
     """Values cut into consecutive bags, by `lengths`, by `offsets`, or by both.
 
     Whichever of the two is missing is worked out on first use, and kept. Construction reads no tensor's
@@ -61,7 +61,7 @@ class Bags:
         weights = None if self._weights is None else self._weights.dtype
         return no_bags(weights is not None, self.device(), self._values.dtype, weights, self.lengths().dtype)
 
-    def _copy_parts(self, source: "Bags", non_blocking: bool) -> None:
+    def _copy_parts(self, source: "JaggedBase", non_blocking: bool) -> None:
         own = {name: part for name, part in self._parts().items() if part is not None}
         given = {name: getattr(source, name)() for name in own}
         for name, part in own.items():

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from forerec.errors import InputError
-from forerec.sparse.bags import Bags, no_bags
+from forerec.sparse.bags import JaggedBase, no_bags
 
 
-class JaggedTensor(Bags):
+class JaggedTensor(JaggedBase):
     """Bags of different lengths, laid end to end along the first dimension of `values`."""
 
     @staticmethod

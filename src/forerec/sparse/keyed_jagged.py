@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from forerec.errors import InputError
-from forerec.sparse.bags import Bags, no_bags
+from forerec.sparse.bags import JaggedBase, no_bags
 from forerec.sparse.jagged import JaggedTensor
 from forerec.sparse.keys import Keys, refuse_unsupported
 
 
-class KeyedJaggedTensor(Bags, Keys):
+class KeyedJaggedTensor(JaggedBase, Keys):
     """`stride` bags for each key, key by key: bag `k * stride + b` is key `k` of sample `b`."""
 
     def __init__(
@@ -138,15 +138,6 @@ class KeyedJaggedTensor(Bags, Keys):
     def stride_per_key(self) -> list[int]:
         return [self.stride()] * len(self._keys)
 
-    def stride_per_key_per_rank(self) -> list[list[int]]:
-        return []
-
-    def variable_stride_per_key(self) -> bool:
-        return False
-
-    def inverse_indices_or_none(self) -> None:
-        return None
-
     def lengths_offset_per_key(self) -> list[int]:
         return list(accumulate(self.stride_per_key(), initial=0))
 
@@ -225,7 +216,7 @@ class KeyedJaggedTensor(Bags, Keys):
             if not 0 <= index < len(self._keys):
                 raise InputError(f"cannot permute by {index}: it is not a position among {self._keys}")
         runs = [(index, index + 1) for index in indices] or [(0, 0)]
-        parts = [Bags(**self._slice(*run)) for run in runs]
+        parts = [JaggedBase(**self._slice(*run)) for run in runs]
         permuted = _join([self._keys[index] for index in indices], parts, self.stride())
         permuted._length_per_key = [self.length_per_key()[index] for index in indices]
         return permuted
@@ -266,7 +257,7 @@ def _as_jagged(key: str, ids: Tensor | JaggedTensor) -> JaggedTensor:
     return JaggedTensor(ids.flatten(), lengths=torch.full(ids.shape[:1], length, device=ids.device))
 
 
-def _join(keys: list[str], parts: Sequence[Bags], stride: int) -> KeyedJaggedTensor:
+def _join(keys: list[str], parts: Sequence[JaggedBase], stride: int) -> KeyedJaggedTensor:
     weighted = {part.weights_or_none() is not None for part in parts}
     if len(weighted) > 1:
         raise InputError(f"only some of the features {keys} have weights; give the others weights of 1")

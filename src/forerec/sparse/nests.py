@@ -22,12 +22,8 @@ from forerec.sparse.keyed_jagged import KeyedJaggedTensor
 
 _LEAVES = (torch.Tensor, np.ndarray, JaggedTensor, KeyedJaggedTensor, KeyedTensor, Foreign)
 _CONTAINERS = (Mapping, tuple, list)
-_PARTS = (
-    "_values",
-    "_weights",
-    "_lengths",
-    "_offsets",
-)  # Both libraries keep their tensors under these names.
+# Both libraries keep their tensors under these names.
+_PARTS = ("_values", "_weights", "_lengths", "_offsets")
 
 
 def _children(node: Any) -> dict[Any, Any]:
@@ -61,8 +57,11 @@ def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
 
 def features_in(batch: Any) -> list[KeyedJaggedTensor]:
     """All that a collection could be called on, with TorchRec's as views of forerec's type."""
+    found = (each for each in leaves(batch) if is_features(each))
     return [
-        adopted(each) for each in leaves(batch) if is_features(each) and not each.variable_stride_per_key()
+        adopted(each)
+        for each in found
+        if isinstance(each, KeyedJaggedTensor) or not each.variable_stride_per_key()
     ]
 
 

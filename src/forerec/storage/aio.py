@@ -5,7 +5,6 @@ import errno
 import functools
 import os
 import platform
-import sys
 import weakref
 
 import numpy as np
@@ -25,12 +24,12 @@ _REQUEST = np.dtype(  # struct iocb; the opcode for a read is 0.
 _DEPTH = 256
 
 
-class Reader:
-    """Without that interface, reads go one by one: `batched` says which."""
+class BatchedReader:
+    """Where the kernel refuses that interface, as some sandboxes do, reads are not `batched`."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._numbers = _CALLS.get(platform.machine()) if sys.platform == "linux" else None
+        self._numbers = _CALLS.get(platform.machine())
         self._open()
 
     def _open(self) -> None:

@@ -22,7 +22,7 @@ _SCANNED_PAGES = 1024  # At a time.
 _NONE = np.zeros(0, np.int64)
 
 
-class Search(NamedTuple):
+class Findings(NamedTuple):
     """What `Directories.find` learnt of a batch. Directory k had the ids from edges[k] to edges[k + 1]."""
 
     edges: Ints
@@ -89,7 +89,7 @@ class Directories:
             with self.lock:
                 self._reach(number, int(pages[number]), int(rows[number]))
 
-    def find(self, ids: Ints, edges: Ints, rows: Ints, for_step: bool) -> Search:
+    def find(self, ids: Ints, edges: Ints, rows: Ints, for_step: bool) -> Findings:
         """Write the ids' rows into `rows`, at the same places. An id without one gets the spare row."""
         low, high, count = edges.item(0), edges.item(-1), len(self.records)
         entries = empty((high - low,), torch.int64) if for_step and self.expire else None
@@ -103,7 +103,7 @@ class Directories:
         if misses.any():
             missed = low + np.flatnonzero(rows[low:high] < 0)
             rows[missed] = SPARE_ROW
-        return Search(edges, missed, missed.searchsorted(edges), entries, version)
+        return Findings(edges, missed, missed.searchsorted(edges), entries, version)
 
     def rows_of(self, number: int, ids: Ints) -> Ints:
         """The rows of some ids of one shard, with -1 for none."""
@@ -112,7 +112,7 @@ class Directories:
         rows[self.find(np.ascontiguousarray(ids), edges, rows, False).missed] = -1
         return rows
 
-    def step(self, states: Ints, ids: Ints, rows: Ints, search: Search) -> Ints:
+    def step(self, states: Ints, ids: Ints, rows: Ints, search: Findings) -> Ints:
         """Count an optimizer's step, after `make_room`: see the loop `step`. Gives its `started`."""
         started, low = np.zeros(len(search.missed), np.int64), search.edges.item(0)
         with self.lock:

@@ -12,7 +12,7 @@ import torch
 
 from forerec.kernels.cpu import empty
 from forerec.kernels.jobs import Ints, starts_of
-from forerec.storage.aio import Reader
+from forerec.storage.aio import BatchedReader
 
 PAGE = 4096
 _GAP = 2048  # Reading this much between two records costs less than a second request.
@@ -28,10 +28,7 @@ def page_buffer(size: int) -> np.ndarray:
 def mapped_zeros(folder: Path, size: int) -> np.ndarray:
     """Memory that the system may move to disk when it runs short."""
     with tempfile.TemporaryFile(dir=folder) as file:
-        if hasattr(os, "posix_fallocate"):  # Or a full disk would be a signal on some later write.
-            os.posix_fallocate(file.fileno(), 0, size)
-        else:
-            file.truncate(size)
+        os.posix_fallocate(file.fileno(), 0, size)  # Or a full disk would be a signal on some later write.
         memory = mmap.mmap(file.fileno(), size)
     memory.madvise(mmap.MADV_RANDOM)
     return np.frombuffer(memory, np.uint8)
@@ -43,9 +40,9 @@ class DirectFile:
     def __init__(self, folder: Path) -> None:
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         self._descriptor = self._file.fileno()
-        with contextlib.suppress(OSError, AttributeError):
+        with contextlib.suppress(OSError):
             fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_DIRECT)
-        self._reader, self._sector = Reader(self._descriptor), 0
+        self._reader, self._sector = BatchedReader(self._descriptor), 0
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):

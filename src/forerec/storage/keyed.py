@@ -16,7 +16,7 @@ from forerec.kernels.jobs import INITIALISE, MOVE, Ints, Window, address, copy_o
 from forerec.specs import MAX_KEYED_ROWS, DataType, Rule, state_widths
 from forerec.storage.allowance import Allowance
 from forerec.storage.cached import CachedStore
-from forerec.storage.directory import Directories, Search
+from forerec.storage.directory import Directories, Findings
 from forerec.storage.formats import unpack
 from forerec.storage.growing import GrowingStore
 from forerec.storage.store import SPARE_ROW, Part, RowBlock, RowCounts, Store, Usage, Visitor
@@ -171,7 +171,7 @@ class KeyedStore(Store):
         self.visit(self._streams.upload(rows), edges, put, None, write=True)
         del first
 
-    def step(self, states: Ints, ids: Ints, rows: Ints, search: Search) -> None:
+    def step(self, states: Ints, ids: Ints, rows: Ints, search: Findings) -> None:
         """Count an optimizer's step, after `make_room`, and start the rows that it admits.
 
         The arguments are those of `Directories.step`.

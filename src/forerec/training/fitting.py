@@ -26,9 +26,9 @@ from forerec.paths import Location, Where, local_path, locate
 from forerec.planner import checks, parse_size
 from forerec.training.display import Display, tell
 from forerec.training.exporting import export_run
-from forerec.training.job import Job
-from forerec.training.run import Request, train
+from forerec.training.run import RunRequest, train
 from forerec.training.settings import flag_sections
+from forerec.training.site import Site
 from forerec.training.threads import following_load
 
 
@@ -88,7 +88,7 @@ def fit(
     layers = [*([config] if isinstance(config, Mapping) else []), flag_sections(flags | {"model": name})]
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forerec-")))
-        request = Request(
+        request = RunRequest(
             out=scratch / "run" if out is None else locate(out),
             paths=_as_paths(data, scratch / "data"),
             valid=[] if valid is None else _as_paths(valid, scratch / "valid"),
@@ -111,7 +111,7 @@ def fit(
             budget = None if memory is None else parse_size(memory, "memory")
             stack.enter_context(torch.random.fork_rng([target] if target.type == "cuda" else []))
             try:
-                train(Job(group, target, budget, display, threads), request)
+                train(Site(group, target, budget, display, threads), request)
             except InputError as error:
                 if str(scratch) not in str(error):
                     raise
@@ -148,7 +148,7 @@ def _as_paths(data: Any, file: Path) -> list[Location]:
     return [file]
 
 
-def _run_command(request: Request, places: Mapping[str, Any], scratch: Path, progress: bool) -> None:
+def _run_command(request: RunRequest, places: Mapping[str, Any], scratch: Path, progress: bool) -> None:
     if request.custom is not None and request.custom.__module__ == "__main__":
         raise InputError("other processes cannot import a class of the main program: move it into a module")
     settings: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from forerec.data import Batch
 from forerec.errors import InputError
 from forerec.pipeline import prefetch
 from forerec.tasks import Objective
-from forerec.training.job import Job
+from forerec.training.site import Site
 
 Scored = Iterator[tuple[Batch, Tensor]]  # Batches with the model's outputs.
 
@@ -27,8 +27,8 @@ class Measures(Protocol):
 
     def update(self, batch: Batch, outputs: Tensor) -> None: ...
 
-    def merge(self, job: Job) -> None:
-        """Add the rows of the other ranks. The job sums, since each rank may score with a whole export."""
+    def merge(self, site: Site) -> None:
+        """Add the rows of the other ranks. The site sums, since each rank may score with a whole export."""
 
     def by_label(self) -> Mapping[str, Any]:
         """For the report: what has a `result` and `curves`, for each label that some row had."""
@@ -40,20 +40,20 @@ class Measures(Protocol):
         """The figure by which a model is chosen. Lower is better."""
 
 
-def measures_of(job: Job, measures: Measures, scored: Scored) -> Measures:
+def measures_of(site: Site, measures: Measures, scored: Scored) -> Measures:
     """Of the rows of all ranks."""
-    for batch, outputs in watched(job, scored):
+    for batch, outputs in watched(site, scored):
         measures.update(batch, outputs)
-    measures.merge(job)
+    measures.merge(site)
     return measures
 
 
-def watched(job: Job, scored: Scored) -> Scored:
+def watched(site: Site, scored: Scored) -> Scored:
     rows = 0
     for batch, outputs in scored:
         rows += batch.total
-        job.threads.adjust()
-        job.watcher.advance("scoring rows", rows)
+        site.threads.adjust()
+        site.watcher.advance("scoring rows", rows)
         yield batch, outputs
 
 

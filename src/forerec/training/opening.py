@@ -24,9 +24,9 @@ from forerec.models.description import OwnModel
 from forerec.paths import Location
 from forerec.training.exporting import export_run, open_run
 from forerec.training.folder import RunFolder
-from forerec.training.job import Job
 from forerec.training.measuring import Scored, by_model
 from forerec.training.outputs import check_outputs, permissions_to_withhold
+from forerec.training.site import Site
 
 
 class Opened(NamedTuple):
@@ -37,19 +37,19 @@ class Opened(NamedTuple):
 
 @dataclass(frozen=True)
 class Devices:
-    """Where a predictor puts a model. With neither given, a run is scored on the job's ranks."""
+    """Where a predictor puts a model. With neither given, a run is scored on the site's ranks."""
 
     names: Sequence[str] = ()
     plan: Path | None = None
 
 
-def name_training_files(job: Job, model: Location, paths: Sequence[Location]) -> None:
+def name_training_files(site: Site, model: Location, paths: Sequence[Location]) -> None:
     """Training cannot know which of a folder's files were meant for a test, so evaluation tells."""
     if is_export(model):
         return
     trained_on = set(RunFolder(model).read_config().trained_on)
     if seen := [str(file.path) for file in list_files(paths) if signature(file.path) in trained_on]:
-        job.watcher.say(f"warning: the run was trained on {listing(seen)}, so these figures flatter it")
+        site.watcher.say(f"warning: the run was trained on {listing(seen)}, so these figures flatter it")
 
 
 def check_output(out: Location, model: Location, paths: Sequence[Location], plan: Path | None = None) -> int:
@@ -61,12 +61,12 @@ def check_output(out: Location, model: Location, paths: Sequence[Location], plan
 
 
 def _by_predictor(
-    job: Job, predictor: Predictor, pool: ThreadPoolExecutor, batches: Iterable[Batch]
+    site: Site, predictor: Predictor, pool: ThreadPoolExecutor, batches: Iterable[Batch]
 ) -> Scored:
     """In order, with a batch on each device while the next is read."""
 
     def score(batch: Batch) -> tuple[Batch, Tensor]:
-        job.threads.adjust()
+        site.threads.adjust()
         return batch, predictor.encoder.objective.checked(predictor.logits(batch), len(batch.dense))
 
     running: deque[Future[tuple[Batch, Tensor]]] = deque()
@@ -78,7 +78,7 @@ def _by_predictor(
 
 
 @contextlib.contextmanager
-def open_model(job: Job, path: Location, devices: Devices | None, custom: OwnModel) -> Iterator[Opened]:
+def open_model(site: Site, path: Location, devices: Devices | None, custom: OwnModel) -> Iterator[Opened]:
     folder = RunFolder(path)
     if not (is_export(path) or folder.config.exists()):
         raise InputError(
@@ -86,24 +86,24 @@ def open_model(job: Job, path: Location, devices: Devices | None, custom: OwnMod
         )
     if is_export(path) or (devices or Devices()) != Devices():
         with (
-            _predictor(job, path, devices or Devices(), custom) as predictor,
+            _predictor(site, path, devices or Devices(), custom) as predictor,
             ThreadPoolExecutor(len(predictor.devices)) as pool,
         ):
-            score = functools.partial(_by_predictor, job, predictor, pool)
+            score = functools.partial(_by_predictor, site, predictor, pool)
             yield Opened(predictor.encoder, score, predictor.version.model)
         return
     module, _, encoder = open_run(folder, custom)
-    with job.place(module, encoder, folder.path, SCORED_ROWS, None) as (model, _):
+    with site.place(module, encoder, folder.path, SCORED_ROWS, None) as (model, _):
         checkpoint.load(folder.model, model)
         yield Opened(encoder, functools.partial(by_model, model.eval(), encoder.objective), model)
 
 
 @contextlib.contextmanager
-def _predictor(job: Job, path: Location, devices: Devices, custom: OwnModel) -> Iterator[Predictor]:
+def _predictor(site: Site, path: Location, devices: Devices, custom: OwnModel) -> Iterator[Predictor]:
     """A run is first exported, without loss, to a temporary folder."""
-    if job.world_size > 1 and devices != Devices():
+    if site.world_size > 1 and devices != Devices():
         raise InputError("--devices and --plan are for one process: leave out either them or --ranks")
-    if devices.names and job.device.type != "cpu":
+    if devices.names and site.device.type != "cpu":
         raise InputError("--devices takes the place of --device: give only one of them")
     with contextlib.ExitStack() as stack:
         if not is_export(path):
@@ -112,4 +112,4 @@ def _predictor(job: Job, path: Location, devices: Devices, custom: OwnModel) -> 
                 Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forerec-")), "model"),
             )
             export_run(run, path, "fp32", model=custom)
-        yield Predictor.load(path, devices.names or [job.device], devices.plan, model=custom)
+        yield Predictor.load(path, devices.names or [site.device], devices.plan, model=custom)

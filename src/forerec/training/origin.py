@@ -13,7 +13,7 @@ from forerec.paths import Location
 from forerec.training.folder import RunFolder
 from forerec.training.recipe.choice import REFIT_PENALTY
 from forerec.training.records import Origin
-from forerec.training.settings import Sections, Settings
+from forerec.training.settings import RunSettings, Sections
 
 # The settings under [data] that are about today's files. The others made the encoder, which stays.
 _OF_FILES = ("valid_fraction", "split_by", "seed", "rehearsal", "encoding", "skip_bad_rows")
@@ -28,13 +28,13 @@ class EarlierRun:
         self.folder = RunFolder(path)
         self.config = self.folder.read_finished()
 
-    def settings(self, *layers: Sections) -> Settings:
+    def settings(self, *layers: Sections) -> RunSettings:
         """This run's, under what is asked now. Asking for other labels, roles or layers is refused."""
         inherited = {
             section: {key: value for key, value in values.items() if key not in _NOT_INHERITED}
             for section, values in self.config.asked.model_dump().items()
         }
-        before, now = Settings.from_sections(inherited), Settings.from_sections(inherited, *layers)
+        before, now = RunSettings.from_sections(inherited), RunSettings.from_sections(inherited, *layers)
         free = {key: getattr(before.data, key) for key in _OF_FILES}
         if now.data.label != before.data.label and now.data.label is not None:
             names = now.data.label if isinstance(now.data.label, str) else ",".join(now.data.label)
@@ -43,7 +43,7 @@ class EarlierRun:
         for key in ("user", "item", "time"):
             if fold(getattr(now.data, key) or "") == fold(getattr(before.data, key) or ""):
                 free[key] = getattr(before.data, key)
-        fixed = Settings(dataclasses.replace(now.data, **free), now.model, before.train)
+        fixed = RunSettings(dataclasses.replace(now.data, **free), now.model, before.train)
         if changes := fixed.differences(before.sections()):
             raise InputError(
                 f"a run that goes on from {self.folder.path} has its labels, roles, scaling and model, but "

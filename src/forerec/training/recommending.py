@@ -14,15 +14,15 @@ from forerec.data import Encoder
 from forerec.data.arrays import to_arrow
 from forerec.data.encoding.catalogue import ITEM
 from forerec.data.events.histories import USERS, Histories, HistoryStream, to_score
-from forerec.data.readers.cells import Bags
+from forerec.data.readers.cells import IdLists
 from forerec.data.readers.tally import describe_rows
 from forerec.data.writers import TableWriter
 from forerec.inference.recommending import best_items
 from forerec.paths import Location
-from forerec.training.job import Job
 from forerec.training.measuring import measures_of, watched
 from forerec.training.opening import Devices, Opened, check_output, open_model
 from forerec.training.sampling import sample_batch
+from forerec.training.site import Site
 from forerec.training.tasks.next_item import K, NextItemMeasures
 
 
@@ -36,7 +36,7 @@ class Lists:
 
 
 def history_stream(
-    job: Job,
+    site: Site,
     encoder: Encoder,
     history: Sequence[Location],
     skip_bad_rows: bool,
@@ -44,30 +44,30 @@ def history_stream(
     later: Sequence[Location] | None = None,
 ) -> HistoryStream:
     """With `later`, the users are measured."""
-    job.watcher.advance("grouping events", 0)
+    site.watcher.advance("grouping events", 0)
     return HistoryStream(
         encoder,
         history,
         later or (),
         measured=later is not None,
-        rank=job.rank,
-        world_size=job.world_size,
+        rank=site.rank,
+        world_size=site.world_size,
         skip_bad_rows=skip_bad_rows,
         encoding=encoding,
     )
 
 
-def account(job: Job, stream: HistoryStream) -> None:
-    job.watcher.say(describe_rows(stream.events, stream.tally.left_out))
+def account(site: Site, stream: HistoryStream) -> None:
+    site.watcher.say(describe_rows(stream.events, stream.tally.left_out))
     if stream.unknown:
         warning = "warning: " * (2 * stream.unknown > stream.events)
-        job.watcher.say(
+        site.watcher.say(
             f"{warning}{stream.unknown:,} events of the histories have an item that the model does not know"
         )
 
 
 def measure_lists(
-    job: Job,
+    site: Site,
     opened: Opened,
     paths: Sequence[Location],
     lists: Lists,
@@ -76,10 +76,10 @@ def measure_lists(
 ) -> dict[str, Any]:
     """Against each user's items in `paths` or, with no history, against the last of them."""
     history, later = (lists.history, paths) if lists.history else (paths, ())
-    stream = history_stream(job, opened.encoder, history, skip_bad_rows, encoding, later)
+    stream = history_stream(site, opened.encoder, history, skip_bad_rows, encoding, later)
     measures = NextItemMeasures(opened.encoder, opened.model, lists.k, lists.k, lists.repeat)
-    result = measures_of(job, measures, opened.score(stream)).result()
-    account(job, stream)
+    result = measures_of(site, measures, opened.score(stream)).result()
+    account(site, stream)
     return result | {"k": lists.k, "skipped": stream.tally.skipped}
 
 
@@ -87,14 +87,14 @@ def sample_scores(opened: Opened) -> Tensor:
     """The best item's score for each of some made-up histories."""
     encoder, made_up = opened.encoder, sample_batch(opened.encoder, USERS).sparse[ITEM]
     batch = to_score(
-        Bags(made_up.offsets().numpy(), made_up.values().numpy()), encoder.options.context, USERS
+        IdLists(made_up.offsets().numpy(), made_up.values().numpy()), encoder.options.context, USERS
     )
     ((_, vectors),) = opened.score([batch])
     return torch.from_numpy(best_items(opened.model, encoder.catalogue, batch, vectors, 1, True)[1][:, 0])
 
 
 def recommend(
-    job: Job,
+    site: Site,
     model: Location,
     lists: Lists,
     out: Location,
@@ -110,18 +110,18 @@ def recommend(
         TableWriter(out, pa.schema([]), overwrite=overwrite)  # It refuses a wrong or taken name.
         return withheld
 
-    withheld, writer, written = job.on_first(check), None, 0
+    withheld, writer, written = site.on_first(check), None, 0
     with contextlib.ExitStack() as stack:
-        encoder, score, module = stack.enter_context(open_model(job, model, devices, None))
-        stream = history_stream(job, encoder, lists.history, skip_bad_rows, encoding)
-        for batch, vectors in watched(job, score(stream)):
+        encoder, score, module = stack.enter_context(open_model(site, model, devices, None))
+        stream = history_stream(site, encoder, lists.history, skip_bad_rows, encoding)
+        for batch, vectors in watched(site, score(stream)):
             assert isinstance(batch, Histories)
             best = best_items(module, encoder.catalogue, batch, vectors, lists.k, lists.repeat)
             (rows, scores), users = (
-                (job.gather(torch.from_numpy(each)).numpy() for each in best),
+                (site.gather(torch.from_numpy(each)).numpy() for each in best),
                 stream.take(),
             )
-            if job.rank == 0:
+            if site.rank == 0:
                 owners, places = np.nonzero(found := rows > 0)
                 columns = {
                     "user": users.take(to_arrow(owners)),
@@ -136,5 +136,5 @@ def recommend(
                     )
                 writer.write_columns(list(columns.values()))
                 written += len(owners)
-        account(job, stream)
+        account(site, stream)
         return {"users": stream.users, "rows": written, "skipped": stream.tally.skipped, "out": str(out)}

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from forerec.data.batches.rows import Part
+from forerec.data.batches.rows import PieceList
 from forerec.data.manifest import REMEDY, checked
 from forerec.manifests import Format, Manifest, Record
 
@@ -55,7 +55,7 @@ class Config(Manifest):
     origin: Origin | None = None
     linear_penalties: dict[str, float] = Field(default_factory=dict)  # By feature.
     prepared: str | None = None  # The folder of its encoded rows, if that is not its own.
-    kept: Part | None = None  # The rows in that folder.
+    kept: PieceList | None = None  # The rows in that folder.
     counts: int | None  # The CRC-32 of that file. A run without one has no optimizer state either.
 
     @property

@@ -26,14 +26,14 @@ from forerec.paths.permissions import withhold, withholding
 from forerec.planner import Plan
 from forerec.training import records
 from forerec.training.folder import RunFolder
-from forerec.training.job import Job
 from forerec.training.loop.trainer import Trainer, describe
 from forerec.training.measuring import Measures
 from forerec.training.origin import EarlierRun
 from forerec.training.outputs import check_outputs, permissions_to_withhold
 from forerec.training.recipe.choice import Recipe, choose_recipe
 from forerec.training.report.page import write_report
-from forerec.training.settings import Sections, Settings, read_toml
+from forerec.training.settings import RunSettings, Sections, read_toml
+from forerec.training.site import Site
 from forerec.training.stopping import handling_signals
 from forerec.training.tasks import learner_for
 from forerec.training.traces import check_trace, trace_of_rank
@@ -41,7 +41,7 @@ from forerec.version import VERSION
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     """What `fit` or the command is asked to do. All ranks share `out`, `origin` and `prepared`."""
 
     out: Location
@@ -65,22 +65,22 @@ class Request:
         names = (layer.get("model", {}).get("name") for layer in reversed(self.all_layers))
         return next(filter(None, names), None)
 
-    def settings(self, earlier: EarlierRun | None) -> Settings:
+    def settings(self, earlier: EarlierRun | None) -> RunSettings:
         layers = self.all_layers
-        settings = Settings.from_sections(*layers) if earlier is None else earlier.settings(*layers)
+        settings = RunSettings.from_sections(*layers) if earlier is None else earlier.settings(*layers)
         if self.valid and any(layer.get("data", {}).get("split_by") for layer in layers):
             raise InputError("--valid and --split-by both say which rows validate: give one")
         return settings
 
 
-def train(job: Job, request: Request) -> dict[str, Any]:
+def train(site: Site, request: RunRequest) -> dict[str, Any]:
     """Returns the run's metrics. A signal during the steps saves a checkpoint and raises `Stopped`."""
     out, trace = request.out, request.trace
     folder, data = RunFolder(out), [*request.paths, *request.valid]
-    traces = [trace_of_rank(trace, rank) for rank in range(job.world_size)] if trace else []
+    traces = [trace_of_rank(trace, rank) for rank in range(site.world_size)] if trace else []
     earlier = None if request.origin is None else EarlierRun(request.origin)
-    sections, name = job.on_first(lambda: (request.settings(earlier).sections(), request.named_model()))
-    settings, custom = Settings.from_sections(sections), request.custom or name
+    sections, name = site.on_first(lambda: (request.settings(earlier).sections(), request.named_model()))
+    settings, custom = RunSettings.from_sections(sections), request.custom or name
     settings.model.find_class(custom)  # Before any row is read.
 
     def check() -> int:
@@ -96,7 +96,7 @@ def train(job: Job, request: Request) -> dict[str, Any]:
         stored = [folder.encoder, *((earlier.folder.encoder, earlier.folder.model) if earlier else ())]
         return permissions_to_withhold(out, data, stored)
 
-    withheld = job.on_first(check)
+    withheld = site.on_first(check)
     with withholding(withheld), contextlib.ExitStack() as stack:
 
         def begin() -> tuple[bool, bool]:
@@ -107,25 +107,25 @@ def train(job: Job, request: Request) -> dict[str, Any]:
                 folder.clear(keep_rows=True)
             return finished, is_new
 
-        finished, is_new = job.on_first(begin)
+        finished, is_new = site.on_first(begin)
         if not is_new:
-            _check_unchanged(job, folder, request, settings, earlier)
+            _check_unchanged(site, folder, request, settings, earlier)
         if finished:
-            job.watcher.say(f"the run {out} has already finished")
+            site.watcher.say(f"the run {out} has already finished")
         else:
             if is_new or request.prepared is not None:
-                prepared = _prepare(job, folder, request, settings, earlier)
+                prepared = _prepare(site, folder, request, settings, earlier)
             else:
                 prepared = Prepared.open(folder.rows)
             if is_new:
-                job.on_first(lambda: _create(job, folder, prepared, request, settings, earlier, custom))
+                site.on_first(lambda: _create(site, folder, prepared, request, settings, earlier, custom))
             if trace:
-                trace = traces[job.rank]
-                _make_trace(trace, job.on_first(lambda: permissions_to_withhold(traces[0], data)))
-            _fit(job, folder, prepared, dataclasses.replace(request, trace=trace), settings, custom)
-        job.sum(torch.zeros(1))  # Waits until every rank has let go of its files in the work folder.
-        job.on_first(folder.clear_work)
-        return job.on_first(lambda: folder.read_results().model_dump())
+                trace = traces[site.rank]
+                _make_trace(trace, site.on_first(lambda: permissions_to_withhold(traces[0], data)))
+            _fit(site, folder, prepared, dataclasses.replace(request, trace=trace), settings, custom)
+        site.sum(torch.zeros(1))  # Waits until every rank has let go of its files in the work folder.
+        site.on_first(folder.clear_work)
+        return site.on_first(lambda: folder.read_results().model_dump())
 
 
 def _lies_in(path: Location, folders: Sequence[Location]) -> bool:
@@ -140,11 +140,11 @@ def _make_trace(file: Path, withheld: int) -> None:
 
 
 def _check_unchanged(
-    job: Job, folder: RunFolder, request: Request, settings: Settings, earlier: EarlierRun | None
+    site: Site, folder: RunFolder, request: RunRequest, settings: RunSettings, earlier: EarlierRun | None
 ) -> None:
     config = folder.read_config()
     changes = settings.differences(config.asked.model_dump())
-    workers = Workers(job.ranks, job.watcher.advance)
+    workers = Workers(site.ranks, site.watcher.advance)
     if not has_fingerprint(config.fingerprint, request.paths, request.valid, workers):
         before = ", ".join(name for names in config.files.values() for name in names)
         changes.append(f"the data differ from what {before} held when the run began")
@@ -161,27 +161,27 @@ def _check_unchanged(
 
 
 def _prepare(
-    job: Job, folder: RunFolder, request: Request, settings: Settings, earlier: EarlierRun | None
+    site: Site, folder: RunFolder, request: RunRequest, settings: RunSettings, earlier: EarlierRun | None
 ) -> Prepared:
-    job.on_first(lambda: bool(earlier and earlier.past))  # So that all ranks hear if it cannot be read.
+    site.on_first(lambda: bool(earlier and earlier.past))  # So that all ranks hear if it cannot be read.
     return prepare(
         request.paths,
         request.prepared or folder.rows,
         settings.data,
         valid=request.valid,
-        progress=job.watcher.advance,
-        past=earlier.past if earlier and job.rank == 0 else None,
-        ranks=job.ranks,
+        progress=site.watcher.advance,
+        past=earlier.past if earlier and site.rank == 0 else None,
+        ranks=site.ranks,
         replace=request.prepared is None,
     )
 
 
 def _create(
-    job: Job,
+    site: Site,
     folder: RunFolder,
     prepared: Prepared,
-    request: Request,
-    settings: Settings,
+    request: RunRequest,
+    settings: RunSettings,
     earlier: EarlierRun | None,
     custom: OwnModel,
 ) -> None:
@@ -190,24 +190,24 @@ def _create(
     folder.work.mkdir(exist_ok=True)
     files, _ = separate_files(paths, valid)
     if repeats := len(list_files(paths)) - len(files):
-        job.watcher.say(
+        site.watcher.say(
             f"files left out of training, as they are validation files or came twice: {repeats:,}"
         )
     origin, encoder = earlier.record if earlier else None, prepared.encoder
     for line in _added_ids(earlier.past.encoder.features, encoder.features) if earlier else _roles(prepared):
-        job.watcher.say(line)
-    job.watcher.say(describe_rows(prepared.rows, prepared.left_out))
+        site.watcher.say(line)
+    site.watcher.say(describe_rows(prepared.rows, prepared.left_out))
     rows = {
         "train": prepared.train.rows - prepared.rehearsed,
         "valid": prepared.valid.rows,
         "skipped": prepared.skipped,
     }
     which = f" (the latest by {prepared.split_by!r})" if prepared.split_by else ""
-    job.watcher.say(
+    site.watcher.say(
         "{train:,} rows to train on, {valid:,} to validate{}, {skipped:,} skipped".format(which, **rows)
     )
     if prepared.rehearsed:
-        job.watcher.say(f"{prepared.rehearsed:,} earlier rows are rehearsed among them")
+        site.watcher.say(f"{prepared.rehearsed:,} earlier rows are rehearsed among them")
     prepared.refuse_leaks()
     if not encoder.features:
         raise InputError("the log has no sparse feature; name a column with --sparse")
@@ -220,7 +220,7 @@ def _create(
     )
     signatures = [signature(file.path) for file in files]
     if earlier and (again := set(signatures) & set(earlier.config.trained_on)):
-        job.watcher.say(f"warning: the model has already been trained on {len(again):,} of these files")
+        site.watcher.say(f"warning: the model has already been trained on {len(again):,} of these files")
     config = records.Config(
         forerec=VERSION,
         files={"train": [str(path) for path in paths], "valid": [str(path) for path in valid]},
@@ -253,7 +253,7 @@ def _create(
 
 
 def _recipe(
-    request: Request, settings: Settings, prepared: Prepared, origin: records.Origin | None
+    request: RunRequest, settings: RunSettings, prepared: Prepared, origin: records.Origin | None
 ) -> Recipe:
     defaults = learner_for(settings.data).defaults(prepared, settings.model, origin)
     return choose_recipe(defaults, settings.train, prepared.valid.rows > 0 and not request.valid)
@@ -276,34 +276,39 @@ def _added_ids(before: Sequence[Any], now: Sequence[Any]) -> list[str]:
 
 
 def _fit(
-    job: Job, folder: RunFolder, prepared: Prepared, request: Request, settings: Settings, custom: OwnModel
+    site: Site,
+    folder: RunFolder,
+    prepared: Prepared,
+    request: RunRequest,
+    settings: RunSettings,
+    custom: OwnModel,
 ) -> None:
-    job.watcher.advance("building the model", 0)
+    site.watcher.advance("building the model", 0)
     config, seed = folder.read_config(), settings.data.seed
     encoder, origin = prepared.encoder, config.origin
     recipe, kind = _recipe(request, settings, prepared, origin), learner_for(settings.data)
     torch.manual_seed(seed)  # The tables draw their seeds from it.
     module = build_model(config.described, model=custom)
-    with job.place(module, encoder, folder.work, recipe.batch_size, kind.rule) as (model, plan):
+    with site.place(module, encoder, folder.work, recipe.batch_size, kind.rule) as (model, plan):
         learner = kind(model, config, recipe, prepared)
-        trainer = Trainer(job, folder, learner, seed, request.checkpoint_every, request.trace)
-        if job.on_first(folder.has_checkpoint):
+        trainer = Trainer(site, folder, learner, seed, request.checkpoint_every, request.trace)
+        if site.on_first(folder.has_checkpoint):
             trainer.resume()
         elif origin and request.origin:
-            job.watcher.advance(f"loading {request.origin}", 0)
+            site.watcher.advance(f"loading {request.origin}", 0)
             optimizers = learner.optimizers if origin.has_state else []
             checkpoint.load(RunFolder(request.origin).model, model, optimizers, grow=True)
         else:
             learner.start(seed)
         progress = trainer.progress
-        job.watcher.advance("compiling the first step", 0)
+        site.watcher.advance("compiling the first step", 0)
         with handling_signals(trainer.stop), trainer.pipeline:
             if progress.valid is None:
                 measures = trainer.search()
                 progress.valid = measures.result() if measures else {}
-                dependence = learner.dependence(job) if measures else {}
-                job.on_first(lambda: _report(trainer, config, plan, measures, dependence))
-            job.watcher.say(f"keeping: {describe(progress.best)}")
+                dependence = learner.dependence(site) if measures else {}
+                site.on_first(lambda: _report(trainer, config, plan, measures, dependence))
+            site.watcher.say(f"keeping: {describe(progress.best)}")
             if recipe.refit:
                 trainer.refit()
             results = records.Results(
@@ -315,8 +320,8 @@ def _fit(
                 seconds=round(trainer.seconds, 3),
                 history=progress.history,
             )
-            job.watcher.advance("saving the model", 0)
-            job.on_first(lambda: folder.write(results))
+            site.watcher.advance("saving the model", 0)
+            site.on_first(lambda: folder.write(results))
             checkpoint.save(folder.model, model, learner.optimizers)
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from forerec.data import Batch, Encoder, Feature
-from forerec.data.batches.batch import Block
-from forerec.data.readers.cells import Bags
+from forerec.data.encoding.batch import Block
+from forerec.data.readers.cells import IdLists
 
 
 def sample_batch(encoder: Encoder, rows: int) -> Batch:
@@ -14,7 +14,7 @@ def sample_batch(encoder: Encoder, rows: int) -> Batch:
     bags = []
     for feature in encoder.features[len(singles) :]:
         offsets = (np.arange(rows + 1) * feature.mean_length).astype(np.int64)
-        bags.append(Bags(offsets, _draw(feature, offsets[-1], random)))
+        bags.append(IdLists(offsets, _draw(feature, offsets[-1], random)))
     dense = random.standard_normal((rows, encoder.dense_width), np.float32)  # Dense inputs are standardised.
     ids = np.array(singles, np.int64).reshape(len(singles), rows).T
     return Block(dense, ids, bags, None).to_batch(encoder.keys, rows)

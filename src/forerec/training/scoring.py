@@ -26,16 +26,16 @@ from forerec.paths.permissions import withhold, withholding
 from forerec.tables import data_types
 from forerec.training.exporting import export_run, open_run
 from forerec.training.folder import RunFolder
-from forerec.training.job import Job
 from forerec.training.measuring import Scored, labels_of, measures_of, watched
 from forerec.training.opening import Devices, check_output, name_training_files, open_model
 from forerec.training.recommending import Lists, measure_lists, sample_scores
 from forerec.training.sampling import sample_batch
+from forerec.training.site import Site
 from forerec.training.tasks.ranking import RankingMeasures
 
 
 def evaluate(
-    job: Job,
+    site: Site,
     model: Location,
     paths: Sequence[Location],
     skip_bad_rows: bool = False,
@@ -46,35 +46,35 @@ def evaluate(
     lists: Lists | None = None,
 ) -> dict[str, Any]:
     """The task's metrics of each label. With a `group`, rank 0 keeps every row's score to add `gauc`."""
-    with open_model(job, model, devices, custom) as opened:
+    with open_model(site, model, devices, custom) as opened:
         encoder, score, _ = opened
         if encoder.recommends and group is None:
-            name_training_files(job, model, paths)
-            return measure_lists(job, opened, paths, lists or Lists(), skip_bad_rows, encoding)
+            name_training_files(site, model, paths)
+            return measure_lists(site, opened, paths, lists or Lists(), skip_bad_rows, encoding)
         if lists not in (None, Lists()):
             raise InputError("--history, --k and --repeat are for a next-item model, and --group is not")
         objective, carried = encoder.ranking, [] if group is None else [group]
         if carried and objective.task.labels != "classes":
             raise InputError("--group gives the AUC within groups, which needs a binary label")
-        stream = _stream(job, encoder, paths, encoding, True, skip_bad_rows, carried)
-        name_training_files(job, model, paths)
+        stream = _stream(site, encoder, paths, encoding, True, skip_bad_rows, carried)
+        name_training_files(site, model, paths)
         if encoder.weight is not None and not stream.weighted:
-            job.watcher.say(f"the rows have no column {encoder.weight!r}, so each weighs 1")
-        groups = _Groups(job, stream)
+            site.watcher.say(f"the rows have no column {encoder.weight!r}, so each weighs 1")
+        groups = _Groups(site, stream)
         scored = groups.keeping(score(stream)) if carried else score(stream)
-        result = measures_of(job, RankingMeasures(objective), scored).result()
+        result = measures_of(site, RankingMeasures(objective), scored).result()
         if carried:
             names = [objective.named("gauc", label) for label in objective.labels]
-            result |= zip(names, job.on_first(groups.aucs), strict=True)
-        _account(job, stream)
+            result |= zip(names, site.on_first(groups.aucs), strict=True)
+        _account(site, stream)
         return {**result, "skipped": stream.skipped}
 
 
 class _Groups:
     """Gathers on rank 0 each row's group, which is the stream's carried column, and its scores and truth."""
 
-    def __init__(self, job: Job, stream: BatchStream) -> None:
-        self._job, self._stream = job, stream
+    def __init__(self, site: Site, stream: BatchStream) -> None:
+        self._job, self._stream = site, stream
         self._keys: list[np.ndarray] = []
         self._rows: list[Tensor] = []  # [rows, the weight + outputs + labels]
 
@@ -104,15 +104,15 @@ def _group_keys(part: pa.RecordBatch) -> np.ndarray:
     raise InputError(f"--group needs one id in each row, and {part.schema.names[0]!r} is {part[0].type}")
 
 
-def _account(job: Job, stream: BatchStream) -> None:
+def _account(site: Site, stream: BatchStream) -> None:
     """Say what became of the rows of a finished pass, and which columns the model no longer knows."""
-    job.watcher.say(describe_rows(stream.rows, stream.tally.left_out))
+    site.watcher.say(describe_rows(stream.rows, stream.tally.left_out))
     for warning in stream.drift.warnings():
-        job.watcher.say(f"warning: {warning}")
+        site.watcher.say(f"warning: {warning}")
 
 
 def predict(
-    job: Job,
+    site: Site,
     model: Location,
     paths: Sequence[Location],
     out: Location,
@@ -130,19 +130,19 @@ def predict(
         ScoreWriter(out, overwrite=overwrite)  # It refuses a wrong or taken name.
         return withheld
 
-    withheld = job.on_first(check)
+    withheld = site.on_first(check)
     with contextlib.ExitStack() as stack:
-        encoder, score, _ = stack.enter_context(open_model(job, model, devices, custom))
+        encoder, score, _ = stack.enter_context(open_model(site, model, devices, custom))
         objective, keep = encoder.ranking, list(dict.fromkeys(keep))
         if taken := [name for name in keep if fold(name) in map(fold, objective.outputs)]:
             raise InputError(f"--keep cannot take {taken[0]!r}, since the scores get that name")
-        stream = _stream(job, encoder, paths, encoding, False, skip_bad_rows, keep)
+        stream = _stream(site, encoder, paths, encoding, False, skip_bad_rows, keep)
         writer = None
-        for batch, outputs in watched(job, score(stream)):
-            scores, kept = job.gather(objective.scores(outputs)), stream.take(batch.total)
+        for batch, outputs in watched(site, score(stream)):
+            scores, kept = site.gather(objective.scores(outputs)), stream.take(batch.total)
             if scores.isnan().any():
                 raise InputError(f"the model in {model} gives scores that are not numbers; train it again")
-            if job.rank == 0:
+            if site.rank == 0:
                 if writer is None:  # The first rows tell the kept columns' types.
                     fields = list(kept[0].schema) if kept else []
                     writer = ScoreWriter(
@@ -152,12 +152,12 @@ def predict(
                 writer.write(scores, stream.tally.gaps, kept)
         if writer is not None:
             writer.write(torch.empty(0), stream.tally.gaps)  # The rows left out after the last score.
-        _account(job, stream)
+        _account(site, stream)
         return {"rows": stream.rows, "skipped": stream.skipped, "out": str(out)}
 
 
 def export(
-    job: Job,
+    site: Site,
     run: Location,
     out: Location,
     precision: str,
@@ -174,9 +174,9 @@ def export(
     check_free(out)
     # A wrong run or precision is named before any scoring.
     data_types(open_run(RunFolder(run), custom)[0], precision)
-    measure = functools.partial(_measure, job, paths, skip_bad_rows, encoding, custom)
+    measure = functools.partial(_measure, site, paths, skip_bad_rows, encoding, custom)
     before = measure(run) if paths or precision != "fp32" else None
-    job.watcher.advance("exporting", 0)
+    site.watcher.advance("exporting", 0)
     with withholding(withheld):
         result = export_run(run, out, precision, model=custom)
     withhold(out, withheld)
@@ -206,7 +206,7 @@ class _Measured:
 
 
 def _measure(
-    job: Job,
+    site: Site,
     paths: Sequence[Location],
     skip_bad_rows: bool,
     encoding: str | None,
@@ -220,27 +220,27 @@ def _measure(
             scores.append(objective.scores(outputs))
             yield batch, outputs
 
-    with open_model(job, model, None, custom) as opened:
+    with open_model(site, model, None, custom) as opened:
         encoder, score, _ = opened
         if encoder.recommends:
-            result = measure_lists(job, opened, paths, Lists(), skip_bad_rows, encoding) if paths else {}
+            result = measure_lists(site, opened, paths, Lists(), skip_bad_rows, encoding) if paths else {}
             headlines = {"ndcg": result["ndcg"]} if paths else {}
             return _Measured(sample_scores(opened), headlines, 1, result.get("skipped", 0), made_up=True)
         objective, task = encoder.ranking, encoder.ranking.task
         if not paths:
             ((_, outputs),) = score([sample_batch(encoder, SCORED_ROWS)])
             return _Measured(objective.scores(outputs), made_up=True)
-        stream = _stream(job, encoder, paths, encoding, labels=True, skip_bad_rows=skip_bad_rows)
-        result = measures_of(job, RankingMeasures(objective), keeping(score(stream))).result()
+        stream = _stream(site, encoder, paths, encoding, labels=True, skip_bad_rows=skip_bad_rows)
+        result = measures_of(site, RankingMeasures(objective), keeping(score(stream))).result()
         if not is_export(model):  # The export is then measured on the same rows.
-            _account(job, stream)
+            _account(site, stream)
         names = [objective.named(task.headline, label) for label in objective.labels]
         sign = 1 if task.headline_rises else -1
         return _Measured(torch.cat(scores), {name: result[name] for name in names}, sign, stream.skipped)
 
 
 def _stream(
-    job: Job,
+    site: Site,
     encoder: Encoder,
     paths: Sequence[Location],
     encoding: str | None,
@@ -253,8 +253,8 @@ def _stream(
         paths,
         SCORED_ROWS,
         labels=labels,
-        rank=job.rank,
-        world_size=job.world_size,
+        rank=site.rank,
+        world_size=site.world_size,
         skip_bad_rows=skip_bad_rows,
         encoding=encoding,
         carried=carried,

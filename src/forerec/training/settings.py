@@ -21,7 +21,7 @@ _FORMER_DEFAULT = ("max_vocabulary", 1_000_000, None)
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     data: DataOptions
     model: Architecture
     train: dict[str, Any]  # Only those fields of a `Recipe` that were given.
@@ -60,7 +60,7 @@ class Settings:
 
     def differences(self, before: Sections) -> list[str]:
         # Settings that a run's release did not know have their defaults.
-        before = Settings.from_sections(before).sections()
+        before = RunSettings.from_sections(before).sections()
         return [
             f"{section}.{key} was {_text(before[section].get(key))} and is now {_text(values.get(key))}"
             for section, values in self.sections().items()

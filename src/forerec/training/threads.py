@@ -48,7 +48,7 @@ class Threads:
 
 @contextlib.contextmanager
 def following_load(chosen_by_user: bool, local_ranks: int) -> Iterator[Threads]:
-    """Context manager for a command's work. A count that the user chose stands. Only Linux tells its load."""
+    """Context manager for a command's work. A count that the user chose stands."""
     count = torch.get_num_threads()
     if chosen_by_user or not _STATISTICS.exists():
         yield Threads()

@@ -25,17 +25,17 @@ from forerec.paths import Location
 from forerec.rows import read_rows
 from forerec.tables import named_tables
 from forerec.tables.devices import one_replica
-from forerec.training.job import Job
 from forerec.training.measuring import watched
 from forerec.training.opening import Opened, check_output, open_model
 from forerec.training.recommending import account, history_stream
+from forerec.training.site import Site
 
 _ROWS = 1 << 16  # That are read at a time.
 Blocks = Iterator[tuple[pa.Array, Tensor]]  # Ids, with their vectors.
 
 
 def write_vectors(
-    job: Job,
+    site: Site,
     model: Location,
     column: str,
     paths: Sequence[Location],
@@ -51,9 +51,9 @@ def write_vectors(
         raise InputError(f"{out}: vectors are written as Parquet, so end the name in .parquet.")
     TableWriter(out, pa.schema([]), overwrite=overwrite)  # It refuses a taken name.
     with contextlib.ExitStack() as stack:
-        opened = stack.enter_context(open_model(job, model, None, custom))
+        opened = stack.enter_context(open_model(site, model, None, custom))
         find = _of_events if opened.encoder.recommends else _of_rows
-        for ids, vectors in find(job, opened, column, paths, skip_bad_rows, encoding):
+        for ids, vectors in find(site, opened, column, paths, skip_bad_rows, encoding):
             lists = pa.FixedSizeListArray.from_arrays(
                 to_arrow(vectors.cpu().numpy().ravel()), vectors.shape[1]
             )
@@ -61,7 +61,7 @@ def write_vectors(
                 schema = pa.schema({"id": ids.type, "vector": lists.type})
                 writer = stack.enter_context(TableWriter(out, schema, overwrite=overwrite, withheld=withheld))
             writer.write_columns([ids, lists])
-            job.watcher.advance("writing vectors", written := written + len(ids))
+            site.watcher.advance("writing vectors", written := written + len(ids))
         if not written:
             raise InputError(
                 f"the model has a vector for none of the ids in {column!r}. Has their format changed?"
@@ -75,7 +75,7 @@ def _need(paths: Sequence[Location], column: str) -> None:
 
 
 def _of_events(
-    job: Job,
+    site: Site,
     opened: Opened,
     column: str,
     paths: Sequence[Location],
@@ -91,15 +91,15 @@ def _of_events(
             yield catalogue.written(rows), read_rows(opened.model, ITEM, rows)
         return
     _need(paths, name)
-    stream = history_stream(job, opened.encoder, paths, skip_bad_rows, encoding)
-    for batch, vectors in watched(job, opened.score(stream)):
+    stream = history_stream(site, opened.encoder, paths, skip_bad_rows, encoding)
+    for batch, vectors in watched(site, opened.score(stream)):
         known = batch.sparse.lengths().cpu() > 0
         yield stream.take().filter(to_arrow(known.numpy())), vectors.cpu()[known]
-    account(job, stream)
+    account(site, stream)
 
 
 def _of_rows(
-    job: Job,
+    site: Site,
     opened: Opened,
     column: str,
     paths: Sequence[Location],
@@ -118,12 +118,12 @@ def _of_rows(
         values = parser.single_ids(parsed, name)
         keys = read_cells(values, parser.spellings.key_rule).keys
         ids.add(keys[keys != MISSING_KEY], values.filter(to_arrow(keys != MISSING_KEY)))
-        job.watcher.advance("reading rows", tally.used)
+        site.watcher.advance("reading rows", tally.used)
     keys, _, text = ids.result()
     rows = transform.apply(keys, np.empty_like(keys))
     known = np.flatnonzero((rows > 0) | (transform.kind == "hashed"))
-    job.watcher.say(describe_rows(tally.used, tally.left_out))
-    job.watcher.say(
+    site.watcher.say(describe_rows(tally.used, tally.left_out))
+    site.watcher.say(
         f"{len(keys):,} ids, of which {len(keys) - len(known):,} are too rare or new to have a vector"
     )
     module = one_replica(opened.model)

@@ -6,9 +6,8 @@ import torch.distributed as dist
 
 from forerec.comm import torch_private
 from forerec.comm.ucc import library
+from forerec.comm.ucc.library import NAME as NAME
 from forerec.errors import InputError
-
-NAME = "forerec_ucc"
 
 
 def status() -> tuple[bool, str]:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from forerec.comm.ucc import requests
-from forerec.comm.ucc.requests import Request
+from forerec.comm.ucc.requests import UccRequest
 from forerec.errors import InputError
 
-Steps = Iterator[Request]
+Steps = Iterator[UccRequest]
 
 _OPS: dict[str, tuple[int, Callable[[Tensor, Tensor], Tensor]]] = {
     "SUM": (requests.SUM, torch.add),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from forerec.comm.progress import Transfer
 from forerec.comm.ucc import collectives, requests
-from forerec.comm.ucc.requests import Request
+from forerec.comm.ucc.requests import UccRequest
 from forerec.comm.ucc.staging import OnHost, Staging, already_on_host
 from forerec.comm.ucc.team import Team
 
@@ -21,7 +21,7 @@ class UccEngine:
     def all_to_all(
         self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]
     ) -> Transfer:
-        def steps(host: OnHost) -> list[Request]:
+        def steps(host: OnHost) -> list[UccRequest]:
             pieces = requests.split(host(received), received_sizes), requests.split(host(sent), sent_sizes)
             return [requests.all_to_all(self._team.rank, *pieces)]
 
@@ -38,7 +38,7 @@ class UccEngine:
         return self._run(lambda host: [requests.broadcast(host(tensor), source)], read, written)
 
     def _run(
-        self, steps: Callable[[OnHost], Iterable[Request]], read: list[Tensor], written: list[Tensor]
+        self, steps: Callable[[OnHost], Iterable[UccRequest]], read: list[Tensor], written: list[Tensor]
     ) -> Transfer:
         staging = Staging(read, written) if (read or written)[0].is_cuda else None
         if staging is not None:

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from forerec.comm.ucc import NAME, collectives
+from forerec.comm.ucc import collectives
+from forerec.comm.ucc.library import NAME
 from forerec.comm.ucc.queue import Queue
 from forerec.comm.ucc.team import Team
 from forerec.comm.ucc.work import Work

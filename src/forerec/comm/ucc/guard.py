@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from forerec.comm.protocol import Disagreement
 from forerec.comm.ucc import requests
-from forerec.comm.ucc.requests import Request
+from forerec.comm.ucc.requests import UccRequest
 from forerec.errors import CollectiveError
 
 _HEADER = struct.Struct("QQ112s")  # Sequence number, balance, description.
@@ -31,7 +31,7 @@ class Guard:
 
     def header(
         self, sequence: int, description: str, sizes: Sizes | None
-    ) -> tuple[Request, Callable[[], None]]:
+    ) -> tuple[UccRequest, Callable[[], None]]:
         """The request that swaps the headers, and the check to call when it is done."""
         headers, own = self._blank[:], self._rank * _HEADER.size
         balance = 0 if sizes is None else _balance(self._rank, sizes)
@@ -51,7 +51,7 @@ class Guard:
                 )
 
         arguments = requests.all_to_all_arguments(start, start + own, self._table)
-        return Request(arguments, 0, (headers, self._table)), check
+        return UccRequest(arguments, 0, (headers, self._table)), check
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,6 +14,7 @@ import numpy as np
 from forerec.comm.progress import keep_forever
 from forerec.errors import CollectiveError, InputError
 
+NAME = "forerec_ucc"  # Of the backend.
 SETTING = "FOREREC_UCC_LIBRARY"
 # The releases whose headers give the layouts in `requests` and `context`, and which pass the tests.
 # 1.5 has the same layouts, but crashes the process when a peer dies amid a transfer.
@@ -119,8 +120,6 @@ def locate() -> str:
 
 @functools.cache
 def load() -> Library:
-    if sys.platform != "linux":
-        raise InputError("UCC runs on Linux only: use the backend 'gloo'")
     return Library(locate())
 
 

@@ -29,14 +29,14 @@ _ALLREDUCE, _ALLTOALLV, _BCAST = 1 << 2, 1 << 4, 1 << 6
 _IN_PLACE, _WIDE_COUNTS = 1, 1 << 2 | 1 << 3
 
 
-class Request(NamedTuple):
+class UccRequest(NamedTuple):
     arguments: bytes
     size: int  # Bytes that this rank handles.
     keep: object  # Whatever owns the memory that the arguments point to.
     own: tuple[int, int, int] = (0, 0, 0)  # What a rank sends itself: to, from, bytes.
 
 
-class Pieces(NamedTuple):
+class RankBuffers(NamedTuple):
     """A run of bytes for each rank."""
 
     addresses: Sequence[int]
@@ -44,29 +44,29 @@ class Pieces(NamedTuple):
     owner: object
 
 
-def split(tensor: torch.Tensor, sizes: Sequence[int]) -> Pieces:
+def split(tensor: torch.Tensor, sizes: Sequence[int]) -> RankBuffers:
     """Consecutive runs of a contiguous tensor."""
     address, addresses = tensor.data_ptr(), []
     for size in sizes:
         addresses.append(address)
         address += size
-    return Pieces(addresses, sizes, tensor)
+    return RankBuffers(addresses, sizes, tensor)
 
 
-def whole(tensors: Sequence[torch.Tensor | None]) -> Pieces:
+def whole(tensors: Sequence[torch.Tensor | None]) -> RankBuffers:
     """One contiguous tensor for each rank, or none."""
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    return Pieces(addresses, [0 if tensor is None else tensor.nbytes for tensor in tensors], tensors)
+    return RankBuffers(addresses, [0 if tensor is None else tensor.nbytes for tensor in tensors], tensors)
 
 
-def all_to_all(rank: int, received: Pieces, sent: Pieces) -> Request:
+def all_to_all(rank: int, received: RankBuffers, sent: RankBuffers) -> UccRequest:
     ranks = len(sent.sizes)
     table = array("Q", [*sent.sizes, *sent.addresses, *received.sizes, *received.addresses])
     table[rank] = table[2 * ranks + rank] = 0  # A plain copy is faster than UCC's way to the rank itself.
     own = received.addresses[rank], sent.addresses[rank], min(sent.sizes[rank], received.sizes[rank])
     # Displacements from a null buffer are addresses, so the pieces may lie anywhere.
     arguments = all_to_all_arguments(0, 0, table)
-    return Request(arguments, sum(sent.sizes) + sum(received.sizes), (table, received, sent), own)
+    return UccRequest(arguments, sum(sent.sizes) + sum(received.sizes), (table, received, sent), own)
 
 
 def all_to_all_arguments(received: int, sent: int, table: array) -> bytes:
@@ -80,12 +80,12 @@ def all_to_all_arguments(received: int, sent: int, table: array) -> bytes:
     )
 
 
-def all_reduce(tensor: torch.Tensor, op: int) -> Request:
+def all_reduce(tensor: torch.Tensor, op: int) -> UccRequest:
     buffer = tensor.data_ptr(), tensor.numel(), DATATYPES[tensor.dtype], _HOST, 0
     arguments = ARGUMENTS.pack(_HAS_FLAGS, _ALLREDUCE, *buffer, *buffer, op, _IN_PLACE, 0)
-    return Request(arguments, tensor.nbytes, tensor)
+    return UccRequest(arguments, tensor.nbytes, tensor)
 
 
-def broadcast(tensor: torch.Tensor, source: int) -> Request:
+def broadcast(tensor: torch.Tensor, source: int) -> UccRequest:
     buffer = tensor.data_ptr(), tensor.nbytes, _BYTE, _HOST, 0
-    return Request(ARGUMENTS.pack(0, _BCAST, *buffer, *buffer, 0, 0, source), tensor.nbytes, tensor)
+    return UccRequest(ARGUMENTS.pack(0, _BCAST, *buffer, *buffer, 0, 0, source), tensor.nbytes, tensor)

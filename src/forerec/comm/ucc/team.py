@@ -22,7 +22,7 @@ from forerec.comm.progress import Wait
 from forerec.comm.ucc import library, requests
 from forerec.comm.ucc.context import Context
 from forerec.comm.ucc.lifeline import Lifeline
-from forerec.comm.ucc.requests import Request
+from forerec.comm.ucc.requests import UccRequest
 from forerec.comm.ucc.spin import IN_PROGRESS, compile_spin
 from forerec.errors import CollectiveError, UsageError
 
@@ -85,7 +85,9 @@ class Team:
         progress.submit(join())
         joined.result()
 
-    def run(self, *posted: Request, check: Callable[[], None] | None = None) -> Generator[Wait, bool, None]:
+    def run(
+        self, *posted: UccRequest, check: Callable[[], None] | None = None
+    ) -> Generator[Wait, bool, None]:
         """Post the requests at once and await them. `check` judges the first before the others count."""
         if self.failure is not None:
             raise CollectiveError(f"it was given up after an earlier failure: {self.failure}")
@@ -135,7 +137,7 @@ class Team:
         else:
             del _busy[self]
 
-    def _post(self, request: Request) -> int:
+    def _post(self, request: UccRequest) -> int:
         ucc, handle = self._ucc, self._request
         ucc.check(ucc.brief.ucc_collective_init(request.arguments, handle, self._handle), "prepare it")
         functions = ucc.brief if request.size <= BRIEF_BYTES else ucc.long

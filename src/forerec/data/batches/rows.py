@@ -11,9 +11,9 @@ from typing import NamedTuple, Self, cast
 import numpy as np
 
 from forerec.data.arrays import offsets_from
-from forerec.data.batches.batch import Batch, Block, Slicing
+from forerec.data.encoding.batch import Batch, Block, Slicing
 from forerec.data.encoding.encoder import Encoder
-from forerec.data.readers.cells import Bags
+from forerec.data.readers.cells import IdLists
 from forerec.data.readers.targets import Truth
 from forerec.errors import InputError, StorageError
 from forerec.manifests import Manifest
@@ -24,7 +24,7 @@ PIECE_BYTES = 16 << 20
 _TILE_ROWS = 1024  # So many stay in the core's cache while they are turned from columns into records.
 
 
-class Part(Manifest):
+class PieceList(Manifest):
     """What is known of some pieces on disk."""
 
     sizes: list[int]
@@ -68,14 +68,14 @@ class Packed(NamedTuple):
     """Rows as they are stored."""
 
     records: np.ndarray
-    bags: list[Bags]
+    bags: list[IdLists]
 
     @classmethod
     def of(cls, arrays: Sequence[np.ndarray], record: np.dtype) -> Self:
         """From the records' bytes, and then the ids of each list feature."""
         records, kind = arrays[0].view(record), record["ids"].base
         lists = zip(records["lengths"].T, arrays[1:], strict=True)
-        return cls(records, [Bags(offsets_from(lengths), ids.view(kind)) for lengths, ids in lists])
+        return cls(records, [IdLists(offsets_from(lengths), ids.view(kind)) for lengths, ids in lists])
 
     @classmethod
     def pack(cls, block: Block, record: np.dtype) -> Self:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
-from forerec.data.batches.batch import Batch, Block, Slicing
+from forerec.data.encoding.batch import Batch, Block, Slicing
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.names import fold
 from forerec.data.readers.files import Paths, list_files, open_source

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from forerec.data.arrays import offsets_from, to_arrow, view
 from forerec.data.encoding.records import CatalogueRecord
-from forerec.data.readers.cells import Bags
+from forerec.data.readers.cells import IdLists
 
 HISTORY, ITEM = "history", "item"  # The model's one input, and its feature and table.
 
@@ -52,7 +52,7 @@ class Catalogue:
         """By row, the logarithm of the item's share of all events."""
         return np.append(-np.inf, np.log(self.events / self.events.sum())).astype(np.float32)
 
-    def most_popular(self, barred: Bags, k: int) -> np.ndarray:
+    def most_popular(self, barred: IdLists, k: int) -> np.ndarray:
         """For each bag, the rows of the k most popular items that are not in it, [bags, k], or else -1."""
         lengths, users = np.diff(barred.offsets), np.arange(len(barred.offsets) - 1)
         starts = offsets_from(sizes := np.minimum(lengths + k, len(self)))

@@ -11,7 +11,7 @@ import pyarrow as pa
 import safetensors.numpy
 from numpy.typing import DTypeLike
 
-from forerec.data.batches.batch import Batch, Block
+from forerec.data.encoding.batch import Batch, Block
 from forerec.data.encoding.catalogue import Catalogue
 from forerec.data.encoding.drift import Drift, Watch
 from forerec.data.encoding.hashing import spread
@@ -26,7 +26,7 @@ from forerec.data.encoding.transforms import (
 )
 from forerec.data.manifest import REMEDY, checked, manifest_bytes
 from forerec.data.options import DataOptions
-from forerec.data.readers.cells import Bags, KeyRule, Values
+from forerec.data.readers.cells import IdLists, KeyRule, Values
 from forerec.data.readers.chunk import Expected
 from forerec.data.readers.compounds import Compounds
 from forerec.data.readers.labels import Labels
@@ -185,7 +185,7 @@ class Encoder:
             name = feature.column
             if feature.is_list:
                 offsets, keys = values[name].bags()
-                bags.append(Bags(offsets, transform.apply(keys, np.empty_like(keys))))
+                bags.append(IdLists(offsets, transform.apply(keys, np.empty_like(keys))))
                 continue
             if self.inputs[name] == "vector":
                 ids[index] = 0

@@ -13,7 +13,7 @@ from forerec.data.encoding.hashing import hash_keys
 from forerec.data.encoding.records import CatalogueRecord
 from forerec.data.encoding.transforms import single_keys, to_seconds
 from forerec.data.encoding.written import as_written
-from forerec.data.readers.cells import Bags
+from forerec.data.readers.cells import IdLists
 from forerec.data.readers.chunk import Expected
 from forerec.data.readers.compounds import Compounds
 from forerec.data.readers.files import File
@@ -49,7 +49,7 @@ def event_reader(
 class Users(NamedTuple):
     """Some users, with all their events."""
 
-    items: Bags  # The keys of each one's items, oldest first.
+    items: IdLists  # The keys of each one's items, oldest first.
     timed: np.ndarray  # int64 [users]: how many of those had a time. The others come last.
     keys: np.ndarray  # int64 [users]
     written: pa.Array  # Each one's id, if these were kept.
@@ -97,7 +97,7 @@ class Events:
             starts = np.flatnonzero(np.append(True, users[1:] != users[:-1]))
             timed = np.add.reduceat(np.isfinite(times), starts, dtype=np.int64)
             written = whole(table["written"].take(order.take(to_arrow(starts))))
-            yield Users(Bags(np.append(starts, len(users)), items), timed, users[starts], written)
+            yield Users(IdLists(np.append(starts, len(users)), items), timed, users[starts], written)
 
     def _pieces(self) -> Iterator[pa.Table]:
         self._writer.close()

@@ -12,12 +12,12 @@ import pyarrow as pa
 import torch
 
 from forerec.data.arrays import offsets_from
-from forerec.data.batches.batch import Batch, Block, Slicing
+from forerec.data.encoding.batch import Batch, Block, Slicing
 from forerec.data.encoding.catalogue import ITEM
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.encoding.written import common_type
 from forerec.data.events.grouping import Events, Users, event_reader
-from forerec.data.readers.cells import Bags
+from forerec.data.readers.cells import IdLists
 from forerec.data.readers.files import Paths, list_files
 from forerec.data.readers.spellings import Spellings
 from forerec.data.readers.tally import Tally
@@ -32,28 +32,28 @@ USERS = 1024  # In a batch that is only scored.
 class Histories(Batch):
     """`sparse` has each user's latest known items, oldest first. Bags hold the items' rows."""
 
-    had: Bags | None = None  # To score: all of each user's known items.
-    wanted: Bags | None = None  # To measure: the items that came next, with 0 for each unknown one.
+    had: IdLists | None = None  # To score: all of each user's known items.
+    wanted: IdLists | None = None  # To measure: the items that came next, with 0 for each unknown one.
     draws: Draws | None = None  # To train.
 
 
-def batch_of(items: Bags, total: int) -> Histories:
+def batch_of(items: IdLists, total: int) -> Histories:
     rows = len(items.offsets) - 1
     batch = Block(np.empty((rows, 0), np.float32), np.empty((rows, 0), np.int64), [items], None)
     return Histories(torch.empty(rows, 0), batch.to_batch([ITEM], total).sparse, None, total)
 
 
-def to_score(items: Bags, context: int, total: int, wanted: Bags | None = None) -> Histories:
+def to_score(items: IdLists, context: int, total: int, wanted: IdLists | None = None) -> Histories:
     """From whole histories, in which 0 is an unknown item."""
     had = items.where(items.used() > 0)
     ends = had.offsets[1:]
-    batch = batch_of(Bags.of_runs(had.values, np.maximum(had.offsets[:-1], ends - context), ends), total)
+    batch = batch_of(IdLists.of_runs(had.values, np.maximum(had.offsets[:-1], ends - context), ends), total)
     batch.had, batch.wanted = had, wanted
     return batch
 
 
 def in_batches(
-    items: Bags, wanted: Bags | None, context: int, rank: int, world_size: int
+    items: IdLists, wanted: IdLists | None, context: int, rank: int, world_size: int
 ) -> Iterator[Histories]:
     """This rank's slice of each global batch."""
     users, slicing = np.arange(len(items.offsets) - 1), Slicing(USERS, rank, world_size)
@@ -119,17 +119,19 @@ class HistoryStream:
                     items, wanted, self._encoder.options.context, self._rank, self._world_size
                 )
 
-    def _rows_of(self, keys: Bags) -> Bags:
-        return Bags(keys.offsets, self._encoder.transforms[0].apply(keys.values, np.empty_like(keys.values)))
+    def _rows_of(self, keys: IdLists) -> IdLists:
+        return IdLists(
+            keys.offsets, self._encoder.transforms[0].apply(keys.values, np.empty_like(keys.values))
+        )
 
-    def _split(self, users: Users) -> tuple[Bags, Bags]:
+    def _split(self, users: Users) -> tuple[IdLists, IdLists]:
         """The histories of the users who can be measured, and the distinct items that came next."""
         offsets, keys = users.items
         starts, ends = offsets[:-1], offsets[1:]
         cuts = starts + users.timed if self._has_later else np.maximum(ends - 1, starts + 1)
         starts, cuts, ends = (each[cuts < ends] for each in (starts, cuts, ends))
-        wanted = Bags.of_runs(keys, cuts, ends)
+        wanted = IdLists.of_runs(keys, cuts, ends)
         owners = np.arange(len(cuts)).repeat(ends - cuts)
         owners, values = np.unique(np.stack([owners, wanted.values]), axis=1)
-        distinct = Bags(offsets_from(np.bincount(owners, minlength=len(cuts))), values.copy())
-        return Bags.of_runs(keys, starts, cuts), distinct
+        distinct = IdLists(offsets_from(np.bincount(owners, minlength=len(cuts))), values.copy())
+        return IdLists.of_runs(keys, starts, cuts), distinct

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from forerec.data.arrays import to_arrow
-from forerec.data.batches.rows import Part
+from forerec.data.batches.rows import PieceList
 from forerec.data.encoding.catalogue import HISTORY, ITEM, Catalogue
+from forerec.data.encoding.drift import refuse_other_spelling
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.encoding.hashing import hash_keys
 from forerec.data.encoding.records import CatalogueRecord
@@ -19,8 +20,7 @@ from forerec.data.events.grouping import Events, event_reader
 from forerec.data.events.sequences import write_piece
 from forerec.data.names import find_columns, fold, listing
 from forerec.data.options import DataOptions
-from forerec.data.preparing.growing import refuse_other_spelling
-from forerec.data.readers.cells import Bags
+from forerec.data.readers.cells import IdLists
 from forerec.data.readers.files import File, open_source
 from forerec.data.readers.spellings import Spellings
 from forerec.data.readers.tally import Tally
@@ -37,7 +37,7 @@ def prepare_events(
     tally: Tally,
     before: Encoder | None,
     progress: Callable[[str, int], None],
-) -> tuple[Encoder, Part, Part]:
+) -> tuple[Encoder, PieceList, PieceList]:
     """Write the pieces of `Sequences` into the folder. Returns the encoder, and the two parts.
 
     The encoder `before`, of a run that this one goes on from, keeps its rows.
@@ -50,9 +50,9 @@ def prepare_events(
             ids.add(single_keys(parsed.cells[log.item]), parsed.chunk.columns[log.item])
             progress("reading events", events.rows)
         vocabulary, catalogue = _catalogue(ids, log, before)
-        train, valid, done, users, repeats = Part(sizes=[], checksums={}), [], 0, 0, 0
+        train, valid, done, users, repeats = PieceList(sizes=[], checksums={}), [], 0, 0, 0
         for piece, (keys, _, owners, _) in enumerate(events.by_user()):
-            items = Bags(keys.offsets, vocabulary.apply(keys.values, np.empty_like(keys.values)))
+            items = IdLists(keys.offsets, vocabulary.apply(keys.values, np.empty_like(keys.values)))
             lengths = np.diff(items.offsets)
             held = _held_out(
                 lengths, owners, bool(options.valid_fraction) * MOST_HELD * lengths.sum() / events.rows
@@ -80,7 +80,7 @@ def prepare_events(
     )
     columns = [Column(HISTORY, "list", "a user's items, oldest first")]
     encoder = Encoder(options, columns, {}, [(feature, vocabulary)], {}, "text", {}, {}, {}, {}, catalogue)
-    return encoder, train, Part(sizes=valid, checksums=train.checksums)
+    return encoder, train, PieceList(sizes=valid, checksums=train.checksums)
 
 
 def _columns(file: File, options: DataOptions) -> CatalogueRecord:

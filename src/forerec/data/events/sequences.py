@@ -16,11 +16,11 @@ import safetensors.numpy
 import torch
 
 from forerec.data.arrays import offsets_from
-from forerec.data.batches.batch import Slicing
 from forerec.data.batches.rows import read_checked, shuffled
+from forerec.data.encoding.batch import Slicing
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.events.histories import Histories, batch_of, in_batches
-from forerec.data.readers.cells import Bags
+from forerec.data.readers.cells import IdLists
 from forerec.paths import Location
 from forerec.tasks import Draws
 
@@ -28,7 +28,7 @@ SKIPPED = 0.25  # Of the events inside a window, drawn anew in each step. A spar
 MANY_REPEATS = 0.02  # Of all events. From here on, users count as coming back to items.
 
 
-def write_piece(file: Path, items: Bags, held: np.ndarray) -> int:
+def write_piece(file: Path, items: IdLists, held: np.ndarray) -> int:
     """`held` says whose last event is held out. Returns the file's CRC-32."""
     arrays = {"offsets": items.offsets, "items": items.values.astype(np.int32), "held": held}
     file.write_bytes(data := safetensors.numpy.save(arrays))
@@ -69,10 +69,10 @@ class Sequences:
             len(_bounds(np.arange(len(each)).repeat(each), batch_size)) - 1 for each in self._window_counts
         ]
 
-    def _load(self, piece: int) -> tuple[Bags, np.ndarray]:
+    def _load(self, piece: int) -> tuple[IdLists, np.ndarray]:
         data = read_checked(self.folder / str(piece), self.checksums.get(str(piece)))
         arrays = safetensors.numpy.load(data.tobytes())
-        return Bags(arrays["offsets"], arrays["items"].astype(np.int64)), arrays["held"]
+        return IdLists(arrays["offsets"], arrays["items"].astype(np.int64)), arrays["held"]
 
     def _windows(self, piece: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The piece's items, and where each window starts and ends among them."""
@@ -89,7 +89,7 @@ class Sequences:
             (offsets, items), held = self._load(piece)
             users = np.flatnonzero(held)[np.argsort(np.diff(offsets)[held], kind="stable")]
             starts, cuts = offsets[users], offsets[users + 1] - 1
-            before, wanted = Bags.of_runs(items, starts, cuts), Bags.of_runs(items, cuts, cuts + 1)
+            before, wanted = IdLists.of_runs(items, starts, cuts), IdLists.of_runs(items, cuts, cuts + 1)
             yield from in_batches(before, wanted, self.encoder.options.context, rank, world_size)
 
     def batches(
@@ -120,7 +120,7 @@ class Sequences:
         slicing: Slicing,
         random: np.random.Generator,
     ) -> Histories:
-        windows = Bags.of_runs(items, starts, ends)
+        windows = IdLists.of_runs(items, starts, ends)
         kept = random.random(len(windows.values)) >= SKIPPED
         kept[windows.offsets[:-1]] = kept[windows.offsets[1:] - 1] = True
         windows = windows.where(kept)
@@ -128,7 +128,7 @@ class Sequences:
         noise = random.integers(2**31, size=targets[-1])[targets[own.start] : targets[own.stop]]
         negatives, offsets = self._negatives(random)
         windows = windows.take(np.arange(own.start, own.stop))
-        bags = Bags(
+        bags = IdLists(
             np.append(windows.offsets, len(windows.values) + len(negatives)),
             np.append(windows.values, negatives),
         )

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from forerec.data.encoding.counts import Counts
+from forerec.data.encoding.drift import FEW_ROWS, refuse_other_spelling
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.encoding.transforms import Transform
 from forerec.data.preparing.columns import count_ids
@@ -13,13 +14,10 @@ from forerec.data.preparing.past import Past
 from forerec.data.preparing.scratch import Scratch
 from forerec.data.preparing.spool import Spool
 from forerec.data.preparing.workers import Workers
-from forerec.data.readers.parsing import MISSING_KEY
 from forerec.errors import InputError
 from forerec.manifests import Record
 
 _OLD_RARE = 1 << 22  # Of a feature's rare ids that did not come again, the latest so many are remembered.
-_FEW_ROWS = 20  # Fewer say nothing of a column's format.
-_INTEGERS = 1 << 48  # A plain integer is its own key. The keys of other text lie all over 64 bits.
 
 
 def count_columns(spool: Spool, past: Past | None, workers: Workers, scratch: Scratch) -> dict[str, Record]:
@@ -81,7 +79,7 @@ def _merged(old: np.ndarray, new: np.ndarray) -> np.ndarray:
 
 def _refuse_empty_columns(encoder: Encoder, spool: Spool) -> None:
     for column in encoder.columns:
-        if (column.known or 0) < 0.8 or spool.rows < _FEW_ROWS:
+        if (column.known or 0) < 0.8 or spool.rows < FEW_ROWS:
             continue
         if column.role in ("sparse", "list"):
             filled = (len(values.bags().values) for values in spool.column(column.name))
@@ -93,17 +91,3 @@ def _refuse_empty_columns(encoder: Encoder, spool: Spool) -> None:
                 f"column {column.name!r} is empty in all the new rows, and the run had it in "
                 f"{column.known:.0%} of its rows. Mend the data, or train anew without --from."
             )
-
-
-def refuse_other_spelling(name: str, known: np.ndarray, keys: np.ndarray, seen: np.ndarray) -> None:
-    """Ids that turn from 17 into u17 would all get new rows, and what the old ones learnt would be lost."""
-    known, present = known[known != MISSING_KEY], keys != MISSING_KEY
-    if not len(known) or seen[present].sum() < _FEW_ROWS or np.isin(keys[present], known[:65_536]).any():
-        return
-    before, now = (np.mean(np.abs(each) < _INTEGERS) for each in (known, keys[present]))
-    if abs(before - now) > 0.9:
-        kinds = ["integers", "text"] if before > now else ["text", "integers"]
-        raise InputError(
-            f"column {name!r} held {kinds[0]} when the run was trained, and now holds {kinds[1]}. "
-            "Write its ids as before, or train anew without --from."
-        )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from forerec.data.batches.rows import Part, record_type
+from forerec.data.batches.rows import PieceList, record_type
 from forerec.data.encoding.counts import COUNTS
 from forerec.data.encoding.encoder import Encoder, targets_of
 from forerec.data.names import find_columns, fold
@@ -15,7 +15,7 @@ from forerec.data.preparing.encoding import Encoding
 from forerec.data.preparing.fitting import assemble, fit_columns, refuse_constant
 from forerec.data.preparing.growing import count_columns, grow
 from forerec.data.preparing.holdout import RANDOM, Holdout, choose_holdout, may_be_event_time
-from forerec.data.preparing.parsing import Parsing, Plan, State, from_record, to_record
+from forerec.data.preparing.parsing import Parsing, ReadingPlan, ReadingState, from_record, to_record
 from forerec.data.preparing.past import KEPT, Past
 from forerec.data.preparing.scratch import Scratch
 from forerec.data.preparing.spans import LogFiles
@@ -45,7 +45,7 @@ _EXPECTED: dict[Role | None, Expected] = {
 class _Head:
     """What rank 0 finds in the first rows, and tells the others."""
 
-    plan: Plan
+    plan: ReadingPlan
     declared: dict[str, Column]
     split_by: str | None  # The log's own name for the column that was asked for.
 
@@ -64,14 +64,17 @@ class Log:
     def _read_head(self) -> _Head:
         options, past = self._options, self._past
         if past is not None:
-            state, declared = State.after(past.encoder.parser(Tally(False), labels=True)), dict[str, Column]()
+            state, declared = (
+                ReadingState.after(past.encoder.parser(Tally(False), labels=True)),
+                dict[str, Column](),
+            )
             roles: dict[str, Role | None] = {column.name: column.role for column in past.encoder.columns}
         else:
             names, declared = declare_columns(self._files.files[0], options)
             roles = {name: declared[name].role if name in declared else None for name in names}
             labels = [name for name, column in declared.items() if column.role == "label"]
             weight = next((name for name, role in roles.items() if role == "weight"), None)
-            state = State(
+            state = ReadingState(
                 {name: _EXPECTED[role] for name, role in roles.items() if role in _EXPECTED},
                 targets_of(options, labels, weight, None),
                 Spellings({}, options.date_format, "text", training=True),
@@ -92,7 +95,9 @@ class Log:
             {c.name: True for c in past.encoder.columns if c.both and c.name in spooled} if past else {}
         )
         return _Head(
-            Plan(wanted, state, clocks, spooled | dict.fromkeys(clocks, True), not past), declared, split_by
+            ReadingPlan(wanted, state, clocks, spooled | dict.fromkeys(clocks, True), not past),
+            declared,
+            split_by,
         )
 
     def _find_clocks(
@@ -138,7 +143,7 @@ class Log:
         )
         workers.ranks.on_first(scratch.abandon)
         workers.map("writing rows", scratch.discard, [hand.file for hand in hands])
-        parts = {name: Part(sizes=[], checksums={}) for name in folders}
+        parts = {name: PieceList(sizes=[], checksums={}) for name in folders}
         for (name, _), (rows, checksums) in zip(pieces, written, strict=True):
             parts[name].sizes.append(rows)
             parts[name].checksums.update(checksums)
@@ -151,9 +156,9 @@ class Log:
         train = Parsing("train", files, files.train, plan, options.skip_bad_rows, workers, scratch)
         train.run("reading rows", tally)
         encoder, holdout, facts = self._fit(train, folder, scratch)
-        state = State.after(encoder.parser(tally, labels=True))
+        state = ReadingState.after(encoder.parser(tally, labels=True))
         wanted = replace(plan.wanted, names=[*state.expected, *plan.wanted.targets], exact=False)
-        plan = Plan(wanted, state, [], dict.fromkeys(state.expected, True), surveyed=False)
+        plan = ReadingPlan(wanted, state, [], dict.fromkeys(state.expected, True), surveyed=False)
         valid = Parsing("valid", files, files.valid, plan, options.skip_bad_rows, workers, scratch)
         valid.run("reading validation rows", tally)
         past_rows = ranks.on_first(lambda: self._past.rows if self._past else 0)

@@ -1,8 +1,8 @@
 """Parsing a log's spans side by side, with the result of parsing them one after another.
 
 How a cell is read may depend on the rows above it: on the decimal mark that they showed, or a quote that they
-opened. All of that is a `State`. A span is parsed from a guess of the state that the span above will leave,
-and again if the guess proves wrong. In most logs the state stops changing within the first span.
+opened. All of that is a `ReadingState`. A span is parsed from a guess of the state that the span above will
+leave, and again if the guess proves wrong. In most logs the state stops changing within the first span.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ _SPANS_A_WORKER = 8  # In one round, while the guesses hold. It doubles up to fo
 
 
 @dataclass
-class State:
+class ReadingState:
     """All that reading a row may depend on, of the rows above it."""
 
     expected: dict[str, Expected]
@@ -47,7 +47,7 @@ class State:
     carried: str = ""  # Lines that belong to the next record.
 
     @classmethod
-    def after(cls, parser: Parser) -> "State":
+    def after(cls, parser: Parser) -> "ReadingState":
         """For rows that are read as an encoder's parser reads them."""
         return cls(
             dict(parser.expected), cast(Targets, parser.targets), parser.spellings, Shapes(parser.compounds)
@@ -55,11 +55,11 @@ class State:
 
 
 @dataclass
-class Plan:
+class ReadingPlan:
     """How to read some of a log's files."""
 
     wanted: Wanted
-    state: State
+    state: ReadingState
     clocks: list[str]  # Columns that are no features, but may tell which rows are the latest.
     spooled: dict[str, bool]  # The columns to keep, and whether with their numbers.
     surveyed: bool  # Whether the columns' roles are still to be settled.
@@ -100,7 +100,7 @@ class Parsing:
         name: str,
         log: LogFiles,
         numbers: range,
-        plan: Plan,
+        plan: ReadingPlan,
         skip: bool,
         workers: Workers,
         scratch: Scratch,
@@ -131,7 +131,7 @@ class Parsing:
             window = min(4 * usual, max(workers.count, 2 * (done - before))) if before else usual
         if spans and not self.spool.rows:
             raise tally.no_rows(self._log.files[spans[0].stretches[0][0]].path)
-        self.state = from_record(State, state)
+        self.state = from_record(ReadingState, state)
 
     def _guess(
         self, numbers: range, state: Record, within_file: Record, attempts: Mapping[int, _Attempt]
@@ -170,7 +170,7 @@ class Parsing:
             return {"error": str(error)}
 
     def _parse(self, span: Span, entry: Record, writer: ArrayWriter) -> Record:
-        state, plan, tally = from_record(State, entry), self._plan, Tally(self._skip)
+        state, plan, tally = from_record(ReadingState, entry), self._plan, Tally(self._skip)
         parser = Parser(state.expected, state.targets, state.spellings, state.shapes.compounds, tally)
         surveys = {
             name: ColumnSurvey(is_list=name in state.lists) for name in state.expected if plan.surveyed

@@ -13,7 +13,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 from pydantic import Field
 
 from forerec.comm import Ranks
-from forerec.data.batches.rows import EncodedRows, Part
+from forerec.data.batches.rows import EncodedRows, PieceList
 from forerec.data.encoding.counts import COUNTS, Counts
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.events.log import prepare_events
@@ -52,9 +52,9 @@ class _Record(Manifest):
     split_by: str | None = None
     counts: int | None = None  # The CRC-32 of that file, if there is one.
     rehearsed: int = 0
-    kept: Part | None = None
-    train: Part
-    valid: Part
+    kept: PieceList | None = None
+    train: PieceList
+    valid: PieceList
 
 
 def _one_to_two(content: Record) -> None:
@@ -78,7 +78,7 @@ class Prepared(Generic[Rows]):
     split_by: str | None  # The column whose latest rows were held out.
     counts: int | None  # For `read_counts`.
     rehearsed: int  # The training rows that come from an earlier run.
-    kept: Part | None  # The rows in the folder `KEPT`, for a later run to rehearse.
+    kept: PieceList | None  # The rows in the folder `KEPT`, for a later run to rehearse.
 
     @property
     def rows(self) -> int:

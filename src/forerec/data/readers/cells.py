@@ -40,7 +40,7 @@ _COMPOSABLE = "[\u00a0\u0300-\u036f\u1100-\u11ff\u3099\u309a]"
 KeyRule = Literal["text", "value"]
 
 
-class Bags(NamedTuple):
+class IdLists(NamedTuple):
     """Bag i is `values[offsets[i]:offsets[i + 1]]`."""
 
     offsets: np.ndarray
@@ -50,17 +50,17 @@ class Bags(NamedTuple):
         return self.values[self.offsets[0] : self.offsets[-1]]
 
     @classmethod
-    def of_runs(cls, values: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> "Bags":
+    def of_runs(cls, values: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> "IdLists":
         """Bag i is a copy of `values[starts[i]:ends[i]]`."""
         offsets = offsets_from(lengths := ends - starts)
         return cls(offsets, values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])])
 
-    def take(self, rows: np.ndarray) -> "Bags":
-        return Bags.of_runs(self.values, self.offsets[rows], self.offsets[rows + 1])
+    def take(self, rows: np.ndarray) -> "IdLists":
+        return IdLists.of_runs(self.values, self.offsets[rows], self.offsets[rows + 1])
 
-    def where(self, kept: np.ndarray) -> "Bags":
+    def where(self, kept: np.ndarray) -> "IdLists":
         """The same bags with only some values. `kept` has a flag for each of `used()`."""
-        return Bags(offsets_from(kept)[self.offsets - self.offsets[0]], self.used()[kept])
+        return IdLists(offsets_from(kept)[self.offsets - self.offsets[0]], self.used()[kept])
 
 
 @dataclass(slots=True)
@@ -83,14 +83,14 @@ class Values:
         """Without codes."""
         return self if self.codes is None else Values(self.keys[self.codes], self.numbers[self.codes], None)
 
-    def bags(self) -> Bags:
+    def bags(self) -> IdLists:
         """As lists, where a missing value is an empty one."""
         if self.codes is not None:
             return self.by_row().bags()
         if self.offsets is not None:
-            return Bags(self.offsets, self.keys)
+            return IdLists(self.offsets, self.keys)
         present = self.keys != MISSING_KEY
-        return Bags(offsets_from(present), self.keys[present])
+        return IdLists(offsets_from(present), self.keys[present])
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ from forerec.data.arrays import view
 from forerec.data.limits import MAX_LINE_BYTES
 from forerec.data.names import clean_names
 from forerec.data.readers.chunk import Chunk, Stretch
-from forerec.data.readers.layout import Layout, one_byte, records_of
+from forerec.data.readers.layout import Dialect, one_byte, records_of
 from forerec.data.readers.records import END, FIELDS, FILLED, LINE, OPEN_QUOTE, START, copy_cells
 from forerec.data.readers.tally import Tally
 from forerec.data.readers.text import count_lines, is_plain_text, text_blocks, text_pieces
@@ -49,7 +49,7 @@ class _Block(NamedTuple):
 
 
 class DelimitedFile:
-    def __init__(self, path: Location, layout: Layout, encoding: str | None) -> None:
+    def __init__(self, path: Location, layout: Dialect, encoding: str | None) -> None:
         self.path, self.layout, self.has_names = path, layout, layout.has_names
         self._encoding = encoding
         self.names = clean_names(layout.names, path)

@@ -23,7 +23,7 @@ _CRITEO = re.compile(r"([01]\t)?(-?\d*\t){13}([0-9a-fA-F]*\t){25}[0-9a-fA-F]*")
 
 
 @dataclass(frozen=True)
-class Layout:
+class Dialect:
     separator: bytes
     names: list[str]
     has_names: bool  # False when the names are only positions.
@@ -120,7 +120,7 @@ def _is_units(rows: list[list[str]], width: int) -> bool:
     )
 
 
-def find_layout(text: bytes, wanted: Collection[str]) -> Layout | None:
+def find_layout(text: bytes, wanted: Collection[str]) -> Dialect | None:
     """`wanted` holds folded names, of which a header should have some. None if the text is blank."""
     head = (
         b"\n".join(line.removesuffix(b"\n") for line in itertools.islice(io.BytesIO(text), _HEAD_LINES))
@@ -134,10 +134,10 @@ def find_layout(text: bytes, wanted: Collection[str]) -> Layout | None:
     criteo = [_CRITEO.fullmatch("\t".join(row)) is not None for row in reading.rows]
     if reading.separator == b"\t" and 2 * sum(criteo) > len(criteo) and (header is None or criteo[header]):
         names = ["label", *CRITEO_DENSE, *CRITEO_SPARSE][-reading.width :]
-        return Layout(b"\t", names, True, 1, has_empty_rows="label" not in names)
+        return Dialect(b"\t", names, True, 1, has_empty_rows="label" not in names)
     if header is not None:
         names = reading.rows[header]
         separator = reading.separator if len(names) > 1 else b"\x1f"  # One column: a bar joins a list.
         last = header + _is_units(reading.rows[header + 1 : header + 7], len(names))
-        return Layout(separator, names, True, reading.lines[last].stop, last)
-    return Layout(reading.separator, [f"column{i + 1}" for i in range(reading.width)], False, 1)
+        return Dialect(separator, names, True, reading.lines[last].stop, last)
+    return Dialect(reading.separator, [f"column{i + 1}" for i in range(reading.width)], False, 1)

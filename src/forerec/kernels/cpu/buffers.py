@@ -122,6 +122,6 @@ def _map(size: int) -> mmap.mmap:
 
 
 def _prefer_huge_pages(block: mmap.mmap) -> None:
-    if len(block) >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if len(block) >= _HUGE_PAGE:
         with contextlib.suppress(OSError):  # Only advice: a kernel may be built without huge pages.
             block.madvise(mmap.MADV_HUGEPAGE)

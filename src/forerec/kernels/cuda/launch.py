@@ -18,8 +18,8 @@ import torch
 import triton.language as tl
 from triton.runtime.jit import JITFunction
 
-from forerec.kernels import streams_for
 from forerec.kernels.jobs import Ints, Jobs, job_record, words_of
+from forerec.kernels.streams import streams_for
 
 _interpreting = threading.Lock()  # The interpreter patches Triton's modules while it runs.
 _PUT = 24  # The words that one launch of `_put` stores.

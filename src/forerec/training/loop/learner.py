@@ -12,10 +12,10 @@ from forerec.data import Batch, Prepared
 from forerec.models.description import Architecture
 from forerec.specs import Rule
 from forerec.tables import communicator_of
-from forerec.training.job import Job
 from forerec.training.measuring import Measures
 from forerec.training.recipe.choice import Recipe
 from forerec.training.records import Config, Origin
+from forerec.training.site import Site
 
 # The loss of a step is its rows' sum over this number, so optimizer state means the same at any batch size.
 UNIT = 1024
@@ -23,7 +23,7 @@ UNIT = 1024
 DENSE_EPS = 1e-5
 
 
-class Adam(torch.optim.Adam):
+class DenseAdam(torch.optim.Adam):
     """Torch's, without the wrappers that import its compiler, which takes longer than many runs train."""
 
     add_param_group = inspect.unwrap(torch.optim.Adam.add_param_group)
@@ -68,10 +68,10 @@ class Learner(ABC):
         """Train on a batch. Returns [2, labels]: the weighted sums of losses, and the sums of weights."""
 
     @abstractmethod
-    def measure(self, job: Job, batches: Iterable[Batch]) -> Measures:
+    def measure(self, site: Site, batches: Iterable[Batch]) -> Measures:
         """Of the rows of all ranks."""
 
-    def dependence(self, job: Job) -> dict[str, dict[str, float]]:
+    def dependence(self, site: Site) -> dict[str, dict[str, float]]:
         """By label and column, how much the model depends on it."""
         return {}
 

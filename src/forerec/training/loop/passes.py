@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from forerec.data import Batch, EncodedRows
 from forerec.data.events.sequences import Sequences
-from forerec.training.job import Job
+from forerec.training.site import Site
 
 
 class Upcoming:
@@ -31,13 +31,13 @@ class Passes:
     def steps_per_epoch(self) -> int:
         return sum(batches for _, batches in self.parts)
 
-    def steps(self, job: Job, start: int, stop: int) -> Iterator[Batch]:
+    def steps(self, site: Site, start: int, stop: int) -> Iterator[Batch]:
         """This rank's batches for these steps, counted across epochs."""
         first, skip = divmod(start, self.steps_per_epoch)
-        epochs = (self._epoch(job, epoch, skip if epoch == first else 0) for epoch in range(first, stop))
+        epochs = (self._epoch(site, epoch, skip if epoch == first else 0) for epoch in range(first, stop))
         return islice(chain.from_iterable(epochs), max(stop - start, 0))
 
-    def _epoch(self, job: Job, epoch: int, start: int) -> Iterator[Batch]:
+    def _epoch(self, site: Site, epoch: int, start: int) -> Iterator[Batch]:
         # The parts' batches are spread evenly through the epoch.
         order = [index for _, index in heapq.merge(*map(self._places, range(len(self.parts))))]
         streams = [
@@ -45,8 +45,8 @@ class Passes:
                 self.batch_size,
                 seed=self.seed,
                 epoch=epoch,
-                rank=job.rank,
-                world_size=job.world_size,
+                rank=site.rank,
+                world_size=site.world_size,
                 start=order[:start].count(index),
             )
             for index, (part, _) in enumerate(self.parts)

@@ -14,12 +14,12 @@ from forerec.errors import InputError
 from forerec.pipeline import prefetch
 from forerec.tables import dense_parameters
 from forerec.training.folder import RunFolder
-from forerec.training.job import Job
 from forerec.training.loop.learner import Learner
 from forerec.training.loop.passes import Passes, Upcoming
 from forerec.training.loop.progress import Progress
 from forerec.training.measuring import Measures
 from forerec.training.recipe.choice import REFIT_PENALTY
+from forerec.training.site import Site
 from forerec.training.stopping import Stopped, StopRequest
 
 STAIRS = 16  # In each epoch, and in the refit, the learning rates go down this many even stairs.
@@ -40,15 +40,15 @@ class Trainer:
 
     def __init__(
         self,
-        job: Job,
+        site: Site,
         folder: RunFolder,
         learner: Learner,
         seed: int,
         checkpoint_every: int | None,
         trace: Path | None,
     ) -> None:
-        self.job, self.folder, self.learner, self.prepared, self.seed = (
-            job,
+        self.site, self.folder, self.learner, self.prepared, self.seed = (
+            site,
             folder,
             learner,
             learner.prepared,
@@ -62,7 +62,7 @@ class Trainer:
         self.checkpoint_every = checkpoint_every
         self._upcoming = Upcoming()
         weights = sum(parameter.numel() for parameter in dense_parameters(self.model))
-        job.threads.expect_steps_of(weights * self.recipe.batch_size // job.world_size)
+        site.threads.expect_steps_of(weights * self.recipe.batch_size // site.world_size)
         self.pipeline = prefetch(self.model, self._upcoming, trace=trace)
         self.stop = StopRequest()
         self.progress = Progress(sums=[0.0] * 2 * len(self.objective.labels))
@@ -74,13 +74,13 @@ class Trainer:
         """Take up the folder's checkpoint. One of forerec 0.1 gives only the search's first weights."""
         extra = checkpoint.load(self.folder.checkpoint, self.model)
         if "trial" in extra:
-            self.job.watcher.say("going on from the checkpoint's weights, with this release's recipe")
+            self.site.watcher.say("going on from the checkpoint's weights, with this release's recipe")
             return
         self.progress = Progress(
             **checkpoint.load(self.folder.checkpoint, self.model, self.learner.optimizers)
         )
         self._started -= self.progress.seconds
-        self.job.watcher.say(f"resuming after step {self.progress.steps:,}")
+        self.site.watcher.say(f"resuming after step {self.progress.steps:,}")
 
     @property
     def seconds(self) -> float:
@@ -114,7 +114,7 @@ class Trainer:
         parts = train.joined_by(valid, recipe.batch_size, min(recipe.epochs - 1, 1))
         passes = Passes(parts, recipe.batch_size, self.seed + 1)
         stop = max(round(REFIT_EPOCHS * best["epoch"]), 1) * passes.steps_per_epoch
-        self.job.watcher.say("training on with the held-out rows included")
+        self.site.watcher.say("training on with the held-out rows included")
         self._train(
             passes,
             stop,
@@ -126,18 +126,18 @@ class Trainer:
         self, passes: Passes, stop: int, pace: Callable[[int], tuple[float, float]], searching: bool
     ) -> None:
         """`pace` gives a step's share of the learning rates, and its penalty."""
-        job, progress, recipe = self.job, self.progress, self.recipe
-        sums = torch.zeros(len(progress.sums), dtype=torch.float64, device=job.device)
+        site, progress, recipe = self.site, self.progress, self.recipe
+        sums = torch.zeros(len(progress.sums), dtype=torch.float64, device=site.device)
         periods = [passes.steps_per_epoch, stop, recipe.evaluate_every or stop]
-        self._upcoming.batches = passes.steps(job, progress.step, stop)
+        self._upcoming.batches = passes.steps(site, progress.step, stop)
         for batch in self.pipeline:
             rate, penalty = pace(progress.step)
             self.learner.set_pace(rate, penalty)
-            job.seed_step(self.seed, progress.steps)
+            site.seed_step(self.seed, progress.steps)
             sums += self.learner.step(batch).flatten()
             progress.step, progress.steps = progress.step + 1, progress.steps + 1
-            job.threads.adjust()
-            job.watcher.advance("training", progress.step, stop)
+            site.threads.adjust()
+            site.watcher.advance("training", progress.step, stop)
             evaluating = searching and any(progress.step % period == 0 for period in periods)
             saving = self.checkpoint_every is not None and progress.steps % self.checkpoint_every == 0
             if not (evaluating or saving or progress.step % SYNC_STEPS == 0 or progress.step == stop):
@@ -149,7 +149,7 @@ class Trainer:
                 figures |= self._evaluate(
                     progress.step / passes.steps_per_epoch, penalty, progress.step == stop
                 )
-            job.watcher.log(figures)
+            site.watcher.log(figures)
             if saving or signal or due:
                 self._save_checkpoint()
             if signal:
@@ -171,9 +171,9 @@ class Trainer:
         Returns the signal that any rank has received, or 0, whether any rank's clock wants a checkpoint, and
         the sums of all ranks.
         """
-        news = torch.zeros(1 + self.job.world_size, dtype=torch.float64)
-        news[0], news[1 + self.job.rank] = time.monotonic() >= self._checkpoint_due, self.stop.number
-        totals = self.job.sum(torch.cat([sums, news])).tolist()
+        news = torch.zeros(1 + self.site.world_size, dtype=torch.float64)
+        news[0], news[1 + self.site.rank] = time.monotonic() >= self._checkpoint_due, self.stop.number
+        totals = self.site.sum(torch.cat([sums, news])).tolist()
         latest, (due, *signals) = totals[: len(sums)], totals[len(sums) :]
         if not math.isfinite(sum(latest)):
             raise InputError(
@@ -196,7 +196,7 @@ class Trainer:
 
     def _measure(self) -> Measures:
         return self.learner.measure(
-            self.job, self.prepared.valid.to_score(self.job.rank, self.job.world_size)
+            self.site, self.prepared.valid.to_score(self.site.rank, self.site.world_size)
         )
 
     def _evaluate(self, epoch: float, penalty: float, last: bool) -> dict[str, Any]:
@@ -211,7 +211,7 @@ class Trainer:
         record |= {f"valid_{name}": result.get(name) for name in names} | {"seconds": round(self.seconds, 3)}
         progress.history.append(record)
         progress.sums = [0.0] * len(progress.sums)
-        self.job.watcher.say(describe(record))
+        self.site.watcher.say(describe(record))
         margin = self.learner.evidence / max(self.prepared.valid.rows, 1)
         if loss is None or progress.to_beat is None or loss < progress.to_beat:
             if loss is not None and not last:

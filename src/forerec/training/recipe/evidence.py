@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from forerec.data import Prepared
-from forerec.data.batches.batch import Block
+from forerec.data.encoding.batch import Block
 from forerec.data.readers.targets import Truth
 
 DENSE = ""  # Stands for all dense inputs among the features' names.

@@ -7,14 +7,14 @@ import torch
 from torch import nn
 
 from forerec.data import Encoder, Prepared
-from forerec.data.batches.batch import Block
-from forerec.training.job import Job
+from forerec.data.encoding.batch import Block
 from forerec.training.measuring import by_model, evaluating, labels_of
+from forerec.training.site import Site
 
 _MOST_ROWS, _LEAST_ROWS, _BUDGET = 4096, 256, 1 << 17  # The budget is of rows scored, over all columns.
 
 
-def column_dependence(job: Job, model: nn.Module, prepared: Prepared) -> dict[str, dict[str, float]]:
+def column_dependence(site: Site, model: nn.Module, prepared: Prepared) -> dict[str, dict[str, float]]:
     """By label, then by column: the rise of the loss as a share of it, on a sample of the validation rows.
 
     All ranks call it, and all score the same rows. The labels that the sample lacks are left out.
@@ -27,7 +27,7 @@ def column_dependence(job: Job, model: nn.Module, prepared: Prepared) -> dict[st
         for batch, outputs in by_model(model, objective, batches):
             labels = objective.in_output_units(labels_of(batch))
             sums.append(objective.losses(outputs, labels, batch.weights)[0].double().sum(0).cpu())
-            job.watcher.advance("weighing columns", len(sums) - 1, len(encoder.inputs))
+            site.watcher.advance("weighing columns", len(sums) - 1, len(encoder.inputs))
     return {
         label: dict(zip(encoder.inputs, (own[1:] / own[0] - 1).tolist(), strict=True))
         for label, own in zip(objective.labels, torch.stack(sums).T, strict=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from forerec import optim
 from forerec.data import Batch, Encoder, Prepared
 from forerec.data.events.histories import Histories
-from forerec.data.readers.cells import Bags
+from forerec.data.readers.cells import IdLists
 from forerec.errors import InputError
 from forerec.inference.recommending import barred_of, best_items
 from forerec.metrics.curves import Curve
@@ -18,11 +18,11 @@ from forerec.metrics.retrieval import RetrievalMetrics
 from forerec.models.description import Architecture
 from forerec.models.sasrec import SASRec
 from forerec.tables import dense_parameters, unwrap
-from forerec.training.job import Job
-from forerec.training.loop.learner import DENSE_EPS, UNIT, Adam, Learner
+from forerec.training.loop.learner import DENSE_EPS, UNIT, DenseAdam, Learner
 from forerec.training.measuring import Measures, by_model, evaluating, measures_of
 from forerec.training.recipe.choice import Recipe, onward_rate
 from forerec.training.records import Config, Origin
+from forerec.training.site import Site
 
 K = 10
 DEPTH = 100  # The model is chosen by the NDCG of lists this long, which is less noisy than that at K.
@@ -40,14 +40,14 @@ class NextItemMeasures:
 
     def update(self, batch: Batch, outputs: Tensor) -> None:
         catalogue, histories = self._catalogue, cast(Histories, batch)
-        wanted = cast(Bags, histories.wanted)
+        wanted = cast(IdLists, histories.wanted)
         lists = best_items(self._model, catalogue, histories, outputs, self._depth, self._repeat)[0]
         self._own.update(lists, *wanted)
         self._popular.update(catalogue.most_popular(barred_of(histories, self._repeat), self._depth), *wanted)
 
-    def merge(self, job: Job) -> None:
+    def merge(self, site: Site) -> None:
         for metrics in (self._own, self._popular):
-            metrics.state().copy_(job.sum(metrics.state()))
+            metrics.state().copy_(site.sum(metrics.state()))
 
     def by_label(self) -> dict[str, "NextItemMeasures"]:
         return {self._catalogue.log.item: self}
@@ -86,7 +86,7 @@ class NextItemLearner(Learner):
         self._tables = optim.Adam(
             model, eps=DENSE_EPS if recipe.table_eps is None else recipe.table_eps / UNIT
         )
-        self._dense = Adam(dense_parameters(model), eps=DENSE_EPS, fused=True)
+        self._dense = DenseAdam(dense_parameters(model), eps=DENSE_EPS, fused=True)
         self.optimizers = [self._tables, self._dense]
 
     @staticmethod
@@ -121,8 +121,8 @@ class NextItemLearner(Learner):
         self.descend(losses)
         return torch.stack([losses.detach().sum(), losses.new_tensor(len(losses))])
 
-    def measure(self, job: Job, batches: Iterable[Batch]) -> Measures:
+    def measure(self, site: Site, batches: Iterable[Batch]) -> Measures:
         encoder = self.prepared.encoder
         with evaluating(self.model):
             scored = by_model(self.model, encoder.objective, batches)
-            return measures_of(job, NextItemMeasures(encoder, self.model, K, DEPTH), scored)
+            return measures_of(site, NextItemMeasures(encoder, self.model, K, DEPTH), scored)

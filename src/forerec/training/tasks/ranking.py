@@ -16,8 +16,7 @@ from forerec.optim import RowWiseAdagrad
 from forerec.sparse import KeyedJaggedTensor
 from forerec.tables import dense_parameters, named_tables, unwrap
 from forerec.tasks import Metrics, RankingObjective
-from forerec.training.job import Job
-from forerec.training.loop.learner import DENSE_EPS, UNIT, Adam, Learner
+from forerec.training.loop.learner import DENSE_EPS, UNIT, DenseAdam, Learner
 from forerec.training.measuring import Measures, by_model, evaluating, labels_of, measures_of
 from forerec.training.recipe.choice import Recipe, novelty
 from forerec.training.recipe.evidence import DENSE, USUAL, linear_penalties
@@ -26,6 +25,7 @@ from forerec.training.recipe.penalty import RowPenalty
 from forerec.training.recipe.rates import layer_gains, table_rates
 from forerec.training.records import Config, Origin
 from forerec.training.report.dependence import column_dependence
+from forerec.training.site import Site
 
 LINEAR_RATE = 12  # Times `dense_lr`: a linear weight has further to go than one of a layer's many.
 _LINEAR_TABLES = "linear.tables"
@@ -48,10 +48,10 @@ class RankingMeasures:
             metrics.update(own[rows], truth[rows], None if weights is None else weights[rows])
         self._rows += torch.tensor([len(known), *known.sum(0)])
 
-    def merge(self, job: Job) -> None:
-        if job.world_size > 1:
-            self._rows = job.sum(self._rows)
-            self._metrics = [each.from_state(job.sum(each.state())) for each in self._metrics]
+    def merge(self, site: Site) -> None:
+        if site.world_size > 1:
+            self._rows = site.sum(self._rows)
+            self._metrics = [each.from_state(site.sum(each.state())) for each in self._metrics]
 
     def by_label(self) -> dict[str, Metrics]:
         parts = zip(self.objective.labels, self._metrics, self._rows[1:], strict=True)
@@ -96,7 +96,7 @@ class RankingLearner(Learner):
             if parameter in dense and parameter.requires_grad:
                 groups["linear" if has_linear and name.startswith("linear.") else "layers"].append(parameter)
         self.tables = RowWiseAdagrad(model)
-        self.dense = Adam(
+        self.dense = DenseAdam(
             [{"name": k, "params": own} for k, own in groups.items()], eps=DENSE_EPS, fused=True
         )
         self.optimizers = [self.tables, self.dense]
@@ -124,14 +124,14 @@ class RankingLearner(Learner):
     def priors(prepared: Prepared, before: Mapping[str, float], origin: Origin | None) -> dict[str, float]:
         return linear_penalties(prepared, before, novelty(prepared, origin))
 
-    def measure(self, job: Job, batches: Iterable[Batch]) -> Measures:
+    def measure(self, site: Site, batches: Iterable[Batch]) -> Measures:
         with evaluating(self.model):
             return measures_of(
-                job, RankingMeasures(self._objective), by_model(self.model, self._objective, batches)
+                site, RankingMeasures(self._objective), by_model(self.model, self._objective, batches)
             )
 
-    def dependence(self, job: Job) -> dict[str, dict[str, float]]:
-        return column_dependence(job, self.model, self.prepared)
+    def dependence(self, site: Site) -> dict[str, dict[str, float]]:
+        return column_dependence(site, self.model, self.prepared)
 
     def start(self, seed: int) -> None:
         if isinstance(self.module, ClickModel):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from forerec.data.arrays import offsets_from
-from forerec.data.readers.cells import Bags
+from forerec.data.readers.cells import IdLists
 from forerec.data.readers.targets import Truth
 from forerec.errors import InputError
 from forerec.sparse import KeyedJaggedTensor
@@ -30,14 +30,14 @@ class Block:
 
     dense: np.ndarray  # [rows, dense width]
     ids: np.ndarray  # [rows, features of one id]
-    bags: list[Bags]
+    bags: list[IdLists]
     truth: Truth | None
 
     def __len__(self) -> int:
         return len(self.dense)
 
     def slice(self, start: int, stop: int) -> "Block":
-        bags = [Bags(offsets[start : stop + 1], values) for offsets, values in self.bags]
+        bags = [IdLists(offsets[start : stop + 1], values) for offsets, values in self.bags]
         truth = None if self.truth is None else self.truth.slice(start, stop)
         return Block(self.dense[start:stop], self.ids[start:stop], bags, truth)
 
@@ -72,7 +72,7 @@ def join(blocks: Sequence[Block]) -> Block:
     if len(blocks) == 1:
         return blocks[0]
     bags = [
-        Bags(
+        IdLists(
             offsets_from(np.concatenate([np.diff(part.offsets) for part in parts])),
             np.concatenate([part.used() for part in parts]),
         )

@@ -38,7 +38,7 @@ class Silence(Watcher):
 
 
 @dataclass
-class Job:
+class Site:
     """With a `group` of several ranks, all of them call each method, in the same order."""
 
     group: torch.distributed.ProcessGroup | None = None
