@@ -20,7 +20,7 @@ RATINGS := runs/bench/movielens
 TESTS := not long
 SPREAD := -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: test test-all test-versions lint demo bench quality soak ucc s3 test-gpu bench-gpu
+.PHONY: test test-all test-versions lint docs demo bench quality soak ucc s3 test-gpu bench-gpu
 .NOTPARALLEL:
 
 # Three files at a time (ARGS="-n 0" for one), since many tests wait. Idle OpenMP threads must not spin.
@@ -41,6 +41,9 @@ lint: $(call needs,dev)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(call needs,dev)
+	$(BIN)/python -m tests.support.reference > docs/api.md
 
 demo: $(call needs,demo)
 	rm -rf runs/demo runs/demo-data runs/demo-export runs/demo-next runs/demo-next-export

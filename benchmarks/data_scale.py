@@ -1,5 +1,6 @@
 """Preparing a log: its speed on threads and on ranks, and how its time and memory grow."""
 
+import os
 import shutil
 import tempfile
 import time
@@ -33,6 +34,9 @@ class Pass(Task):
         dist.barrier()
         start = time.perf_counter()
         data = prepare([log], folder, **ranks)
+        for file in folder.rglob("*"):  # As the command of either version does before it trains.
+            os.fsync(descriptor := os.open(file, os.O_RDONLY))
+            os.close(descriptor)
         prepared = time.perf_counter()
         seen = sum(len(batch.labels) for batch in data.train.batches(2048))
         end = time.perf_counter()

@@ -10,17 +10,22 @@ from collections import Counter
 from pathlib import Path
 from random import Random
 
-from soak import damage, fuzz, install, interruptions
+from soak import daily, damage, fuzz, install, interruptions, logs
 from soak.workload import Workload
 
 # A part does one round, and yields what to count. Rounds go on until this many "faults" are counted.
 PARTS = {
     "kills": (interruptions.kills, 200),
+    "preparations": (daily.preparations, 300),
+    "keyed": (daily.keyed, 300),
+    "onward": (daily.onward, 150),
+    "stores": (daily.stores, 50),
     "signals": (interruptions.signals, 40),
     "restarts": (interruptions.restarts, 2),
     "disk": (damage.disk, 30),
     "damage": (damage.damage, 200),
     "fuzz": (fuzz.fuzz, 10_000),
+    "logs": (logs.logs, 1000),
     "install": (install.install, 2),
     "pythons": (install.pythons, 3),
 }

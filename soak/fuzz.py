@@ -20,7 +20,8 @@ import forerec as fr
 from forerec.checkpoint import manifest
 from forerec.data import Encoder, Prepared
 from forerec.data.manifest import digest
-from forerec.errors import ForerecError
+from forerec.errors import MALFORMED, ForerecError
+from forerec.inference.manifest import EXPORT, UPDATE, Update, logical_checksum
 from forerec.models.description import build_model
 from forerec.planner.described import Described
 from forerec.training.folder import RunFolder
@@ -129,11 +130,51 @@ def plans(_: RunFolder) -> Target:
     return json.loads(_plan(PROBLEM).to_json()), lambda record: str(fr.Plan.from_json(json.dumps(record)))
 
 
-TARGETS = [checkpoints, encoders, prepared_rows, descriptions, settings, planning_configs, plans]
+def _exported(run: RunFolder) -> tuple[torch.nn.Module, Path]:
+    model = build_model(run.read_config().described, "cpu")
+    fr.export(run.path / "base", model, "int8")
+    return model, run.path / "base"
+
+
+def exports(run: RunFolder) -> Target:
+    model, base = _exported(run)
+
+    def use(content: Any) -> None:
+        (base / "export.json").write_text(json.dumps(EXPORT.seal(content)))
+        fr.Predictor.load(base, model=model).warm()
+
+    return json.loads((base / "export.json").read_text())["content"], use
+
+
+def updates(run: RunFolder) -> Target:
+    (model, base), update = _exported(run), run.path / "update"
+    fr.write_rows(model, "tables.user", [1, 7], torch.ones(2, 4))
+    fr.export(update, model, since=base)
+
+    def use(content: Any) -> None:
+        with contextlib.suppress(*MALFORMED):  # Or it names the model that it describes.
+            content = content | {"result": logical_checksum(Update.model_validate(content))}
+        (update / "update.json").write_text(json.dumps(UPDATE.seal(content)))
+        fr.Predictor.load(base, model=model).apply(update)
+
+    return json.loads((update / "update.json").read_text())["content"], use
+
+
+TARGETS = [
+    exports,
+    updates,
+    checkpoints,
+    encoders,
+    prepared_rows,
+    descriptions,
+    settings,
+    planning_configs,
+    plans,
+]
 
 
 def fuzz(workload: Workload, folder: Path, number: int, random: Random) -> Iterator[str]:
-    """Changed entries in checkpoint manifests, encoders, prepared rows, configs and plans."""
+    """Changed entries in every kind of manifest, and in configs and plans."""
     target = TARGETS[number % len(TARGETS)]
     sound, use = target(RunFolder(shutil.copytree(workload.stopped(SETUPS[0]), folder)))
     use(sound)

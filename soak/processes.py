@@ -30,9 +30,18 @@ def require(condition: object, problem: str) -> None:
 
 
 class Command:
-    """`forerec ARGUMENTS`, started at once. `setup` runs first in its process."""
+    """`forerec ARGUMENTS`, started at once. `setup` runs first in its process.
 
-    def __init__(self, *arguments: object, setup: Callable[[], object] = lambda: None) -> None:
+    Another `program` gets the arguments in the place of the command line.
+    """
+
+    def __init__(
+        self,
+        *arguments: object,
+        setup: Callable[[], object] = lambda: None,
+        program: Callable[[list[str]], int | None] = main,
+    ) -> None:
+        self._program = program
         self._output, self._pids = (tempfile.TemporaryFile("a+") for _ in range(2))  # noqa: SIM115
         self._process = _FORK.Process(target=self._run, args=(list(map(str, arguments)), setup))
         self._process.start()
@@ -48,7 +57,7 @@ class Command:
             os.dup2(self._output.fileno(), descriptor)
         supervising.start_rank = start_rank
         setup()
-        sys.exit(main(arguments))
+        sys.exit(self._program(arguments))
 
     def ends_within(self, seconds: float) -> bool:
         """Whether all its processes do: each holds the other end of this pipe."""

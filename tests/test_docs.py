@@ -1,7 +1,14 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import contextlib
+import json
+import os
 import re
 import shutil
+import signal
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,8 +20,8 @@ from tests.support.torchrun import torchrun
 ROOT = Path(__file__).parents[1]
 
 
-def program(page):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+def program(page, language="python"):
+    blocks = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
     assert blocks
     return "\n".join(blocks)
 
@@ -23,12 +30,41 @@ def program(page):
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("library", "tasks", "keyed", "tiers", "schedules", "gpu")),
+        *(f"docs/{name}.md" for name in ("data", "library", "tasks", "keyed", "tiers", "schedules", "gpu")),
     ],
 )
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile(program(page), page, "exec"), {"__name__": "example"})
+
+
+def test_the_tutorials_commands_run(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        script = program("docs/tutorial.md", "sh").replace("8000", str(probe.getsockname()[1]))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "src"), "no_proxy": "localhost"}
+    commands = f'python() {{ "{sys.executable}" "$@"; }}\nforerec() {{ python -m forerec "$@"; }}\n'
+    with (tmp_path / "said").open("w") as said:
+        shell = subprocess.Popen(
+            ["bash", "-ec", commands + script],
+            cwd=tmp_path,
+            env=environment,
+            stdout=said,
+            stderr=said,
+            start_new_session=True,
+        )
+    try:
+        code = shell.wait(280)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+    said, page = (tmp_path / "said").read_text(), (ROOT / "docs/tutorial.md").read_text()
+    assert code == 0, said
+    found, promised = re.findall(r"^auc +([\d.]+)", said, re.MULTILINE), re.findall(r"about (0\.\d+)", page)
+    assert list(map(float, found)) == pytest.approx(list(map(float, promised)), abs=0.004)
+    first, second = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("first", "second"))
+    assert first["model_version"] != second["model_version"] and second["outputs"][0]["shape"] == [2]
 
 
 def test_the_planning_page_shows_what_its_example_prints(capsys):

@@ -1,12 +1,13 @@
 """Versioned JSON manifests: each is read, brought up to date by migrations, and checked by pydantic."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from forerec.errors import MALFORMED, ForerecError, StorageError
 from forerec.paths import Location
@@ -25,6 +26,20 @@ class Manifest(BaseModel):
 
 
 M = TypeVar("M", bound=BaseModel)
+
+
+@functools.cache
+def _adapter(kind: type) -> TypeAdapter:
+    return TypeAdapter(kind)
+
+
+def to_record(value: Any) -> Record:
+    """A dataclass as JSON."""
+    return _adapter(value.__class__).dump_python(value, mode="json")
+
+
+def from_record(kind: type, record: Record) -> Any:
+    return _adapter(kind).validate_python(record)
 
 
 def checksum(content: Record) -> str:

@@ -39,14 +39,17 @@ class _Block(NamedTuple):
 def top_k(model: nn.Module, table: str, queries: Any, k: int, exclude: Sequence[Any] | None = None) -> TopK:
     """For each query, the k rows with the highest dot products. Of equal scores the lower id wins.
 
-    The result is that of scoring every row as `read_rows` gives it, under any plan, tier and precision. All
-    ranks call it together, each with its own queries.
+    The result is that of scoring every row as `read_rows` gives it, under any plan, tier and precision.
 
     Args:
+        model: All its ranks call this together, each with its own queries.
         table: A table's name, or its key where names repeat.
         queries: [queries, width], on any device.
         k: From 1 to 65,536.
         exclude: For each query, the ids that it must not get.
+
+    Returns:
+        The `ids` and the `scores`, both [queries, k].
 
     Raises:
         InputError: For a keyed table or a wrong shape, or if a query or a best score is not finite.

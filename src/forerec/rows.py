@@ -17,7 +17,16 @@ from forerec.tables.devices import one_replica
 
 
 def read_rows(model: nn.Module, table: str, ids: Any) -> torch.Tensor:
-    """Float32 `[len(ids), width]` on the CPU, as a lookup gives them. All ranks call it, with any ids."""
+    """Some rows as a lookup gives them, under any plan: float32 [len(ids), width] on the CPU.
+
+    Args:
+        model: All its ranks call this together.
+        table: A table's name, or its key where names repeat.
+        ids: This rank's, as a vector of integers. It may be empty.
+
+    Raises:
+        InputError: For an unknown table, or an id out of range.
+    """
     found, channel, every, _ = _shared(model, table, ids, None)
     unique, inverse = torch.cat(every).unique(return_inverse=True)
     values, program = (
@@ -39,10 +48,19 @@ def read_rows(model: nn.Module, table: str, ids: Any) -> torch.Tensor:
 
 
 def write_rows(model: nn.Module, table: str, ids: Any, values: torch.Tensor) -> None:
-    """Set these rows, and leave their optimizer state alone. All ranks call it, each with its own ids.
+    """Set some rows under any plan, and leave their optimizer state alone.
 
-    Of an id that is given several times the last counts, and the highest rank's is last. In a keyed
-    table the ids are admitted, and count as having been in the last step.
+    Of an id that is given several times the last counts, and the highest rank's is last. In a keyed table the
+    ids are admitted, and count as having been in the last step.
+
+    Args:
+        model: All its ranks call this together.
+        table: A table's name, or its key where names repeat.
+        ids: This rank's, as a vector of integers. It may be empty.
+        values: [len(ids), width].
+
+    Raises:
+        InputError: For an unknown table, an id out of range or a wrong shape.
     """
     found, channel, every, own = _shared(model, table, ids, torch.as_tensor(values))
     for rank, rows in enumerate(every):
@@ -56,7 +74,7 @@ def write_rows(model: nn.Module, table: str, ids: Any, values: torch.Tensor) -> 
 
 
 def row_counts(model: nn.Module) -> dict[str, RowCounts]:
-    """For each keyed table, by key: its ids that are `held`, `waiting`, `admitted` and `expired`.
+    """For each keyed table of `model`, by key: its ids `held`, `waiting`, `admitted` and `expired`.
 
     All ranks call it, and get the whole table's counts. It reads every directory, so it is not for each step.
     """

@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from forerec.errors import InputError, PlanError
 
@@ -20,6 +20,29 @@ MAX_KEYED_ROWS = 2**31 - 2  # In one shard of a keyed table.
 MAX_KEYED_STEPS = 2**30  # Of `admit_after` and `expire_after`.
 KEYED_BYTES_PER_ID = 40  # An id's share of a keyed shard's directory, on average.
 _KEYED_INIT = 0.01
+
+
+class RuleFacts(NamedTuple):
+    """All that is known of an optimizer's rule outside the kernels, which have its formula."""
+
+    state: tuple[str, ...] = ()  # The names of the float32 state that a row has.
+    per_row: bool = False  # Each is one value for the whole row, which all its column shards keep alike.
+    corrects_bias: bool = False  # The learning rate is corrected by the step's number, as Adam's is.
+
+
+RULES: dict[Any, RuleFacts] = {
+    "sgd": RuleFacts(),
+    "adagrad": RuleFacts(("sum",)),
+    "rowwise_adagrad": RuleFacts(("row_sum",), per_row=True),
+    "adam": RuleFacts(("exp_avg", "exp_avg_sq"), corrects_bias=True),
+}
+# By tier, the budget that its rows count against. The planner knows a tier by nothing else.
+BUDGETS: dict[Tier, Tier] = {"device": "device", "host": "host", "disk": "disk"}
+
+
+def facts_of_rule(rule: object) -> RuleFacts:
+    """Anything that is no rule, such as None, has no state."""
+    return RULES.get(rule, RuleFacts())
 
 
 class PoolingType(enum.Enum):
@@ -59,15 +82,25 @@ class DataType(enum.Enum):
 class EmbeddingConfig:
     """A table whose features are looked up id by id, as sequences.
 
-    Rows start uniform in [weight_init_min, weight_init_max], by default ±sqrt(1 / num_embeddings).
-    `init_fn` replaces that: it fills, in place, a tensor of the table's shape. `padding_idx` names an id
-    that stands for nothing: it reads as zeros, is not counted in a mean and gets no gradient.
+    Args:
+        num_embeddings: Its rows. With None the table is *keyed*: every int64 has a row of its own.
+        embedding_dim: The width of a row.
+        name: Its name within its collection.
+        data_type: How rows are stored.
+        feature_names: The features that read it. By default the one with the table's name.
+        weight_init_max, weight_init_min: Rows start uniform between them. By default that is ±sqrt(1 /
+            num_embeddings), and in a keyed table ±0.01.
+        init_fn: Takes the place of those bounds. It fills a tensor of the table's shape in place or, for a
+            keyed table, one of [1, embedding_dim] for each row.
+        padding_idx: An id that stands for nothing. It reads as zeros, is not counted in a mean and gets no
+            gradient.
+        expected_rows: Of a keyed table. It guides the planner, and is no limit.
+        admit_after: In a keyed table, an id reads as zeros and is not trained until it has been in so many
+            earlier steps.
+        expire_after: In a keyed table, an id that was in none of the last so many steps is as if never seen.
 
-    With `num_embeddings=None` the table is *keyed*: every int64 has a row of its own. Rows then start in
-    ±0.01 by default, and `init_fn` fills one row at a time, as a tensor of shape [1, embedding_dim].
-    `expected_rows` guides the planner, and is no limit. An id reads as zeros, and is not trained, until it
-    has been in `admit_after` earlier steps. One that was in none of the last `expire_after` steps is as if
-    it had never been seen.
+    Raises:
+        InputError: For a value out of range, here or when the collection is built.
     """
 
     num_embeddings: int | None
@@ -122,18 +155,25 @@ class EmbeddingConfig:
         return _KEYED_INIT if self.num_embeddings is None else math.sqrt(1 / self.num_embeddings)
 
     def get_weight_init_max(self) -> float:
+        """The upper bound of the first values, given or by default."""
         return self._init_bound if self.weight_init_max is None else self.weight_init_max
 
     def get_weight_init_min(self) -> float:
+        """The lower bound of the first values, given or by default."""
         return -self._init_bound if self.weight_init_min is None else self.weight_init_min
 
     def num_features(self) -> int:
+        """How many features read the table."""
         return len(self.feature_names)
 
 
 @dataclass
 class EmbeddingBagConfig(EmbeddingConfig):
-    """A table whose features are pooled bag by bag."""
+    """A table whose features are pooled bag by bag. It takes the arguments of `EmbeddingConfig`.
+
+    Args:
+        pooling: `PoolingType.SUM` or `PoolingType.MEAN`.
+    """
 
     pooling: PoolingType = field(default=PoolingType.SUM, kw_only=True)
 
@@ -243,21 +283,15 @@ def whole_placement(spec: TableSpec) -> Placement:
 
 def state_widths(rule: Rule | None, width: int) -> dict[str, int]:
     """The float32 values that an optimizer keeps for each row of a shard this wide, by name."""
-    match rule:
-        case "adagrad":
-            return {"sum": width}
-        case "rowwise_adagrad":
-            return {"row_sum": 1}  # Of the whole row: column shards of a row each keep the same value.
-        case "adam":
-            return {"exp_avg": width, "exp_avg_sq": width}
-    return {}
+    facts = facts_of_rule(rule)
+    return dict.fromkeys(facts.state, 1 if facts.per_row else width)
 
 
 CACHE_BYTES_PER_SLOT = 32  # A slot's key, pin count, frequency, flags and share of the hash map.
 
 
 def shard_bytes(spec: TableSpec, shard: Shard, rule: Rule | None) -> dict[Tier, int]:
-    """What a shard takes on each tier. On `host` and `disk` that is once every row has been written."""
+    """What a shard takes of each budget. On `host` and `disk` that is once every row has been written."""
     width = len(shard.columns)
     row = spec.data_type.row_bytes(width) + 4 * sum(state_widths(rule, width).values())
     directory = KEYED_BYTES_PER_ID * spec.keyed
@@ -265,4 +299,4 @@ def shard_bytes(spec: TableSpec, shard: Shard, rule: Rule | None) -> dict[Tier, 
         return {"device": len(shard.rows) * (row + directory)}
     cache = min(shard.cache_rows, len(shard.rows)) * (row + CACHE_BYTES_PER_SLOT)
     stored = row + directory + 12  # With a key and an index entry.
-    return {"device": cache, shard.tier: len(shard.rows) * stored}
+    return {"device": cache, BUDGETS[shard.tier]: len(shard.rows) * stored}

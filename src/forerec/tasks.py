@@ -77,7 +77,9 @@ class RankingTask(Task):
             about that of the log loss, so that one recipe serves every task.
         slopes: The first and second derivatives of those losses by the outputs.
         scores: What users get, from the values.
-        metrics: They take the values. Their entry `loss` decides which model is kept.
+        metrics: They take the values, not the scores.
+            Their entry `loss` decides which model is kept.
+        lowest_label: Of a label that is a number. A row with a lower one is a bad row.
     """
 
     units: Callable[[float, float], tuple[float, float]]
@@ -86,6 +88,7 @@ class RankingTask(Task):
     slopes: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
     scores: Callable[[Tensor], Tensor]
     metrics: type[Metrics]
+    lowest_label: float = -math.inf
 
 
 class Draws(NamedTuple):
@@ -214,7 +217,7 @@ class RankingObjective(Objective):
         return shares * self.task.losses(outputs, labels.nan_to_num()), shares
 
     def values(self, outputs: Tensor) -> Tensor:
-        """On the CPU."""
+        """Shift and stretch the outputs into the task's values, and return them on the CPU."""
         return outputs.cpu() if self._plain else outputs.cpu() * self._units[1] + self._units[0]
 
     def scores(self, outputs: Tensor) -> Tensor:

@@ -220,3 +220,18 @@ def test_cells_are_those_that_pythons_csv_wrote(seed, tmp_path, monkeypatch):
     chunks = list(open_source(path, {"a"}, None).chunks(["f", "b"], Tally(False), Stretch()))
     for name, place in (("f", 5), ("b", 1)):
         assert [cell for c in chunks for cell in c.columns[name].to_pylist()] == [row[place] for row in table]
+
+
+def test_a_file_that_grows_while_it_is_read_is_refused(log, tmp_path):
+    def progress(stage, done):
+        if stage == "fitting columns":
+            log.write_text(untidy_log() + "\n")
+
+    with pytest.raises(InputError, match="changed while it was read"):
+        prepare(log, tmp_path / "rows", SKIPPING, progress=progress)
+
+
+def test_replacing_rows_spares_other_files(log, tmp_path):
+    prepare(log, tmp_path / "rows", SKIPPING)
+    own = save(tmp_path / "rows", as_text(make_rows()))
+    assert prepare(own, tmp_path / "rows", replace=True).rows == 300 and own.exists()

@@ -8,7 +8,16 @@ from pathlib import Path
 
 import pytest
 
-COUNTS = {"kills": 6, "signals": 1, "disk": 1, "damage": 18, "fuzz": 700}
+COUNTS = {
+    "kills": 4,
+    "preparations": 4,
+    "keyed": 4,
+    "signals": 1,
+    "disk": 1,
+    "damage": 9,
+    "fuzz": 450,
+    "logs": 20,
+}
 
 
 @pytest.fixture(scope="module")

@@ -37,6 +37,11 @@ def public_objects():
                 yield f"{module.__name__}.{name}", value
 
 
+def is_built_by_forerec(value):
+    """Users get these from a function, and never call the class."""
+    return value in (forerec.Predictor, forerec.PreparedLog)
+
+
 def signature(function):
     whole = inspect.signature(function)
     kept = [each.replace(annotation=each.empty) for each in whole.parameters.values() if each.name != "self"]
@@ -59,7 +64,7 @@ def library():
         elif issubclass(value, Exception):
             yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-3])
         else:
-            yield name + ("" if value in (forerec.Predictor, forerec.PreparedLog) else signature(value))
+            yield name + ("" if is_built_by_forerec(value) else signature(value))
             for member in members(value):
                 found = getattr(value, member)
                 yield f"{name}.{member}" + (signature(found) if inspect.isroutine(found) else "")

@@ -88,3 +88,8 @@ def test_a_run_that_is_stopped_while_preparing_resumes_there(log, tmp_path, monk
     assert (
         run.train(Site(), run.RunRequest(tmp_path / "run", [log], sections, resume=True))["valid"] == expected
     )
+
+
+def test_rows_are_not_put_among_the_data(log, tmp_path):
+    with pytest.raises(fr.InputError, match="would be read as data"):
+        fr.prepare(tmp_path, tmp_path / "rows")

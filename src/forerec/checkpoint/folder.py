@@ -14,7 +14,7 @@ LOCK = ".lock"
 
 
 def has_checkpoint(path: Where) -> bool:
-    """Whether a save to this folder or URL has been committed, so that `load` has something to read."""
+    """Whether a save to the folder or URL `path` has been committed, so that `load` can read it."""
     return (locate(path) / manifest.NAME).exists()
 
 

@@ -16,9 +16,10 @@ from forerec.tables import RowBlock, Table, by_id, unwrap
 
 
 def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
-    """CPU copies of all weights under the unsharded keys. All ranks call it, and each gets every table.
+    """CPU copies of all weights of `model`, under the unsharded keys.
 
-    A keyed table gives its ascending `ids` beside its `weight`.
+    All ranks call it, and each gets every table, as [rows, width]. A keyed table gives its ascending `ids`
+    beside its `weight`.
     """
     team, (tables, dense) = ModelRanks(model), parts_of(model)
     team.check_in_step()
@@ -43,10 +44,15 @@ def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def load_full_state_dict(model: nn.Module, state: Mapping[str, torch.Tensor]) -> None:
-    """Load an unsharded state dict, forerec's, TorchRec's or PyTorch's. All ranks call it with the same one.
+    """Load an unsharded state dict: forerec's, TorchRec's or PyTorch's. Optimizer state stays as it is.
 
-    Keys and shapes must match exactly; values take the model's types. Optimizer state stays as it is. A
-    keyed table takes any number of distinct `ids`, and forgets all others.
+    Args:
+        model: Sharded or not. All ranks call this together.
+        state: The same on all ranks. Values take the model's types. A keyed table takes any number of
+            distinct `ids`, and forgets all others.
+
+    Raises:
+        InputError: Unless keys and shapes match exactly.
     """
     team, tables = ModelRanks(model), _prefixes(model)
 

@@ -18,12 +18,22 @@ from forerec.paths import Location, Where, locate
 
 
 def load(path: Where, model: nn.Module, optimizers: Optimizers = (), *, grow: bool = False) -> dict[str, Any]:
-    """Load what `save` wrote to a folder or URL, under any plan and number of ranks. Returns its `extra`.
+    """Load what `save` wrote, under any plan and number of ranks. All ranks call it together.
 
-    All ranks call it together. Nothing changes until every rank has checked every piece that it needs.
-    Optimizers may come in any order. One that is left out keeps its state, that of the tables too.
+    Nothing changes until every rank has checked every piece that it needs.
 
-    With `grow`, a table may have more rows than it was saved with. Those get their first values.
+    Args:
+        path: A folder or URL.
+        model: It must have the tables and tensors that were saved.
+        optimizers: In any order. One that is left out keeps its state, that of the tables too.
+        grow: Whether a table may have more rows than it was saved with. Those get their first values.
+
+    Returns:
+        The `extra` that was saved.
+
+    Raises:
+        InputError: If the model or the optimizers do not match the checkpoint.
+        StorageError: If a file is missing or damaged.
     """
     team, folder = ModelRanks(model), locate(path)
     reader = _Reader(folder, model, team.rank, grow)

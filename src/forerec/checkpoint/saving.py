@@ -30,11 +30,19 @@ def save(
     extra: Mapping[str, Any] | None = None,
     piece_bytes: int = PIECE_BYTES,
 ) -> None:
-    """Write the model, the optimizers and rank 0's JSON-able `extra` to a folder or URL that all ranks share.
+    """Write a checkpoint. All ranks call it together, and it returns after the commit or raises on all.
 
-    All ranks call it together, and it returns after the commit or raises on all of them. A checkpoint
-    that is already at `path` stays whole until the new one replaces it. Rows stream out in pieces of about
-    `piece_bytes`.
+    Args:
+        path: A folder or URL that all ranks share. A checkpoint that is there stays whole until the new one
+            replaces it.
+        model: Sharded or not.
+        optimizers: Table optimizers and torch's.
+        extra: A dict that JSON holds. Rank 0's counts.
+        piece_bytes: Rows stream out in pieces of about this size.
+
+    Raises:
+        InputError: For a wrong argument, or if the ranks pass different optimizers.
+        StorageError: If the folder cannot be written.
     """
     folder, team = locate(path).absolute(), ModelRanks(model)
     what = f"a checkpoint to {folder}"

@@ -14,7 +14,7 @@ HEARTBEAT_SECONDS = 5.0
 _RELAYED = (
     InputError,
     StorageError,
-)  # These are no fault of one rank, so every rank raises them as they are.
+)  # Every rank raises these errors with their own type and message, not as a CollectiveError.
 
 
 class Ranks:
@@ -22,11 +22,13 @@ class Ranks:
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        # No look-ahead posts on this channel, so its order is that of the program.
-        self.channel = communicator(group).channel("dense") if self.size > 1 else None
+        shared = communicator(group) if self.size > 1 else None
+        # Prefetching never uses this channel, so all ranks post to it in program order.
+        self.channel = shared and shared.channel("dense")
+        self._pause = min(HEARTBEAT_SECONDS, shared.timeout / 4) if shared else 0
 
     def on_each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`, which JSON must hold. If it raises on any rank, all raise.
+        """Run `work` on each rank and return all results, sent as JSON. If one rank raises, all do.
 
         It may take longer than the collectives' timeout: a rank keeps saying that it is at work.
         """
@@ -35,7 +37,7 @@ class Ranks:
         done = threading.Event()
 
         def beat() -> None:
-            while not done.wait(HEARTBEAT_SECONDS):
+            while not done.wait(self._pause):
                 channel.all_gather_json("work done", False)
 
         heart = threading.Thread(target=beat, name="forerec-heartbeat", daemon=True)

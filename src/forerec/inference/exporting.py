@@ -35,8 +35,10 @@ def export(
     """Write a model's weights to a new folder, which `Predictor.load(path, model=...)` reads.
 
     Args:
-        precision: "fp32", "fp16", "int8" or "int4" for all tables, or a mapping by table name or key.
-            A table that is given none keeps its own type, so by default the export gives the model's scores.
+        path: A folder or URL that does not exist yet. It appears whole or not at all.
+        model: A module whose rows are all in this process, unless `checkpoint` is given.
+        precision: "fp32", "fp16", "int8" or "int4" for all tables, or a mapping by table name or key. A table
+            that is given none keeps its own type, so by default the export gives the model's scores.
         checkpoint: A folder that `forerec.save` wrote, under any plan. The weights then stream from there,
             and the model may be on the meta device.
         since: An export, or the last update to one. The new folder is then an update for `Predictor.apply`,
@@ -44,6 +46,8 @@ def export(
 
     Raises:
         InputError: If `path` exists, a table holds NaN, or the model has other shapes than `since`.
+        UsageError: If the model is sharded over several ranks.
+        StorageError: If the folder cannot be written.
     """
     source = LiveModel(model) if checkpoint is None else SavedModel(unwrap(model), locate(checkpoint))
     earlier = None if since is None else open_folder(locate(since))

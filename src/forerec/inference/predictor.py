@@ -99,10 +99,12 @@ class Predictor:
 
     @property
     def checksum(self) -> str:
+        """The model's version. It changes with each update that is applied."""
         return self.version.checksum
 
     @property
     def plan(self) -> Plan:
+        """Where the tables are, among the predictor's devices."""
         return self.version.plan
 
     @staticmethod
@@ -121,6 +123,7 @@ class Predictor:
 
     @property
     def encoder(self) -> Encoder:
+        """The run's feature transforms: `encode(rows)` gives a batch. A model built in Python has none."""
         if (encoder := self.version.encoder) is None:
             raise UsageError(
                 "a custom model's export has no feature transforms: call the predictor with its own inputs"
@@ -188,7 +191,7 @@ class Predictor:
             return result
 
     def logits(self, batch: Batch) -> torch.Tensor:
-        """On the CPU."""
+        """The model's raw outputs for a batch that the encoder made, on the CPU."""
         logits = self(batch.dense, batch.sparse)
         if logits.is_meta:
             raise InputError("on the meta device a model gives shapes, and no scores: use real devices")

@@ -12,7 +12,7 @@ from forerec.kernels.interface import Action, Updater
 from forerec.kernels.jobs import FP32, UPDATE, Bags, Groups, Ints, Step, Window, address, copy_of, jobs_of
 from forerec.lookup.gradients import Total
 from forerec.lookup.owner import Owner, RowRequest, StoreShards, bounds_of
-from forerec.specs import Rule
+from forerec.specs import Rule, facts_of_rule
 from forerec.storage import SPARE_ROW
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Updates:
             total = self._admitted(total)
         bags = total.request.bags
         squares = (
-            self._whole_row_squares(total, swap) if self._siblings and rule == "rowwise_adagrad" else None
+            self._whole_row_squares(total, swap) if self._siblings and facts_of_rule(rule).per_row else None
         )
         groups = owner.grouped(bags, True) if owner.caches or bags.groups else None
         for span in owner.spans:

@@ -73,6 +73,7 @@ class BinaryMetrics:
 
     @classmethod
     def from_state(cls, state: Tensor) -> "BinaryMetrics":
+        """The metrics of the rows behind a `state()`, or behind a sum of several."""
         if state.shape != (_STATE_SIZE,) or state.dtype != torch.float64:
             raise InputError(
                 f"a metrics state is {_STATE_SIZE} float64 values from state(), "
@@ -97,6 +98,7 @@ class BinaryMetrics:
         return bins, counts[:, bins], sums[:, bins]
 
     def result(self) -> BinaryResult:
+        """A dict of `auc`, `logloss`, `ne` (normalised entropy), `calibration` and `rows`."""
         _, counts, sums = self._used_bins()
         negatives, positives = counts.sum(1).tolist()
         rows = negatives + positives

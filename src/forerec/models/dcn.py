@@ -14,6 +14,8 @@ class DCNv2(ClickModel):
     """Cross layers over all features side by side, then the `top` layers and a last one to the logit.
 
     A cross layer is `x + x0 * (U V x + b)`, with `U V` of rank `cross_rank`. Tables may differ in width.
+
+    There are `cross_layers` of them. `tables`, `dense_features`, `linear` and `outputs` are as in `DLRM`.
     """
 
     def __init__(

@@ -42,6 +42,8 @@ class DeepFM(ClickModel):
     """The sum of a linear term, the dot products of all pairs of sparse features, and the `top` layers.
 
     Each of several outputs weights the products' places in its own way.
+
+    `tables`, `dense_features`, `linear` and `outputs` are as in `DLRM`.
     """
 
     def __init__(

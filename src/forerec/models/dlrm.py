@@ -16,9 +16,18 @@ ACTIVATIONS = ("relu", "silu")
 class DLRM(ClickModel):
     """The dot products of all pairs of features, through the `top` layers and a last one to the logit.
 
-    The `bottom` layers turn the dense features into one more vector, so they end at the tables' width. By
-    default they are (128, that width). Without dense features there are none. The paper's
-    `activation` is "relu"; "silu" keeps runs on different plans from drifting apart.
+    Args:
+        tables: An `EmbeddingBagCollection` of one width.
+        dense_features: The width of the dense input, or 0.
+        bottom: The layers that turn the dense features into one more vector, so they end at the tables'
+            width. By default (128, that width).
+        top: The widths of the layers above.
+        activation: The paper's is "relu". "silu" keeps runs on different plans from drifting apart.
+        linear: Whether a logistic regression is added to the logit.
+        outputs: The number of logits.
+
+    Raises:
+        InputError: If the widths do not fit, or there is only one feature.
     """
 
     def __init__(

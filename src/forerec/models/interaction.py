@@ -11,8 +11,14 @@ from forerec.kernels import kernels_for, pairs
 def dot_interaction(dense: torch.Tensor | None, sparse: torch.Tensor) -> torch.Tensor:
     """The dense vector, if there is one, then the dot product of every pair of vectors, in float32.
 
-    `dense` is [samples, width] and `sparse` [samples, features, width]. With the dense vector as number 0,
-    pairs come in the order (0, 1), (0, 2), ..., (1, 2), ...
+    With the dense vector as number 0, pairs come in the order (0, 1), (0, 2), ..., (1, 2), ...
+
+    Args:
+        dense: [samples, width], or None.
+        sparse: [samples, features, width].
+
+    Raises:
+        InputError: If the shapes or the devices do not match.
     """
     if sparse.dim() != 3 or (
         dense is not None and (dense.shape != sparse.shape[::2] or dense.device != sparse.device)

@@ -16,6 +16,8 @@ class MMoE(ClickModel):
     """Several `experts`, each a stack of the `top` layers, which every output mixes by a gate of its own.
 
     As in DeepFM, the dot products of all pairs of sparse features are added, here weighted for each output.
+
+    `tables`, `dense_features`, `linear` and `outputs` are as in `DLRM`.
     """
 
     def __init__(

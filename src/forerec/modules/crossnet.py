@@ -23,6 +23,7 @@ class _Cross(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the weights anew, and set the biases to zero."""
         for name in self._names:
             for parameter in getattr(self, name):
                 (nn.init.zeros_ if name == "bias" else nn.init.xavier_normal_)(parameter)
@@ -37,7 +38,10 @@ class _Cross(nn.Module):
 
 
 class CrossNet(_Cross):
-    """Each layer gives `x + x0 * (W x + b)`, with a square `W`."""
+    """Each layer gives `x + x0 * (W x + b)`, with a square `W`.
+
+    There are `num_layers`. Input and output are `[samples, in_features]`.
+    """
 
     def __init__(self, in_features: int, num_layers: int) -> None:
         super().__init__(num_layers, kernels=(in_features, in_features), bias=(in_features, 1))
@@ -47,7 +51,10 @@ class CrossNet(_Cross):
 
 
 class LowRankCrossNet(_Cross):
-    """Each layer gives `x + x0 * (W V x + b)`, where `V` has `low_rank` rows."""
+    """Each layer gives `x + x0 * (W V x + b)`, where `V` has `low_rank` rows.
+
+    There are `num_layers`. Input and output are `[samples, in_features]`.
+    """
 
     def __init__(self, in_features: int, num_layers: int, low_rank: int = 1) -> None:
         rank = checks.integer("low_rank", low_rank, 1)
@@ -60,7 +67,10 @@ class LowRankCrossNet(_Cross):
 
 
 class VectorCrossNet(_Cross):
-    """Each layer gives `x + x0 * (w · x) + b`, with a vector `w`."""
+    """Each layer gives `x + x0 * (w · x) + b`, with a vector `w`.
+
+    There are `num_layers`. Input and output are `[samples, in_features]`.
+    """
 
     def __init__(self, in_features: int, num_layers: int) -> None:
         super().__init__(num_layers, kernels=(in_features, 1), bias=(in_features, 1))
@@ -73,6 +83,8 @@ class LowRankMixtureCrossNet(_Cross):
     """Each layer gives `x + x0 * (e + b)`, where `e` mixes the experts' `U g(C g(V x))` by gates.
 
     `g` is `activation`, and `C` is `low_rank` square. The gates are a softmax, and all layers share them.
+
+    There are `num_layers` of `num_experts` each. Input and output are `[samples, in_features]`.
     """
 
     def __init__(

@@ -15,7 +15,10 @@ _BY_NAME = {"relu": torch.relu, "sigmoid": torch.sigmoid}
 
 
 class SwishLayerNorm(nn.Module):
-    """`x * sigmoid(layer_norm(x))`, normalised over the last dimensions, whose sizes are `input_dims`."""
+    """`x * sigmoid(layer_norm(x))`, normalised over the last dimensions, whose sizes are `input_dims`.
+
+    Its parameters are on `device`.
+    """
 
     def __init__(self, input_dims: int | list[int] | torch.Size, device: Device = None) -> None:
         super().__init__()
@@ -26,7 +29,10 @@ class SwishLayerNorm(nn.Module):
 
 
 class Perceptron(nn.Module):
-    """A linear layer from `[..., in_size]` to `[..., out_size]`, then `activation`: a module or function."""
+    """A linear layer from `[..., in_size]` to `[..., out_size]`, then `activation`: a module or function.
+
+    `bias`, `device` and `dtype` are the linear layer's.
+    """
 
     def __init__(
         self,
@@ -50,8 +56,9 @@ class MLP(nn.Module):
     """A `Perceptron` for each of `layer_sizes`, from `[..., in_size]` to `[..., layer_sizes[-1]]`.
 
     Args:
-        activation: "relu", "sigmoid" or "swish_layernorm"; a function of a tensor; a module, which all
-            layers share; or something that makes a module for each layer, such as `nn.PReLU`.
+        bias, device, dtype: Of each linear layer.
+        activation: "relu", "sigmoid" or "swish_layernorm"; a function of a tensor; a module, which all layers
+            share; or something that makes a module for each layer, such as `nn.PReLU`.
         activation_on_last: Whether the last layer has the activation too.
 
     Raises:

@@ -1,4 +1,4 @@
-"""What the four table optimizers share."""
+"""What the table optimizers share."""
 
 import collections
 import functools
@@ -50,7 +50,7 @@ class TableOptimizer(torch.optim.Optimizer):
     """
 
     rule: ClassVar[Rule]
-    follows_groups = True  # False while a caller captures who will `send_options` before each replay.
+    follows_groups = True  # A graph capture clears this if it calls `send_options` before each replay.
     _step_supports_amp_scaling = True  # So that a GradScaler shows itself to `step`, which refuses it.
 
     def __init__(self, model: nn.Module, defaults: dict[str, Any], unsupported: dict[str, Any]) -> None:
@@ -101,6 +101,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return f"forerec.optim.{type(self).__name__}"
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Raises a `UsageError`: there is one group for each table, and no other."""
         if len(self.param_groups) == len(self._tables):
             raise UsageError(
                 f"{self._title} has one group for each table: give other parameters a torch optimizer"
@@ -120,6 +121,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return table.seed, lr, self._number(group, "weight_decay", group["weight_decay"]), eps, beta1, beta2
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each row that has a gradient, once, with the sum of its gradients."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(TableOptimizer.step)(self, closure)
         hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
@@ -187,6 +189,7 @@ class TableOptimizer(torch.optim.Optimizer):
             groups[table].changed = functools.partial(write, number, table)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the tables' gradients."""
         for collection in self._collections:
             collection.program().gradients.clear()
             for weight in collection.routed_weights():
@@ -218,6 +221,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return {**self.settings_dict(), "state": dict(enumerate(states))}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take what `state_dict` gave. Raises an `InputError` if its shapes differ."""
         own, given = self.state_dict()["state"], state_dict["state"]
         if _shapes(given) != _shapes(own):
             raise InputError(f"{self._title} has the state {_shapes(own)}, not {_shapes(given)}")

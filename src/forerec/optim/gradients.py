@@ -103,6 +103,14 @@ class LossScaler:
         sparse.step(); dense.step()
     model.zero_grad()
     ```
+
+    Args:
+        init_scale: What the loss is first multiplied by.
+        growth_factor: Multiplies the scale after `growth_interval` finite steps in a row.
+        backoff_factor: Multiplies it after a step that is not finite.
+
+    Raises:
+        InputError: Unless the scale is above 0, and 0 < backoff_factor < 1 < growth_factor.
     """
 
     def __init__(
@@ -123,9 +131,11 @@ class LossScaler:
         self._growth, self._backoff, self._interval = growth_factor, backoff_factor, growth_interval
 
     def get_scale(self) -> float:
+        """The present scale."""
         return self._scale
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times the scale, to call `backward` on."""
         return loss * self._scale
 
     def unscale_(self, model: nn.Module) -> bool:
@@ -144,4 +154,5 @@ class LossScaler:
         return {"scale": self._scale, "good_steps": self._good_steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take what `state_dict` gave."""
         self._scale, self._good_steps = state["scale"], state["good_steps"]

@@ -1,4 +1,4 @@
-"""The four table optimizers. Each sums the gradients of a repeated id first, and leaves other rows alone.
+"""The table optimizers. Each sums the gradients of a repeated id first, and leaves other rows alone.
 
 With `weight_decay`, a row that has a gradient is first multiplied by `1 - lr * weight_decay`.
 """
@@ -11,7 +11,16 @@ from forerec.optim.base import TableOptimizer
 
 
 class SGD(TableOptimizer):
-    """`w -= lr * g`."""
+    """`w -= lr * g`, for the rows that have a gradient.
+
+    Args:
+        model: The model itself, not its parameters. Each of its tables gets a parameter group.
+        lr: The learning rate.
+        weight_decay: A row with a gradient is first multiplied by `1 - lr * weight_decay`.
+
+    Raises:
+        InputError: For a negative value, a model with no tables, or another of torch's options.
+    """
 
     rule = "sgd"
 
@@ -22,7 +31,10 @@ class SGD(TableOptimizer):
 
 
 class Adagrad(TableOptimizer):
-    """As `torch.optim.Adagrad`: `s += g²`, `w -= lr * g / (sqrt(s) + eps)`."""
+    """As `torch.optim.Adagrad`: `s += g²`, `w -= lr * g / (sqrt(s) + eps)`.
+
+    `model`, `lr`, `weight_decay` and the errors are as in `SGD`.
+    """
 
     rule = "adagrad"
 
@@ -38,7 +50,10 @@ class Adagrad(TableOptimizer):
 
 
 class RowWiseAdagrad(TableOptimizer):
-    """Adagrad with one sum for a whole row: `s += mean(g²)`, `w -= lr * g / (sqrt(s) + eps)`."""
+    """Adagrad with one sum for a whole row: `s += mean(g²)`, `w -= lr * g / (sqrt(s) + eps)`.
+
+    `model`, `lr`, `weight_decay` and the errors are as in `SGD`.
+    """
 
     rule = "rowwise_adagrad"
 
@@ -54,7 +69,10 @@ class RowWiseAdagrad(TableOptimizer):
 
 
 class Adam(TableOptimizer):
-    """As `torch.optim.SparseAdam`: only the rows that were looked up have their moments updated."""
+    """As `torch.optim.SparseAdam`: only the rows that were looked up have their moments updated.
+
+    `betas` and `eps` are torch's. `model`, `lr`, `weight_decay` and the errors are as in `SGD`.
+    """
 
     rule = "adam"
 

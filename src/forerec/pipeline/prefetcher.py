@@ -31,12 +31,23 @@ def prefetch(
     *,
     trace: str | os.PathLike[str] | None = None,
 ) -> "Prefetcher[Batch]":
-    """Iterate over `batches` while later ones are loaded, routed and brought into the caches.
+    """Iterate over batches while later ones are loaded, routed and brought into the caches.
 
-    `depth` (2 by default) is how many batches ahead that runs. `schedule` is "sync", "route", "prefetch",
-    "early-lookup", "stale" or a `Schedule`; all but "stale" give the results of a plain loop. `trace`
-    names a file for a timeline that Perfetto opens. All ranks iterate together: one that runs out gets
-    empty batches until all have.
+    All ranks iterate together: one that runs out gets empty batches until all have.
+
+    Args:
+        model: The module that the loop calls.
+        batches: Any iterable. A batch is any nest of tensors and features.
+        depth: How many batches ahead the work runs. By default 2.
+        schedule: "sync", "route", "prefetch", "early-lookup", "stale" or a `Schedule`. All but "stale" give
+            the results of a plain loop.
+        trace: A file for a timeline that Perfetto opens.
+
+    Returns:
+        An iterable with `stats` and `close()`.
+
+    Raises:
+        InputError: For an unknown schedule, or a `depth` beside a `Schedule`.
     """
     if not isinstance(schedule, Schedule):
         schedule = built_in(schedule, DEFAULT_DEPTH if depth is None else depth)

@@ -18,11 +18,15 @@ _INTERNAL = {"route", "slots", "outputs", TABLES}
 
 @dataclass(frozen=True)
 class Stage:
-    """One piece of work for every batch.
+    """One piece of work for every batch. The static methods give the built-in stages.
 
-    `run` gets the batch's values of `reads` and returns those of `writes`: one value, or a tuple of
-    several. By default it transforms the batch. Stages of one lane share a thread; the lane "compute" is
-    the loop's own. The static methods give the built-in stages.
+    Args:
+        name: For statistics, traces and errors.
+        run: Gets the batch's values of `reads`, and returns those of `writes`: one value, or a tuple of
+            several. By default it transforms the batch.
+        ahead: How many batches ahead of the loop it works.
+        lane: Stages of one lane share a thread. The lane "compute" is the loop's own.
+        reads, writes: The names of what it uses and what it changes, from which all waits follow.
     """
 
     name: str
@@ -68,8 +72,14 @@ class Stage:
 class Schedule:
     """Stages in the order in which one step starts them. In step t, a stage works on batch t + `ahead`.
 
-    Running them one after another in that order defines the result; lanes only overlap what cannot change
-    it. A lookup that would miss an update is refused unless `stale` is set.
+    Running them one after another in that order defines the result; lanes only overlap what cannot change it.
+
+    Args:
+        stages: Built-in ones and your own, with `Stage.loop()` among them.
+        stale: Whether a lookup may miss the updates of earlier batches.
+
+    Raises:
+        InputError: If the order would deadlock, reads what nothing writes, or is stale unasked.
     """
 
     def __init__(self, stages: Sequence[Stage], *, stale: bool = False) -> None:

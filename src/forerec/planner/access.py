@@ -18,9 +18,14 @@ Floats = NDArray[np.float64]
 class Access:
     """How one feature reads its table.
 
-    The k-th most frequent id occurs in proportion to k ** -exponent, so 0 is uniform. `coverage` replaces
-    that law by measurements: rising pairs of (k, the share of all ids that the k most frequent make up).
-    What its last pair leaves over is spread evenly over the table's other rows.
+    Args:
+        ids_per_bag: The mean length of its bags.
+        exponent: The k-th most frequent id occurs in proportion to k ** -exponent, so 0 is uniform.
+        coverage: Measurements in place of that law: rising pairs of (k, the share of all ids that the k most
+            frequent make up). What the last pair leaves over is spread evenly over the table's other rows.
+
+    Raises:
+        PlanError: If a number is out of range, or `coverage` does not rise.
     """
 
     ids_per_bag: float = 1.0

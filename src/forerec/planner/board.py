@@ -8,6 +8,7 @@ from forerec.planner.access import Floats
 from forerec.planner.memory import Ledger, Limits, Ranks, host_share
 from forerec.planner.options import Option, Options
 from forerec.planner.topology import Topology
+from forerec.specs import BUDGETS
 
 _TOTAL_WORK = 0.01  # Between plans whose slowest ranks are level, the one with less work in all wins.
 
@@ -96,7 +97,7 @@ class Board(NamedTuple):
         ledger, ranks = self.ledger, np.flatnonzero(table.allowed)
         hosts = ranks // self.ledger.topology.ranks_per_host
         turn = np.arange(len(ranks)) - np.searchsorted(hosts, hosts)  # Hosts take turns.
-        by_device = self.ledger.topology.device_memory is not None and options[0].tier != "host"
+        by_device = self.ledger.topology.device_memory is not None and BUDGETS[options[0].tier] != "host"
         order = ranks[np.lexsort((ledger.host[hosts], turn, ledger.device[ranks] * by_device))]
 
         def fullness(pick: Pick) -> tuple[float, ...]:

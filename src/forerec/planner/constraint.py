@@ -8,15 +8,23 @@ from typing import get_args
 from forerec.errors import PlanError
 from forerec.planner import checks
 from forerec.planner.topology import MAX_RANKS, Topology
-from forerec.specs import Exchange, Sharding, TableSpec, Tier
+from forerec.specs import BUDGETS, Exchange, Sharding, TableSpec, Tier
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """Choices for one table; the planner makes the rest.
+    """Choices for one table. The planner makes those that are None.
 
-    `cache_rows` is per shard, and implies a cached tier. `ranks` are the ranks that may hold shards:
-    `row`, `column` and `grid` spread over all of them, as far as the table's size allows.
+    Args:
+        sharding: "table", "row", "column", "grid" or "replicated".
+        tier: "device" for resident rows, or "host" or "disk" for rows behind a cache on the device.
+        cache_rows: For each shard. It implies a cached tier.
+        exchange: "rows" sends a vector for each distinct id, and "pooled" a partial sum for each bag.
+        ranks: Those that may hold shards. "row", "column" and "grid" spread over all of them, as far as the
+            table's size allows.
+
+    Raises:
+        PlanError: For any other value.
     """
 
     sharding: Sharding | None = None
@@ -72,6 +80,6 @@ def _conflict(constraint: Constraint, topology: Topology) -> str | None:
         return "a replicated table uses the rows exchange; drop exchange, or choose another sharding"
     if constraint.tier == "device" and constraint.cache_rows is not None:
         return "the device tier holds every row and has no cache; drop cache_rows, or choose tier='disk'"
-    if constraint.tier == "disk" and topology.disk == 0:
+    if constraint.tier and BUDGETS[constraint.tier] == "disk" and topology.disk == 0:
         return "the topology has disk=0; give it a disk budget, or choose another tier"
     return None

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from forerec.planner.layout import Grid
 from forerec.planner.problem import Demand
-from forerec.specs import Tier
+from forerec.specs import BUDGETS, Tier, facts_of_rule
 
 # Work that is not a copy, as the bytes of memory traffic that take as long.
 _TOUCH = 128  # Reaching a row at a random place, whatever its width.
@@ -53,7 +53,7 @@ def shard_cost(table: Demand, layout: Grid, width: int, tier: Tier, cache_rows: 
             vectors, lookups = table.local_bags, world * ids
         request, reply = request + training * vectors * vector, vectors * vector
         summed = lookups
-    if layout.column_groups > 1 and table.optimizer == "rowwise_adagrad":
+    if layout.column_groups > 1 and facts_of_rule(table.optimizer).per_row:
         reply += 4 * updated * (layout.column_groups - 1) / max(world - 1, 1)  # Partial squares.
 
     replies = _passes(table) * vectors * vector
@@ -84,7 +84,7 @@ def misses(table: Demand, cached_rows: int) -> float:
 def miss_seconds(table: Demand, width: int, tier: Tier) -> float:
     """Fetching one row, and in training writing back the one it evicts."""
     row, training = table.row_bytes(width).stored, table.optimizer is not None
-    if tier == "disk":
+    if BUDGETS[tier] == "disk":
         return _DISK_READ_SECONDS + training * row / _DISK_WRITE_BANDWIDTH
     on_cpu = table.topology.device_type == "cpu"
     return (

@@ -12,7 +12,7 @@ from forerec.planner.layout import Grid, layouts
 from forerec.planner.memory import host_share
 from forerec.planner.problem import Demand
 from forerec.planner.tiers import Storage
-from forerec.specs import Tier
+from forerec.specs import BUDGETS, Tier
 
 
 @dataclass(eq=False)
@@ -39,7 +39,7 @@ class Option:
             device = np.outer(rows, resident)
         else:
             device = np.outer(np.minimum(rows, self.cache_rows), slot)
-        host = device * host_share(topology) + np.outer(rows, stored) * (self.tier == "host")
+        host = device * host_share(topology) + np.outer(rows, stored) * (BUDGETS[self.tier] == "host")
         copies = self.layout.count(topology.world_size) // device.size
         return np.tile(device.ravel(), copies), np.tile(host.ravel(), copies)
 

@@ -12,10 +12,18 @@ from forerec.specs import Placement, Rule
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Where every table of a model lives. It prints as a table with reasons.
+    """Where every table of a model lives, as `plan` gives it. It prints as a table with reasons.
 
-    Only `topology` and `placements` (by `TableSpec.key`) decide what is allocated. The rest records what
-    the planner assumed and expects: `estimates` has one entry per rank, or none in a plan made by hand.
+    Only the first two arguments decide what is allocated. The others record what the planner assumed and
+    expects.
+
+    Args:
+        topology: The ranks that it is for.
+        placements: By table key, its sharding, exchange and shards.
+        optimizer: The rule whose state the budgets count, or None for inference.
+        batch_size: The samples of a step, over all ranks.
+        estimates: Each rank's memory, traffic and time. A plan made by hand has none.
+        warnings: What the planner warned of.
     """
 
     topology: Topology
@@ -48,6 +56,7 @@ class Plan:
         return "\n\n".join(part for part in parts if part)
 
     def to_json(self) -> str:
+        """The plan as text, which `from_json` reads back exactly."""
         return records.write(self)
 
     @classmethod

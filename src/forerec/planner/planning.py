@@ -18,7 +18,7 @@ from forerec.planner.search import Search
 from forerec.planner.sizes import format_size
 from forerec.planner.tiers import Allotment, choose_storage
 from forerec.planner.topology import Topology
-from forerec.specs import Placement, Rule, TableSpec
+from forerec.specs import BUDGETS, Placement, Rule, TableSpec
 
 
 def plan_tables(
@@ -102,9 +102,9 @@ def _shortage(search: Search, budgets: Limits) -> PlanError:
     remedies = [f"raise {name} to {need:,} bytes"]
     if constraint.cache_rows:
         remedies.append("lower the table's cache_rows")
-    if largest.option.tier != "disk":
+    if BUDGETS[largest.option.tier] != "disk":
         remedies.append("give the topology a disk" if topology.disk == 0 else "let it use tier='disk'")
-    if largest.option.tier == "host" and "device" in table.tiers:
+    if BUDGETS[largest.option.tier] == "host" and "device" in table.tiers:
         remedies.append("raise device_memory")
     if (topology.hosts if kind else topology.world_size) > 1 or constraint.sharding == "replicated":
         remedies.append("let it spread over more ranks")

@@ -13,7 +13,7 @@ from forerec.planner import costs
 from forerec.planner.access import Floats
 from forerec.planner.memory import Limits, host_share
 from forerec.planner.problem import Demand
-from forerec.specs import Tier
+from forerec.specs import BUDGETS, Tier
 
 _PRICE_STEPS = 128
 # The rows of batches in flight are pinned, so they get slots before any frequent row does: the first steps
@@ -60,9 +60,9 @@ def choose_storage(tables: Sequence[Demand], limits: Limits) -> Allotment:
         storages = allotment.storages
         # The host tier goes to the tables with most misses per byte, and the rest take another.
         left, moved = limits.host_memory * topology.hosts, False
-        on_host = [index for index, storage in enumerate(storages) if storage.tier == "host"]
+        on_host = [index for index, storage in enumerate(storages) if BUDGETS[storage.tier] == "host"]
         for index in sorted(on_host, key=lambda index: _host_priority(tables[index], storages[index])):
-            others = [tier for tier in tables[index].tiers if tier != "host"]
+            others = [tier for tier in tables[index].tiers if BUDGETS[tier] != "host"]
             if tables[index].stored_bytes > left and others:
                 behind[index], moved = others[-1], True
             else:
@@ -87,7 +87,7 @@ def _fit_device(tables: Sequence[Demand], behind: list[Tier], limits: Limits) ->
             stays = prices * (float(table.resident_bytes) - rows * slot) <= saved
         copies = topology.world_size if table.constraint.sharding == "replicated" else 1
         device += copies * np.where(stays, float(table.resident_bytes), rows * slot)
-        host += copies * float(table.stored_bytes) * (tier == "host")
+        host += copies * float(table.stored_bytes) * (BUDGETS[tier] == "host")
         wanted.append(rows)
         resident.append(stays)
     room = np.full_like(prices, limits.device_memory * topology.world_size)

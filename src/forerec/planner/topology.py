@@ -25,15 +25,20 @@ class Topology:
     Sizes are bytes, or texts such as "8GB". Rank r runs on host r // ranks_per_host.
 
     Args:
+        world_size: The number of ranks.
+        device_type: "cpu" or "cuda".
         ranks_per_host: By default what torchrun says; otherwise all ranks on CPU, up to 8 on CUDA.
         host_memory: Per host, shared by its ranks. By default this machine's, within its cgroup's limit.
-        device_memory: Per rank. On CUDA 80 GB by default. On CPU the device tier is part of
-            `host_memory`, and this is an optional cap on one rank's share of it.
+        device_memory: Per rank. On CUDA 80 GB by default. On CPU the device tier is part of `host_memory`,
+            and this is an optional cap on one rank's share of it.
         disk: Per host. By default the size of the working directory's file system. 0 rules the tier out.
-        headroom: The share of each memory budget that is left for batches and dense layers. Tables take
-            from it, with a warning, only when they cannot fit otherwise.
+        headroom: The share of each memory budget that is left for batches and dense layers. Tables take from
+            it, with a warning, only when they cannot fit otherwise.
         memory_bandwidth, intra_host_bandwidth, inter_host_bandwidth: Bytes a second, per rank.
         latency: Seconds that one collective takes with nothing in it.
+
+    Raises:
+        PlanError: For a value out of range, or if `ranks_per_host` does not divide `world_size`.
     """
 
     world_size: int
@@ -98,4 +103,5 @@ class Topology:
 
     @property
     def hosts(self) -> int:
+        """How many there are."""
         return self.world_size // self.ranks_per_host

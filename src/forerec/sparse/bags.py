@@ -71,14 +71,17 @@ class JaggedBase:
             part.copy_(given[name], non_blocking=non_blocking)
 
     def values(self) -> Tensor:
+        """The values of all bags, one after another."""
         return self._values
 
     def weights(self) -> Tensor:
+        """One for each value. Raises an `InputError` if there are none."""
         if self._weights is None:
             raise InputError(f"this {type(self).__name__} has no weights; ask with weights_or_none()")
         return self._weights
 
     def weights_or_none(self) -> Tensor | None:
+        """One for each value, or None."""
         return self._weights
 
     def lengths(self) -> Tensor:
@@ -88,6 +91,7 @@ class JaggedBase:
         return self._lengths
 
     def lengths_or_none(self) -> Tensor | None:
+        """The lengths, if they were given or have been worked out."""
         return self._lengths
 
     def offsets(self) -> Tensor:
@@ -99,12 +103,15 @@ class JaggedBase:
         return self._offsets
 
     def offsets_or_none(self) -> Tensor | None:
+        """The offsets, if they were given or have been worked out."""
         return self._offsets
 
     def device(self) -> torch.device:
+        """The device of the values."""
         return self._values.device
 
     def size_in_bytes(self) -> int:
+        """The bytes of all its tensors."""
         return sum(part.nbytes for part in self._parts().values() if part is not None)
 
     def record_stream(self, stream: torch.Stream) -> None:

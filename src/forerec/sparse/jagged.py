@@ -11,7 +11,17 @@ from forerec.sparse.bags import JaggedBase, no_bags
 
 
 class JaggedTensor(JaggedBase):
-    """Bags of different lengths, laid end to end along the first dimension of `values`."""
+    """Bags of different lengths, laid end to end. It is a pytree.
+
+    Args:
+        values: [values of all bags, ...].
+        weights: One for each value.
+        lengths: Integers [bags].
+        offsets: Integers [bags + 1], in place of `lengths` or beside them.
+
+    Raises:
+        InputError: If neither `lengths` nor `offsets` is given, or they are no integers.
+    """
 
     @staticmethod
     def empty(
@@ -21,6 +31,7 @@ class JaggedTensor(JaggedBase):
         weights_dtype: torch.dtype | None = None,
         lengths_dtype: torch.dtype = torch.int32,
     ) -> "JaggedTensor":
+        """One with no bags."""
         parts = no_bags(is_weighted, device, values_dtype, weights_dtype, lengths_dtype)
         return JaggedTensor(**parts, offsets=torch.empty_like(parts["lengths"]))
 
@@ -68,6 +79,7 @@ class JaggedTensor(JaggedBase):
         return self._cut(self._values)
 
     def to_dense_weights(self) -> list[Tensor] | None:
+        """A view of each bag's weights, or None without weights."""
         return None if self._weights is None else self._cut(self._weights)
 
     def to_padded_dense(self, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor:
@@ -77,6 +89,7 @@ class JaggedTensor(JaggedBase):
     def to_padded_dense_weights(
         self, desired_length: int | None = None, padding_value: float = 0.0
     ) -> Tensor | None:
+        """The weights as `to_padded_dense` gives the values, or None without weights."""
         return None if self._weights is None else self._pad(self._weights, desired_length, padding_value)
 
     def _cut(self, flat: Tensor) -> list[Tensor]:
@@ -94,9 +107,11 @@ class JaggedTensor(JaggedBase):
         return padded
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "JaggedTensor":
+        """A new object on `device`."""
         return JaggedTensor(**self._map(lambda part: part.to(device, non_blocking=non_blocking)))
 
     def pin_memory(self) -> "JaggedTensor":
+        """A copy in pinned host memory."""
         return JaggedTensor(**self._map(Tensor.pin_memory))
 
     def __repr__(self) -> str:

@@ -11,7 +11,18 @@ from forerec.sparse.keys import Keys
 
 
 class KeyedTensor(Keys):
-    """One tensor, of which each key owns `length_per_key` consecutive entries along `key_dim`."""
+    """The vectors of several features, side by side. `pooled[key]` views one. It is a pytree.
+
+    Args:
+        keys: The features' names.
+        length_per_key: Each one's width.
+        values: Usually [samples, total width].
+        key_dim: The dimension along which the features lie.
+        offset_per_key, index_per_key: What those methods give, if it is known.
+
+    Raises:
+        InputError: If the widths do not fit the keys or the values.
+    """
 
     def __init__(
         self,
@@ -40,25 +51,32 @@ class KeyedTensor(Keys):
     def from_tensor_list(
         keys: Sequence[str], tensors: Sequence[Tensor], key_dim: int = 1, cat_dim: int = 1
     ) -> "KeyedTensor":
+        """From a tensor for each key, joined along `cat_dim`."""
         lengths = [tensor.shape[key_dim] for tensor in tensors]
         return KeyedTensor(keys, lengths, torch.cat(list(tensors), cat_dim), key_dim)
 
     def values(self) -> Tensor:
+        """The one tensor that holds all keys."""
         return self._values
 
     def key_dim(self) -> int:
+        """The dimension along which the features lie."""
         return self._key_dim
 
     def device(self) -> torch.device:
+        """The device of the values."""
         return self._values.device
 
     def size_in_bytes(self) -> int:
+        """The bytes of the values."""
         return self._values.nbytes
 
     def length_per_key(self) -> list[int]:
+        """Each key's width."""
         return self._length_per_key
 
     def offset_per_key(self) -> list[int]:
+        """Where each key starts, and then where the last one ends."""
         if self._offset_per_key is None:
             self._offset_per_key = list(accumulate(self._length_per_key, initial=0))
         return self._offset_per_key
@@ -88,6 +106,7 @@ class KeyedTensor(Keys):
     def regroup_as_dict(
         keyed_tensors: Sequence["KeyedTensor"], groups: Sequence[Sequence[str]], keys: Sequence[str]
     ) -> dict[str, Tensor]:
+        """As `regroup`, with the result of `groups[i]` under `keys[i]`."""
         if len(groups) != len(keys):
             raise InputError(f"regroup_as_dict was given {len(groups)} groups but {len(keys)} keys")
         return dict(zip(keys, KeyedTensor.regroup(keyed_tensors, groups), strict=True))
@@ -96,12 +115,15 @@ class KeyedTensor(Keys):
         return KeyedTensor(self._keys, self._length_per_key, values, self._key_dim)
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "KeyedTensor":
+        """A new object on `device`."""
         return self._with(self._values.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "KeyedTensor":
+        """A copy in pinned host memory."""
         return self._with(self._values.pin_memory())
 
     def record_stream(self, stream: torch.Stream) -> None:
+        """Keep the values' memory from reuse until the work now queued on `stream` is done."""
         self._values.record_stream(stream)
 
     def __repr__(self) -> str:

@@ -14,7 +14,23 @@ from forerec.sparse.keys import Keys, refuse_unsupported
 
 
 class KeyedJaggedTensor(JaggedBase, Keys):
-    """`stride` bags for each key, key by key: bag `k * stride + b` is key `k` of sample `b`."""
+    """The bags of several features, key by key: bag `k * stride + b` is key `k` of sample `b`.
+
+    `features[key]` is a `JaggedTensor` that views one feature. It is a pytree.
+
+    Args:
+        keys: The features' names.
+        values: The ids of all bags, [ids].
+        weights: One for each id.
+        lengths: Integers [keys × samples].
+        offsets: Integers [keys × samples + 1], in place of `lengths` or beside them.
+        stride: The number of samples, which otherwise follows from the lengths.
+        length_per_key, offset_per_key, index_per_key: What those methods give. Passing the sizes spares a
+            wait for the device.
+
+    Raises:
+        InputError: As `JaggedTensor` does, and for TorchRec's arguments for a batch size by key.
+    """
 
     def __init__(
         self,
@@ -55,6 +71,7 @@ class KeyedJaggedTensor(JaggedBase, Keys):
         stride: int | None = None,
         **further: Any,
     ) -> "KeyedJaggedTensor":
+        """Build one from offsets, and `sync` it."""
         return KeyedJaggedTensor(keys, values, weights, None, offsets, stride, **further).sync()
 
     @staticmethod
@@ -66,10 +83,12 @@ class KeyedJaggedTensor(JaggedBase, Keys):
         stride: int | None = None,
         **further: Any,
     ) -> "KeyedJaggedTensor":
+        """Build one from lengths, and `sync` it."""
         return KeyedJaggedTensor(keys, values, weights, lengths, None, stride, **further).sync()
 
     @staticmethod
     def from_jt_dict(jt_dict: Mapping[str, JaggedTensor]) -> "KeyedJaggedTensor":
+        """From a `JaggedTensor` for each feature. They must have as many bags each."""
         if not jt_dict:
             return KeyedJaggedTensor.empty()
         strides = {key: jagged.lengths().numel() for key, jagged in jt_dict.items()}
@@ -98,6 +117,7 @@ class KeyedJaggedTensor(JaggedBase, Keys):
         weights_dtype: torch.dtype | None = None,
         lengths_dtype: torch.dtype = torch.int32,
     ) -> "KeyedJaggedTensor":
+        """One with no keys and no samples."""
         parts = no_bags(is_weighted, device, values_dtype, weights_dtype, lengths_dtype)
         return KeyedJaggedTensor([], **parts, stride=0)
 
@@ -136,9 +156,11 @@ class KeyedJaggedTensor(JaggedBase, Keys):
         return max(self.offsets().numel() - 1, 0) if self._lengths is None else self._lengths.numel()
 
     def stride_per_key(self) -> list[int]:
+        """The batch size, once for each key."""
         return [self.stride()] * len(self._keys)
 
     def lengths_offset_per_key(self) -> list[int]:
+        """Where each key's lengths start, and then where the last end."""
         return list(accumulate(self.stride_per_key(), initial=0))
 
     def length_per_key(self) -> list[int]:
@@ -155,14 +177,17 @@ class KeyedJaggedTensor(JaggedBase, Keys):
         return self._length_per_key
 
     def length_per_key_or_none(self) -> list[int] | None:
+        """`length_per_key`, if it is known without asking the device."""
         return self._length_per_key
 
     def offset_per_key(self) -> list[int]:
+        """Where each key's values start, and then where the last end."""
         if self._offset_per_key is None:
             self._offset_per_key = list(accumulate(self.length_per_key(), initial=0))
         return self._offset_per_key
 
     def offset_per_key_or_none(self) -> list[int] | None:
+        """`offset_per_key`, if it has been given or worked out."""
         return self._offset_per_key
 
     def sync(self) -> "KeyedJaggedTensor":
@@ -171,6 +196,7 @@ class KeyedJaggedTensor(JaggedBase, Keys):
         return self
 
     def unsync(self) -> "KeyedJaggedTensor":
+        """Forget the per-key sizes."""
         self._length_per_key = self._offset_per_key = None
         return self
 
@@ -194,6 +220,7 @@ class KeyedJaggedTensor(JaggedBase, Keys):
         return JaggedTensor(**self._slice(index, index + 1))
 
     def to_dict(self) -> dict[str, JaggedTensor]:
+        """A `JaggedTensor` view of each feature."""
         return {key: self[key] for key in self._keys}
 
     def split(self, segments: Sequence[int]) -> list["KeyedJaggedTensor"]:
@@ -222,6 +249,7 @@ class KeyedJaggedTensor(JaggedBase, Keys):
         return permuted
 
     def flatten_lengths(self) -> "KeyedJaggedTensor":
+        """The same bags, with the lengths as a vector."""
         return self._with({**self._parts(), "lengths": self.lengths().flatten()})
 
     def _with(self, parts: dict[str, Any]) -> "KeyedJaggedTensor":
@@ -239,6 +267,7 @@ class KeyedJaggedTensor(JaggedBase, Keys):
         return self._with(parts)
 
     def pin_memory(self) -> "KeyedJaggedTensor":
+        """A copy in pinned host memory."""
         return self._with(self._map(Tensor.pin_memory))
 
     def __repr__(self) -> str:

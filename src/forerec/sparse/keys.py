@@ -17,9 +17,11 @@ class Keys:
         self._keys = list(keys)
 
     def keys(self) -> list[str]:
+        """The features' names, in order."""
         return self._keys
 
     def index_per_key(self) -> dict[str, int]:
+        """Each key's position among the keys."""
         if self._index_per_key is None:
             self._index_per_key = {key: index for index, key in enumerate(self._keys)}
         return self._index_per_key

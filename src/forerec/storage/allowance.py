@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Mapping
 
-from forerec.specs import Tier
+from forerec.specs import BUDGETS, Tier
 
 
 class Allowance:
@@ -16,8 +16,11 @@ class Allowance:
 
     def left_for(self, store: object, tier: Tier) -> float:
         """All that this store may take, with what it has."""
-        taken = [size for other, (where, size) in self._taken.items() if other is not store and where == tier]
-        return self._limits.get(tier, math.inf) - sum(taken)
+        budget = BUDGETS[tier]
+        taken = [
+            size for other, (where, size) in self._taken.items() if other is not store and where == budget
+        ]
+        return self._limits.get(budget, math.inf) - sum(taken)
 
     def note(self, store: object, tier: Tier, size: int) -> None:
-        self._taken[store] = tier, size
+        self._taken[store] = BUDGETS[tier], size

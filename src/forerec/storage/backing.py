@@ -14,7 +14,7 @@ from forerec.storage.places import GrowingPlaces, Places
 
 
 class Backing(abc.ABC):
-    """Its caller keeps threads apart. The keys of one call are distinct."""
+    """Stores rows behind a cache. It is not thread-safe, and the keys of one call must be distinct."""
 
     places: Places
 

@@ -12,7 +12,7 @@ from forerec.errors import PlanError, StorageError
 from forerec.kernels import kernels_for, streams_for
 from forerec.kernels.jobs import MAX_SLOTS, Ints, Swap, Window, starts_of
 from forerec.kernels.pinning import reaches_host_memory
-from forerec.specs import Rule, state_widths
+from forerec.specs import BUDGETS, Rule, state_widths
 from forerec.storage.backing import Backing, HostBacking, PinnedBacking
 from forerec.storage.cache import Cache, Lease
 from forerec.storage.disk import DiskBacking
@@ -37,7 +37,7 @@ class CachedStore(Store):
         super().__init__(parts, device)
         self._keyed = parts[0].keyed
         self._rows = self._reached = 1  # Of a keyed shard: its rows now, and the most that it has had.
-        self._folder = folder if parts[0].shard.tier == "disk" else None
+        self._folder = folder if BUDGETS[parts[0].shard.tier] == "disk" else None
         self.capacity = sum(min(part.shard.cache_rows, len(part.shard.rows)) for part in parts)
         if self.capacity > MAX_SLOTS or sum(len(part.shard.rows) for part in parts) >= 2**63 - 1:
             raise PlanError(
@@ -68,15 +68,23 @@ class CachedStore(Store):
             self._backing.reach(self._reached)
 
     def _new_backing(self, keys: int | None, size: int) -> Backing:
-        if self._folder is None:
-            if keys is None or not reaches_host_memory(self.device):  # Pinned memory cannot move to grow.
+        """The one place where a tier gets its backing."""
+        match self.parts[0].shard.tier:
+            case "host" if keys is not None and reaches_host_memory(
+                self.device
+            ):  # Pinned memory cannot grow.
+                return PinnedBacking(keys, size, self.device)
+            case "host":
                 return HostBacking(keys, size)
-            return PinnedBacking(keys, size, self.device)
-        with self._disk_errors(loses_rows=False):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            return DiskBacking(
-                keys, size, self._folder, int(np.clip(self.capacity * size // 32, *_SEGMENT_BYTES))
-            )
+            case "disk" if self._folder is not None:
+                with self._disk_errors(loses_rows=False):
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    segment = int(np.clip(self.capacity * size // 32, *_SEGMENT_BYTES))
+                    return DiskBacking(keys, size, self._folder, segment)
+            case tier:
+                raise PlanError(
+                    f"{self._name} are on the tier {tier!r}, which needs a backing and its folder"
+                )
 
     @contextlib.contextmanager
     def _disk_errors(self, loses_rows: bool) -> Iterator[None]:

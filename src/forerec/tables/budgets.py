@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from forerec.planner import Plan, Topology
-from forerec.specs import TableSpec, Tier, shard_bytes
+from forerec.specs import BUDGETS, TableSpec, Tier, shard_bytes
 from forerec.storage import Allowance
 
 
@@ -30,7 +30,7 @@ def allowance_of(plan: Plan, specs: Sequence[TableSpec], rank: int) -> Allowance
             if shard.rank // topology.ranks_per_host == rank // topology.ranks_per_host:
                 for tier, size in shard_bytes(spec, shard, plan.optimizer).items():
                     planned[shard.rank, tier] += size
-                    if spec.keyed and tier == shard.tier:
+                    if spec.keyed and tier == BUDGETS[shard.tier]:
                         keyed[shard.rank, tier] += size
 
     def share(budget: float, *tiers: Tier) -> float:

@@ -83,10 +83,12 @@ class Collection(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """The device of the rows, or of their cache."""
         return self.tables[0].stored.device
 
     @property
     def sharded(self) -> bool:
+        """Whether the rows are held as a plan's shards, and not as plain weights."""
         return self.tables[0].sharded
 
     @property
@@ -131,6 +133,7 @@ class Collection(nn.Module):
         return self
 
     def reset_parameters(self) -> None:
+        """Give every table a new seed, and its rows their first values. Not after `shard`."""
         for table in self.tables:
             table.reset_parameters()
 

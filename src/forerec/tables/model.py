@@ -15,7 +15,7 @@ from forerec.tables.table import DenseState, Table
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The user's own module, given what `shard` returned for it."""
+    """Your own module, given the `model` that `shard` returned for it."""
     if not isinstance(model, nn.Module):
         raise InputError(f"expected the model, an nn.Module, but got {type(model).__name__}")
     return model.module if isinstance(model, ShardedModel) else model
@@ -40,7 +40,7 @@ def named_tables(model: nn.Module) -> dict[str, Table]:
 
 
 def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
-    """The parameters that belong to no table: those for a stock optimizer."""
+    """The parameters of `model` that belong to no table: those to give a torch optimizer."""
     tables = {id(table.stored) for table in named_tables(model).values()}
     return (parameter for parameter in model.parameters() if id(parameter) not in tables)
 
@@ -67,7 +67,10 @@ def communicator_of(model: nn.Module) -> Communicator | None:
 def mean_loss(losses: torch.Tensor, model: nn.Module, total: int | None = None) -> torch.Tensor:
     """This rank's loss, such that the ranks' averaged gradients are those of the global batch's mean.
 
-    `losses` has one value for each local sample. Giving `total`, the global count, spares a collective.
+    Args:
+        losses: [this rank's samples], which may be none.
+        model: What `shard` returned.
+        total: The samples of all ranks. Giving it spares a collective.
     """
     comm, count = communicator_of(model), losses.numel()
     if total is None:

@@ -26,8 +26,17 @@ def _checked(tables: Sequence[Any], kind: type) -> list[Any]:
 class EmbeddingBagCollection(Collection):
     """Pools each bag of each feature into one vector. An empty bag gives zeros.
 
-    With `is_weighted`, every row is multiplied by its id's weight first; a mean still divides by the number
-    of ids. Weights that require a gradient get one.
+    `embedding_bags[name]` is a table. It has `weight`, `num_embeddings`, `embedding_dim`,
+    `requires_grad_(flag)` and `reset(seed)`.
+
+    Args:
+        tables: An `EmbeddingBagConfig` for each.
+        is_weighted: Whether each row is first multiplied by its id's weight. A mean still divides by the
+            number of ids. Weights that require a gradient get one.
+        device: Where the rows are. On "meta" none is allocated until `shard`.
+
+    Raises:
+        InputError: For a wrong config. From forward, for a missing feature, or an id or length out of range.
     """
 
     embedding_bags: nn.ModuleDict
@@ -48,14 +57,27 @@ class EmbeddingBagCollection(Collection):
         return KeyedTensor(self._names, self._widths, self._outputs(features)[0])
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
+        """The tables' configs, in declared order."""
         return self._configs  # type: ignore[return-value]
 
     def is_weighted(self) -> bool:
+        """Whether forward multiplies each row by its id's weight."""
         return self.tables[0].spec.weighted
 
 
 class EmbeddingCollection(Collection):
-    """Looks up each id of each feature. With `need_indices`, an output's weights are its ids."""
+    """Looks up each id of each feature, as for a sequence.
+
+    `embeddings[name]` is a table, as in an `EmbeddingBagCollection`.
+
+    Args:
+        tables: An `EmbeddingConfig` for each.
+        device: Where the rows are. On "meta" none is allocated until `shard`.
+        need_indices: Whether an output's weights are its ids.
+
+    Raises:
+        InputError: For a wrong config. From forward, for a missing feature, or an id or length out of range.
+    """
 
     embeddings: nn.ModuleDict
 
@@ -82,15 +104,19 @@ class EmbeddingCollection(Collection):
         }
 
     def embedding_configs(self) -> list[EmbeddingConfig]:
+        """The tables' configs, in declared order."""
         return self._configs
 
     def embedding_dim(self) -> int:
+        """The width that all tables have. Raises an `InputError` if they differ."""
         if len(set(self._widths)) > 1:
             raise InputError(f"this collection has no one width: its tables have {sorted(set(self._widths))}")
         return self._widths[0]
 
     def embedding_names_by_table(self) -> list[list[str]]:
+        """For each table, the keys of its features in the output."""
         return self._names_by_table
 
     def need_indices(self) -> bool:
+        """Whether an output's weights are its ids."""
         return self._need_indices

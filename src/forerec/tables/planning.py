@@ -19,11 +19,14 @@ def plan(
     batch_size: int = DEFAULT_BATCH_SIZE,
     statistics: Mapping[str, Access] | None = None,
 ) -> Plan:
-    """Decide where the model's tables should live. Only their shapes are read, so `meta` is enough.
+    """Decide where a model's tables should live. Equal arguments give an equal plan.
 
     Args:
+        model: Only its tables' shapes are read, so it may be on the meta device.
+        topology: The ranks and their budgets.
         constraints: By a table's name, or by its full key ("path.of.collection.name").
-        optimizer: The rule whose state the rows will carry, or None for inference.
+        optimizer: The rule whose state the rows will carry: "sgd", "adagrad", "rowwise_adagrad" or "adam".
+            None is for inference.
         batch_size: Samples in a step, over all ranks.
         statistics: By feature. One that is left out counts as `Access()`.
 

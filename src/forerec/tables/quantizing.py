@@ -19,10 +19,18 @@ _BLOCK_BYTES = 16 << 20
 
 
 def quantize(model: nn.Module, precision: str | Mapping[str, str]) -> nn.Module:
-    """A copy of the model for inference, with tables in "fp16", "int8" or "int4", row by row.
+    """A copy of a model for inference, with its tables quantised row by row.
 
-    A mapping gives the precision by table name or key; tables that it leaves out keep their type. The copy
-    is unsharded, frozen and in eval mode. A model on the meta device gives one on the meta device.
+    The copy is unsharded, frozen and in eval mode.
+
+    Args:
+        model: On the meta device, it gives a copy on the meta device.
+        precision: "fp16", "int8" or "int4", or a mapping by table name or key. Tables that a mapping leaves
+            out keep their type.
+
+    Raises:
+        InputError: For an unknown precision or table.
+        UsageError: If the model is sharded over several ranks.
     """
     if communicator_of(model) is not None:
         raise UsageError("quantize needs every row in one process: save the model, and load it in one")

@@ -18,7 +18,7 @@ from forerec.lookup import Layout, Program
 from forerec.meta import materialise
 from forerec.paths import local_path
 from forerec.planner import Plan
-from forerec.specs import whole_placement
+from forerec.specs import BUDGETS, whole_placement
 from forerec.storage import Allowance, RowBlock, build_stores
 from forerec.tables.budgets import allowance_of
 from forerec.tables.collection import Collection
@@ -43,13 +43,20 @@ def shard(
     """Allocate this rank's shards, and return the module to call. All ranks call it together.
 
     Rank 0's weights and seeds count; whatever is on the meta device gets its first values. Gradients are
-    averaged over the ranks. A plan for CUDA puts the whole model on the current CUDA device.
+    averaged over the ranks, and on several the module has DDP's `no_sync()`.
 
-    `storage_dir` holds the disk tier's working files, which last as long as the model. With
-    `wire_dtype=torch.bfloat16`, vectors and gradients are rounded on their way between ranks.
+    Args:
+        model: Any module that holds collections.
+        plan: From `plan`. One for CUDA puts the whole model on the current CUDA device.
+        group: The ranks. By default all.
+        storage_dir: For the disk tier's working files, which last as long as the model.
+        wire_dtype: With `torch.bfloat16`, vectors and gradients are rounded on their way between ranks.
+        devices: One for each rank of the plan. This one process then gets all shards, for inference, and the
+            model is left as it is. On "meta" devices nothing is allocated.
 
-    With `devices`, one for each rank of the plan, this one process gets all shards, for inference, and the
-    model is left as it is. On "meta" devices nothing is allocated, whatever device type the plan is for.
+    Raises:
+        PlanError: If the plan does not fit the model, or the ranks differ in either.
+        UsageError: If a value that was set on the meta device would be lost.
     """
     if not isinstance(plan, Plan):
         raise InputError(f"shard takes a Plan, as forerec.plan gives, not {type(plan).__name__}")
@@ -130,7 +137,7 @@ def _check(model: nn.Module, plan: Plan, storage_dir: Any, wire_dtype: torch.dty
     if any(collection.optimizer is not None for collection in named_collections(model).values()):
         raise UsageError("this model already has a table optimizer: shard first, then build optimizers")
     for key, placement in plan.placements.items():
-        if storage_dir is None and any(each.tier == "disk" for each in placement.shards):
+        if storage_dir is None and any(BUDGETS[each.tier] == "disk" for each in placement.shards):
             raise PlanError(f"the plan puts table {key!r} on disk: give shard a storage_dir")
 
 

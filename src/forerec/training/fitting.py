@@ -62,8 +62,14 @@ def fit(
         from_: A finished run to go on from, as `--from` does.
         prepared: A folder that keeps the encoded rows, so that another run on the same files can use them.
         config: A TOML file of settings, or its sections as dicts. Keywords override it.
-        ranks: Processes to start on this machine. In a process group, such as torchrun's, leave it at 1:
-            all ranks then call `fit` together, with an `out` that they share.
+        resume: Whether to carry on from where the run in `out` stopped.
+        checkpoint_every: Steps between checkpoints. By default there is one about once a minute.
+        trace: A file for a timeline of the steps, which Perfetto opens.
+        ranks: Processes to start on this machine. In a process group, such as torchrun's, leave it at 1: all
+            ranks then call `fit` together, with an `out` that they share.
+        device: "cpu" or "cuda".
+        backend: Of the processes that `ranks` starts: "gloo", "forerec_ucc" or "nccl".
+        memory: The budget of a host's tables, such as "8GB". What does not fit goes to disk.
         progress: Whether to show the columns' roles and the progress on standard error.
         on_step: Is called every few steps with a dict of `step`, `penalty` and the training loss, and after
             an evaluation also with the validation figures.
@@ -71,6 +77,7 @@ def fit(
 
     Raises:
         InputError: For a wrong keyword, setting or row. The message names the cause.
+        StorageError: If the run cannot be written.
     """
     group = dist.group.WORLD if dist.is_initialized() else None
     if checks.integer("ranks", ranks, 1, 1024) > 1 and (group is not None or on_step is not None):

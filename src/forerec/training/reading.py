@@ -8,13 +8,14 @@ import torch.distributed as dist
 from forerec import data as logs
 from forerec.comm import Ranks
 from forerec.data import Batch, Encoder, Prepared
-from forerec.data.readers.files import Paths
+from forerec.data.readers.files import Paths, as_list
 from forerec.errors import InputError
-from forerec.paths import Where
+from forerec.paths import Where, locate
 from forerec.planner import Access
 from forerec.specs import EmbeddingBagConfig, PoolingType
 from forerec.tasks import TASKS
 from forerec.training.display import Display
+from forerec.training.outputs import check_outputs
 from forerec.training.settings import flag_sections
 
 
@@ -107,6 +108,8 @@ def prepare(
     if TASKS[options.task].labels == "events":
         raise InputError(f"prepare reads labelled rows: for the task {options.task}, use fit")
     ranks = Ranks(dist.group.WORLD if group is None and dist.is_initialized() else group)
+    inputs = [locate(each) for given in (data, valid) for each in as_list(given)]
+    ranks.on_first(lambda: check_outputs("prepare", [locate(folder)], inputs, []))
     with Display(progress and ranks.rank == 0) as display:
         prepared = logs.prepare(data, folder, options, valid=valid, progress=display.advance, ranks=ranks)
     prepared.refuse_leaks()

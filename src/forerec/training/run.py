@@ -241,14 +241,12 @@ def _create(
     )
     build_model(config.described, model=custom)  # So that a model that does not suit the log leaves no run.
     encoder.save(folder.encoder)
-    with writing(folder.path):  # A checkpoint is of no use if a power cut takes the rows that it belongs to.
+    with writing(folder.path):
         write_through(folder.counts, (prepared.folder / folder.counts.name).read_bytes())
         if prepared.kept is not None:
             copy_folder(prepared.folder / folder.kept.name, folder.kept)
-        if isinstance(local := prepared.folder, Path):
-            for path in (*local.rglob("*"), local, local.parent):
-                sync(path)
-        sync(folder.encoder)
+        for path in (folder.encoder, folder.work):
+            sync(path)
     folder.write(config)
 
 

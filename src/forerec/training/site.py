@@ -15,7 +15,7 @@ from forerec.comm import Message, Ranks
 from forerec.data import Encoder
 from forerec.paths import Location
 from forerec.planner import Plan, Topology
-from forerec.specs import Rule
+from forerec.specs import BUDGETS, Rule
 from forerec.tables import plan, shard
 from forerec.training.threads import Threads
 
@@ -98,6 +98,10 @@ class Site:
         chosen = Plan.from_json(self.on_first(make_plan))
         with contextlib.ExitStack() as stack:
             storage = None
-            if any(s.tier == "disk" for placement in chosen.placements.values() for s in placement.shards):
+            if any(
+                BUDGETS[s.tier] == "disk"
+                for placement in chosen.placements.values()
+                for s in placement.shards
+            ):
                 storage = stack.enter_context(tempfile.TemporaryDirectory(prefix="storage-", dir=local))
             yield shard(model, chosen, self.group, storage), chosen

@@ -50,8 +50,8 @@ def targets_of(
     options: DataOptions, labels: Sequence[str], weight: str | None, negatives: Mapping[str, str] | None
 ) -> Targets:
     """A reader for one stream. Without `negatives` it is training's, and finds them."""
-    if TASKS[options.task].labels == "numbers":
-        return Targets([number_labels(name) for name in labels], weight)
+    if isinstance(task := TASKS[options.task], RankingTask) and task.labels == "numbers":
+        return Targets([number_labels(name, task.lowest_label) for name in labels], weight)
     positive_from, positive = options.positive_from, options.positive
     return Targets(
         [

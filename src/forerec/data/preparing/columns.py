@@ -31,7 +31,7 @@ from forerec.data.schema import Column, FeatureKind
 from forerec.errors import InputError
 
 _MIN_COUNTED, _MAX_COUNTED = 1 << 18, 1 << 30
-_MIN_REPEATED = 0.02  # Of an inferred column's ids. Below it the column names rows, not things.
+_MIN_REPEATED = 0.02  # An inferred column with a smaller share of repeated ids gets no table.
 
 
 def count_ids(spool: Spool, name: str, role: str, most: int | None) -> tuple[np.ndarray, np.ndarray, int]:
@@ -61,7 +61,7 @@ class FeatureArrays(NamedTuple):
 
 @dataclass
 class Fitted:
-    """What is found of a column, but for its arrays."""
+    """Holds the result of fitting one column. Its arrays are stored separately."""
 
     column: Column
     leaks: bool = False  # Whether it alone tells a label, and its role was not given.

@@ -15,7 +15,7 @@ from forerec.data.batches.rows import Packed, piece_files
 from forerec.data.preparing.scratch import ArrayWriter, Scratch
 from forerec.data.preparing.workers import Workers
 from forerec.paths import Location
-from forerec.paths.atomic import creating
+from forerec.paths.atomic import creating, sync
 
 FAN = 256
 _HAND_BYTES = 32 << 20
@@ -72,6 +72,7 @@ def gather(
                 for array in arrays:
                     file.write(data := array.view(np.uint8).data)
                     checksums[name] = zlib.crc32(data, checksums.get(name, 0))
+            sync(folder / name)
         workers.advance(rows := sum(len(arrays[0]) for arrays in parts))
         return rows, checksums
 

@@ -20,7 +20,7 @@ from forerec.data.readers.cells import Values
 
 @dataclass
 class Encoding:
-    """Pieces are numbered through: those to train on, those to validate on, and one of rows to keep.
+    """Pieces share one numbering: training pieces, validation pieces, then one piece of kept rows.
 
     The kept rows are an even sample of all rows of the run's chain, for a later run to rehearse.
     """

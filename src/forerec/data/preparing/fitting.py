@@ -12,7 +12,7 @@ from forerec.data.encoding.encoder import Encoder
 from forerec.data.encoding.transforms import NO_DATA, Transform
 from forerec.data.options import DataOptions
 from forerec.data.preparing.columns import ColumnFitter, FeatureArrays, Fitted
-from forerec.data.preparing.parsing import Parsing, from_record, to_record
+from forerec.data.preparing.parsing import Parsing
 from forerec.data.preparing.samples import Sample, choose_samples
 from forerec.data.preparing.scratch import ArrayWriter, Scratch
 from forerec.data.preparing.spool import Spool
@@ -20,13 +20,15 @@ from forerec.data.preparing.workers import Workers
 from forerec.data.readers.targets import Targets
 from forerec.data.schema import Column, Feature, FeatureKind
 from forerec.errors import InputError
-from forerec.manifests import Record
+from forerec.manifests import Record, from_record, to_record
 from forerec.paths import Location
 from forerec.tasks import TASKS
 
+_ARRAYS = len(FeatureArrays._fields)
+
 
 def refuse_constant(spool: Spool, targets: Targets, path: Location, options: DataOptions) -> None:
-    """Rows of weight 0 do not count."""
+    """Raise if a label is always missing or has only one value. Rows of weight 0 are ignored."""
     labels = [each.name for each in targets.labels]
     lows, highs = np.full(len(labels), np.inf), np.full(len(labels), -np.inf)
     for values, weights in spool.truths():
@@ -50,7 +52,7 @@ def refuse_constant(spool: Spool, targets: Targets, path: Location, options: Dat
 def fit_columns(
     parsed: Parsing, declared: Mapping[str, Column], options: DataOptions, workers: Workers, scratch: Scratch
 ) -> dict[str, Record]:
-    """By column, what is `fitted`, and the `file` and `extent` of its arrays."""
+    """Fit each column. Return, by name, its `fitted` record and its arrays' `file` and `extent`."""
     spool, state, names = parsed.spool, parsed.state, list(parsed.surveys)
 
     def write_samples(writer: ArrayWriter) -> Sequence[int]:
@@ -95,7 +97,9 @@ def assemble(
         fitted: Fitted = from_record(Fitted, found[name]["fitted"])
         column, (arrays,) = fitted.column, scratch.get(found[name]["file"], found[name]["extent"])
         for index, (kind, total) in enumerate(fitted.features):
-            features.add(column, kind, total, FeatureArrays(*map(np.copy, arrays[4 * index : 4 * index + 4])))
+            features.add(
+                column, kind, total, FeatureArrays(*map(np.copy, arrays[_ARRAYS * index :][:_ARRAYS]))
+            )
         if fitted.scaling:
             scalings[name] = fitted.scaling
         if column.role == "vector":
@@ -131,7 +135,7 @@ def assemble(
 
 
 class _Features:
-    """Gives each feature of a log with so many rows a name of its own."""
+    """Collects the features and their id counts, and gives each feature a unique name."""
 
     def __init__(self, rows: int, hash_rows: int) -> None:
         self._rows, self.hash_rows = rows, hash_rows

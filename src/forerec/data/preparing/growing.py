@@ -71,7 +71,7 @@ def grow(past: Past, spool: Spool, counted: Mapping[str, Record], scratch: Scrat
 
 
 def _merged(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Keys over their counts, [2, keys]: the old ones that did not come again, then the new ones."""
+    """Merge two arrays of [keys, counts], adding the counts. Keys that are only in `old` come first."""
     _, again, places = np.intersect1d(old[0], new[0], assume_unique=True, return_indices=True)
     new[1, places] += old[1, again]
     return np.hstack([np.delete(old, again, 1), new])

@@ -27,7 +27,7 @@ _NOT_EVENTS = (
 
 
 def may_be_event_time(name: str, role: Role | None) -> bool:
-    """A column that is read as no time, such as one of 20240131, must be named plainly like one."""
+    """Guess if a column holds the event's time. Without the role `time`, its name must say so."""
     parts = words(name)
     if any(part.startswith(tuple(_NOT_EVENTS.split())) for part in parts):
         return False
@@ -43,7 +43,7 @@ class Holdout:
     column: str | None = None  # None draws the rows at random.
     is_time: bool = False
     cut: float = 0.0  # The earliest time that is held out.
-    rows: int = 0  # How many are.
+    rows: int = 0  # This is the number of rows that are held out.
 
     def mask(self, page: Page, clock: Values | None) -> np.ndarray:
         """Which of a page's rows are held out, given its `column`. A row without a time is not."""
@@ -79,7 +79,7 @@ def choose_holdout(
         usable = {name: times for name, times in usable.items() if len(times) >= least}
     if not usable:
         return random.counted(spool)
-    # An event is no older than the things that take part in it.
+    # Prefer time columns, then the latest 5th percentile: events come after their users and items.
     name = max(usable, key=lambda name: (roles[name] == "time", usable[name][len(usable[name]) // 20]))
     cut = _cut(usable[name], random.fraction)
     return replace(random, column=name, is_time=roles[name] == "time", cut=cut).counted(spool)
@@ -91,7 +91,7 @@ def _times(clock: Values, is_time: bool) -> np.ndarray:
 
 
 def _sample(spool: Spool, name: str, is_time: bool) -> np.ndarray:
-    """Ascending, without missing values."""
+    """Return an evenly spaced sample of the column, sorted and without missing values."""
     step = -(-spool.rows // _SAMPLE)
     times = np.concatenate([_times(each, is_time)[::step].copy() for each in spool.column(name)])
     return np.sort(times[~np.isnan(times)])

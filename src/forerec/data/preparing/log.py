@@ -15,7 +15,7 @@ from forerec.data.preparing.encoding import Encoding
 from forerec.data.preparing.fitting import assemble, fit_columns, refuse_constant
 from forerec.data.preparing.growing import count_columns, grow
 from forerec.data.preparing.holdout import RANDOM, Holdout, choose_holdout, may_be_event_time
-from forerec.data.preparing.parsing import Parsing, ReadingPlan, ReadingState, from_record, to_record
+from forerec.data.preparing.parsing import Parsing, ReadingPlan, ReadingState
 from forerec.data.preparing.past import KEPT, Past
 from forerec.data.preparing.scratch import Scratch
 from forerec.data.preparing.spans import LogFiles
@@ -29,7 +29,7 @@ from forerec.data.roles.declared import declare_columns
 from forerec.data.roles.shapes import HEAD_ROWS, Shapes
 from forerec.data.schema import Column, Role
 from forerec.errors import InputError
-from forerec.manifests import Record
+from forerec.manifests import Record, from_record, to_record
 from forerec.paths import Location
 
 _EXPECTED: dict[Role | None, Expected] = {
@@ -51,7 +51,7 @@ class _Head:
 
 
 class Log:
-    """All ranks make it and call `write` together. Making it checks the files. Only rank 0 needs `past`."""
+    """Prepares a labelled log. All ranks construct it and call `write`; only rank 0 needs `past`."""
 
     def __init__(self, files: LogFiles, options: DataOptions, past: Past | None, workers: Workers) -> None:
         self._files, self._options, self._past, self._workers = files, options, past, workers
@@ -150,7 +150,7 @@ class Log:
         return dealt["facts"] | parts
 
     def _deal(self, folder: Location, scratch: Scratch) -> Record:
-        """All passes up to the hands of encoded rows. The spool is then no longer needed."""
+        """Parse the log, fit the encoder, write the encoded rows to scratch, and delete the spool."""
         files, options, workers, ranks = self._files, self._options, self._workers, self._workers.ranks
         plan, tally = self._head.plan, Tally(options.skip_bad_rows)
         train = Parsing("train", files, files.train, plan, options.skip_bad_rows, workers, scratch)

@@ -11,10 +11,9 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import cast
 
 import pyarrow as pa
-from pydantic import TypeAdapter
 
 from forerec.data.names import Names
 from forerec.data.preparing.scratch import ArrayWriter, Scratch
@@ -30,14 +29,14 @@ from forerec.data.readers.targets import Targets, Truth
 from forerec.data.roles.shapes import Shapes
 from forerec.data.roles.survey import ColumnSurvey
 from forerec.errors import InputError
-from forerec.manifests import Record
+from forerec.manifests import Record, from_record, to_record
 
 _SPANS_A_WORKER = 8  # In one round, while the guesses hold. It doubles up to four times that.
 
 
 @dataclass
 class ReadingState:
-    """All that reading a row may depend on, of the rows above it."""
+    """Holds everything learnt from earlier rows that can change how the next row is parsed."""
 
     expected: dict[str, Expected]
     targets: Targets
@@ -63,20 +62,6 @@ class ReadingPlan:
     clocks: list[str]  # Columns that are no features, but may tell which rows are the latest.
     spooled: dict[str, bool]  # The columns to keep, and whether with their numbers.
     surveyed: bool  # Whether the columns' roles are still to be settled.
-
-
-@functools.cache
-def _adapter(kind: type) -> TypeAdapter:
-    return TypeAdapter(kind)
-
-
-def to_record(value: Any) -> Record:
-    """A dataclass as JSON."""
-    return _adapter(value.__class__).dump_python(value, mode="json")
-
-
-def from_record(kind: type, record: Record) -> Any:
-    return _adapter(kind).validate_python(record)
 
 
 @dataclass

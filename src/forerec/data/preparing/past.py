@@ -19,4 +19,4 @@ class Past:
     counts: Counts
     rows: int  # Of the whole chain.
     kept: EncodedRows | None
-    digest: str  # It tells this run from others.
+    digest: str  # This digest identifies the earlier run.

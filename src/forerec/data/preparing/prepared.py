@@ -31,7 +31,7 @@ from forerec.data.readers.tally import Tally
 from forerec.errors import InputError, StorageError, writing
 from forerec.manifests import Format, Manifest, Record
 from forerec.paths import Location, Where, locate
-from forerec.paths.atomic import Lock, move_file, remove_tree, replace_bytes
+from forerec.paths.atomic import Lock, move_file, remove_tree, replace_bytes, sync
 from forerec.paths.permissions import withheld_from, withhold
 from forerec.tasks import TASKS
 from forerec.version import VERSION
@@ -71,18 +71,18 @@ class Prepared(Generic[Rows]):
     train: Rows
     valid: Rows  # May hold no rows.
     fingerprint: str
-    events: int | None  # In a log of events, whose rows to train on are those with one before them.
+    events: int | None  # This counts the events of a next-item log. Other logs have None.
     skipped: int  # Bad rows, of training and validation files.
-    left_out: dict[str, int]  # Those and all other lines that are no rows, by reason.
-    leaks: list[str]  # The columns that alone tell a label, of those whose role was not given.
+    left_out: dict[str, int]  # This counts the bad rows and other unused lines, by reason.
+    leaks: list[str]  # Each of these columns gives a label away, and the user did not set its role.
     split_by: str | None  # The column whose latest rows were held out.
-    counts: int | None  # For `read_counts`.
+    counts: int | None  # This is the CRC-32 of the id counts file, which `read_counts` checks.
     rehearsed: int  # The training rows that come from an earlier run.
     kept: PieceList | None  # The rows in the folder `KEPT`, for a later run to rehearse.
 
     @property
     def rows(self) -> int:
-        """Those that were read from the files."""
+        """Return the number of rows or events read from the files, without rehearsed rows."""
         return self.events or self.train.rows + self.valid.rows - self.rehearsed
 
     def refuse_leaks(self) -> None:
@@ -112,7 +112,7 @@ class Prepared(Generic[Rows]):
 
 
 def read_counts(folder: Location, checksum: int | None, encoder: Encoder) -> Counts:
-    """Those that were saved in the folder with this checksum. Version 1 of runs saved none."""
+    """Load the saved id counts. Without a checksum, as in a version 1 run, estimate them."""
     return Counts.estimate(encoder) if checksum is None else Counts.load(folder / COUNTS, checksum)
 
 
@@ -130,7 +130,7 @@ def prepare(
     """All `ranks` call it together, with a `folder` that they share. `progress` gets (stage, count).
 
     Rows that the folder holds of the same files and options are used as they are, and a preparation that was
-    interrupted there goes on. Rows of others are refused or, with `replace`, deleted.
+    interrupted there goes on. Rows of others are refused or, with `replace`, written over.
     With a `past`, which only rank 0 needs, nothing is fitted: its encoder only gains the new ids.
     """
     folder, options, ranks = locate(folder).absolute(), options or DataOptions(), ranks or Ranks()
@@ -144,19 +144,28 @@ def prepare(
             return Prepared.open(folder)
     with writing(folder), contextlib.ExitStack() as stack:
         log = None if TASKS[options.task].labels == "events" else Log(files, options, past, workers)
-        ranks.on_first(lambda: stack.enter_context(_claim(folder, files, replace)))
+        locks: list[Lock] = []
+        ranks.on_first(lambda: locks.append(stack.enter_context(_claim(folder, files, replace))))
         fingerprint = files.fingerprint()
         if log is None:
             facts = ranks.on_first(lambda: _write_events(files, folder, options, past, workers.progress))
         else:
             facts = _write_rows(log, folder, [VERSION, fingerprint, asked], ranks)
         content = _Record.model_validate(facts | {"fingerprint": fingerprint, "asked": asked}).model_dump()
-        ranks.on_first(lambda: replace_bytes(folder / MANIFEST, manifest_bytes(_FORMAT.version, content)))
+
+        def commit() -> None:
+            files.check_unchanged()
+            for each in ("train", "valid", KEPT) if log else ():
+                sync(folder / each)
+            locks[0].check()
+            replace_bytes(folder / MANIFEST, manifest_bytes(_FORMAT.version, content))
+
+        ranks.on_first(commit)
     return Prepared.open(folder)
 
 
 def _is_reused(folder: Location, fingerprint: str, asked: Record, replace: bool) -> bool:
-    """Whether the folder's rows are the ones asked for. If not, they are refused or lose their manifest."""
+    """Return whether the rows can be reused. If not, raise, or with `replace` give them up."""
     record = _FORMAT.read(folder / MANIFEST)
     changes = ["other files"] * (record.fingerprint != fingerprint) + [
         "another --from" if key == "from" else f"{key} = {record.asked.get(key)!r}"
@@ -169,7 +178,7 @@ def _is_reused(folder: Location, fingerprint: str, asked: Record, replace: bool)
             "delete that one."
         )
     if changes:
-        remove_tree(folder)
+        (folder / MANIFEST).unlink()
     else:  # A kill may have come just after the manifest.
         with contextlib.suppress(OSError):
             remove_tree(folder / _SCRATCH)
@@ -177,8 +186,8 @@ def _is_reused(folder: Location, fingerprint: str, asked: Record, replace: bool)
 
 
 @contextlib.contextmanager
-def _claim(folder: Location, files: LogFiles, is_ours: bool) -> Iterator[None]:
-    """Hold the folder's lock. Bad input leaves nothing, and any other stop leaves what is done."""
+def _claim(folder: Location, files: LogFiles, is_ours: bool) -> Iterator[Lock]:
+    """Lock the folder. An InputError deletes the work so far; other errors keep it for a resume."""
     existed, lock = folder.exists(), folder / _LOCK
     if existed and not (is_ours or lock.exists()) and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not empty. Choose another folder.")
@@ -186,15 +195,15 @@ def _claim(folder: Location, files: LogFiles, is_ours: bool) -> Iterator[None]:
     withhold(folder, withheld_from(folder, [file.path for file in files.files]))
     with Lock(lock, InputError(f"another command is preparing rows in {folder}; wait for it")) as held:
         try:
-            yield
+            yield held
         except InputError:
+            held.check()
             _remove_ours(folder)
             lock.unlink(missing_ok=True)
             if not existed:
                 with contextlib.suppress(OSError):
                     folder.rmdir()
             raise
-        held.check()
         remove_tree(folder / _SCRATCH)
         lock.unlink(missing_ok=True)
 
@@ -239,6 +248,7 @@ def _write_events(
         before = past.encoder if past else None
         encoder, train, held = prepare_events(files.files, Path(local), options, tally, before, progress)
         for piece in Path(local).iterdir():
+            sync(piece)
             move_file(piece, folder / piece.name)
     encoder.save(folder)
     counted = {"events": tally.used, "skipped": tally.skipped, "left_out": dict(tally.left_out)}

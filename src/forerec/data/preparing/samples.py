@@ -21,9 +21,9 @@ class Sample:
 
 
 def choose_samples(spool: Spool, seed: int, width: int, has_classes: bool) -> list[Sample]:
-    """An even sample of a log with so many numbers a row; then for each label, one of each of its classes.
+    """Return a uniform sample, smaller for wide rows, then for each label a sample of both classes.
 
-    A label that is a number has the classes of the halves that it may lie in.
+    A numeric label is split into two classes at the median of the first page.
     """
     capacity, share, first, middles = min(_SAMPLE_ROWS, _SAMPLE_CELLS // (width + 2)), 1.0, 0, None
     even: list[np.ndarray] = []  # Parts of [(row, draw, class), rows].

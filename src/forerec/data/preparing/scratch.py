@@ -1,7 +1,7 @@
 """The working files of a preparation, which all ranks share and which outlast an interruption.
 
 A task writes one file of arrays, and then a receipt with its result. A task that has a receipt is not run
-again. Nothing is synced, so every read checks a sum: after a power cut the preparation starts over.
+again. These files are not synced, so every read checks a sum: after a power cut the preparation starts over.
 """
 
 import contextlib
@@ -81,7 +81,7 @@ class Scratch:
         return None
 
     def remember(self, name: str, result: Any) -> Any:
-        """Gives the result as `recall` will."""
+        """Save the result as a JSON receipt, and return it as `recall` would read it back."""
         (self.folder / f"{name}.json").write_bytes(text := json.dumps(result).encode())
         return json.loads(text)
 

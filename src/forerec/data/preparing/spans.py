@@ -57,6 +57,7 @@ class LogFiles:
         self.files = [File(locate(path), partition) for path, partition, _ in listed]
         self.train, self.valid = range(count), range(count, len(listed))  # Their numbers among `files`.
         stamps = [stamp for _, _, stamp in listed]
+        self._stamps = stamps
         self._sizes = [size for size, _ in stamps]
         sees = ranks.on_each(lambda: not ranks.rank or _sees(self.files, stamps))
         self.readers = [rank for rank, can in enumerate(sees) if can]
@@ -75,6 +76,12 @@ class LogFiles:
             numbers, self._workers.map("opening files", cuts, numbers, self.readers), strict=True
         ):
             self._cuts[number] = found and [Stretch(*each) for each in found]
+
+    def check_unchanged(self) -> None:
+        """Refuse a file that was written to while it was read: its rows would not be its fingerprint's."""
+        for file, stamp in zip(self.files, self._stamps, strict=True):
+            if not _sees([file], [stamp]):
+                raise InputError(f"{file.path} changed while it was read. Repeat once it is complete.")
 
     def fingerprint(self) -> str:
         """A digest of the files' bytes and order. Moving or renaming them does not change it."""
@@ -113,7 +120,7 @@ class LogFiles:
         return Range(start, stop, is_cut, lines, hashlib.sha256(data).hexdigest())
 
     def spans(self, numbers: range) -> list[Span]:
-        """Of those files. Small ones share a span."""
+        """Split these files into spans, one for each parsing task. Small files share a span."""
         self.fingerprint()
         spans, room = list[Span](), 0.0
         for number in numbers:
@@ -157,7 +164,7 @@ def _sees(files: Sequence[File], stamps: Sequence[list[int]]) -> bool:
 
 
 def _line_start(file: IO[bytes], offset: int) -> int | None:
-    """Where the line that holds this byte starts, or None if that is far above."""
+    """Return where the line holding `offset` starts, or None if that is over 2 MiB earlier."""
     for reach in (1 << 14, FIRST_BYTES // 2) if offset else ():
         start = file.seek(offset - min(reach, FIRST_BYTES // 2))
         if (found := file.read(offset - start).rfind(b"\n")) >= 0:

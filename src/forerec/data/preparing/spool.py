@@ -30,7 +30,7 @@ class Page(NamedTuple):
 
 
 def _stored(chunks: Sequence[Values]) -> list[np.ndarray]:
-    """Keys, numbers, offsets, codes and counts. A chunk may have no numbers in place of only NaN."""
+    """Join chunks into keys, numbers, offsets, codes and counts. Empty `numbers` means all NaN."""
     if any(len(chunk.numbers) for chunk in chunks):
         numbers = np.concatenate(
             [c.numbers if len(c.numbers) else np.full(len(c.keys), np.nan) for c in chunks]
@@ -102,7 +102,7 @@ class Spool:
         self.rows = 0
 
     def add(self, file: str, pages: Sequence[tuple[int, list]]) -> None:
-        """Those that a `PageWriter` wrote."""
+        """Append the pages that a `PageWriter` wrote to this file."""
         for rows, extents in pages:
             self.pages.append(Page(file, self.rows, rows, np.array(extents, np.int64)))
             self.rows += rows
@@ -112,7 +112,7 @@ class Spool:
             yield _truth(*self._scratch.get(page.file, page.extents[-1].tolist()))
 
     def column(self, name: str) -> Iterator[Values]:
-        """Page by page."""
+        """Yield one column's values, a page at a time."""
         for page in self.pages:
             yield _values(*self._scratch.get(page.file, page.extents[self._places[name]].tolist()))
 

@@ -44,7 +44,7 @@ class Workers:
         among: Sequence[int] | None = None,
         before: int = 0,
     ) -> list[Any]:
-        """Each item's result, which JSON must hold. Of several errors, that of the first item is raised.
+        """Return each item's result, sent as JSON. If several items fail, raise the first one's error.
 
         Only the ranks `among` take items. Progress is counted on from `before`.
         """
@@ -81,7 +81,7 @@ class Workers:
         before: int,
         ranks: int,
     ) -> None:
-        """This rank's items, up to the first that fails. Its progress stands for that of each other rank."""
+        """Run this rank's items until one fails. Progress is this rank's count times `ranks`."""
         self._done, self._cancelled = 0, False
         pool = ThreadPoolExecutor(self._threads, "forerec-preparing")
         try:

@@ -84,10 +84,14 @@ def _matches(given: Location) -> tuple[list[Location], Location]:
     return _in_order([place for place in below if _is_named_by(place, given, root)]), root
 
 
+def as_list(paths: Paths) -> Sequence[Where]:
+    return [paths] if isinstance(paths, str | os.PathLike | Url) else paths
+
+
 def list_files(paths: Paths) -> list[File]:
     """Matches of a pattern have the columns of the folder above them all, also if a shell expanded it."""
     matches, roots = [], []
-    for given in [paths] if isinstance(paths, str | os.PathLike | Url) else paths:
+    for given in as_list(paths):
         found, root = _matches(locate(given))
         if not found:
             raise InputError(f"{given} does not exist. Check the path.")

@@ -42,8 +42,9 @@ class Amounts:
         return f"{chunk.quote(self.name, row)}, but {self.rule}."
 
 
-def number_labels(name: str) -> Amounts:
-    return Amounts(name, -_LARGEST, f"this task's label is a number, of a size up to {_LARGEST:g}")
+def number_labels(name: str, lowest: float) -> Amounts:
+    bounds = f"from {lowest:g} to" if lowest > -_LARGEST else "of a size up to"
+    return Amounts(name, max(lowest, -_LARGEST), f"this task's label is a number, {bounds} {_LARGEST:g}")
 
 
 @dataclass

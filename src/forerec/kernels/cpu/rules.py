@@ -34,12 +34,15 @@ from forerec.kernels.cpu.vector import (
 )
 from forerec.kernels.interface import Action
 from forerec.kernels.jobs import FP32, UPDATE
+from forerec.specs import facts_of_rule
 
 _FAR_BYTES = 8 << 10  # Of rows, or of gradients, between summoning one and using it.
 _NEAR = 8  # Rows between prefetching one and using it.
 
 
 def _make_apply(action: Action, form: int, shape: Shape) -> Any:
+    """The formula of each rule. Row-wise Adagrad has only changed the rate by then."""
+    assert action in ("sgd", "rowwise_adagrad", "adagrad", "adam", "sums", "squares"), "it has no formula"
     lanes, sure, _ = shape
     adagrad, adam, sums = action == "adagrad", action == "adam", action == "sums"
 
@@ -75,8 +78,8 @@ def routine(action: Action, form: int, shape: Shape) -> Routine:
     """Row u has the gradients at the addresses sources[starts[u]:starts[u + 1]], times `scales`."""
     lanes, sure, wide = shape
     apply, size = _make_apply(action, form, shape), BITS[form] // 8
-    measures, sums_only, rowwise = action == "squares", action == "sums", action == "rowwise_adagrad"
-    matrices = {"adagrad": 1, "adam": 2}.get(action, 0)
+    measures, sums_only, rowwise = action == "squares", action == "sums", facts_of_rule(action).per_row
+    matrices = 0 if rowwise else len(facts_of_rule(action).state)
 
     def rows(
         jobs: Any, number: int, first: int, last: int, rows: I64, slots: I64, starts: I64, sources: I64,

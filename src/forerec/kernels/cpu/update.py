@@ -17,6 +17,7 @@ from forerec.kernels.cpu.vector import ONE, shape_of
 from forerec.kernels.interface import Action
 from forerec.kernels.jobs import SETTINGS, UPDATE, Bags, Groups, Jobs, Step, Vectors, Window, address, copy_of
 from forerec.kernels.threads import PARALLEL_WORK, threads_here
+from forerec.specs import facts_of_rule
 
 _ROOM = 40  # Bytes of scratch for each id or bag, whichever are more.
 _SETTINGS = SETTINGS.itemsize
@@ -122,7 +123,7 @@ class Updater:
     """
 
     def __init__(self, action: Action, jobs: Jobs, shards: Jobs) -> None:
-        self._jobs, self._shards, self._corrects = copy_of(jobs), shards, action == "adam"
+        self._jobs, self._shards, self._corrects = copy_of(jobs), shards, facts_of_rule(action).corrects_bias
         kinds = list(zip(jobs["format"].tolist(), jobs["width"].tolist(), strict=True))
         codes = {kind: routine(action, kind[0], shape_of(kind[1])).compiled.address for kind in set(kinds)}
         self._jobs["code"] = [codes[kind] for kind in kinds]

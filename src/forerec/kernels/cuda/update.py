@@ -82,6 +82,8 @@ def _moved(
         store_rows(state0, live, columns, inside, mean, aligned)
         store_rows(state1, live, columns, inside, square, aligned)
         step = tl.div_rn(mean, tl.sqrt_rn(square) + eps)
+    else:
+        tl.static_assert(action == "sgd", "this rule has no formula")
     return step * rate
 
 
