@@ -24,7 +24,7 @@ class Ranks:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         shared = communicator(group) if self.size > 1 else None
         # Prefetching never uses this channel, so all ranks post to it in program order.
-        self.channel = shared and shared.channel("dense")
+        self.channel = shared.channel("dense") if shared else None
         self._pause = min(HEARTBEAT_SECONDS, shared.timeout / 4) if shared else 0
 
     def on_each(self, work: Callable[[], T]) -> list[T]:
