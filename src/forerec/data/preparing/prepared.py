@@ -161,6 +161,7 @@ def prepare(
             replace_bytes(folder / MANIFEST, manifest_bytes(_FORMAT.version, content))
 
         ranks.on_first(commit)
+        ranks.on_first(stack.close)  # So that no rank returns while the working files are still there.
     return Prepared.open(folder)
 
 

@@ -15,9 +15,9 @@ _REPORT_SECONDS = 0.1
 
 
 def thread_count() -> int:
-    """This rank's share of the cores that it may use."""
+    """This rank's share of the cores, and one more for the time that a thread waits for the disk or Python."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(-(-len(os.sched_getaffinity(0)) // ranks), _MOST_THREADS)
+    return min(-(-len(os.sched_getaffinity(0)) // ranks) + 1, _MOST_THREADS)
 
 
 class Workers:
