@@ -61,7 +61,9 @@ def _criteo(name: str, options: Options, ranks: int) -> Result:
 
 
 def _order(name: str, options: Options, workload: Workload) -> Result:
-    steps = 2 if options.tiny else 10
+    """A round has several short turns of each plan, in shuffled order, so no plan gains from its place."""
+    steps, turns = (2, 1) if options.tiny else (5, 7)
+    random = np.random.default_rng(0)
     with Side("forerec", ranks=2, threads=max(1, cores() // 2)) as side:
         side.call(ManyPlans, options.sized(workload))
         estimated, twins = side.call("estimates")[0], side.call("same_as_planned")[0]
@@ -71,15 +73,14 @@ def _order(name: str, options: Options, workload: Workload) -> Result:
             return side.call(*call)
 
         check_agreement({plan: under(plan, "evidence")[0] for plan in PLANS}, 1e-4)
-        measured = np.array(  # [rounds, plans]
-            [
-                [max(under(plan, "turn", 10 + number * (steps + 1), steps)) for plan in PLANS]
-                for number in range(options.rounds)
-            ]
-        )
+        seconds = np.empty((options.rounds * turns, len(PLANS)))
+        for number, row in enumerate(seconds):
+            for at in random.permutation(len(PLANS)):
+                row[at] = max(under(list(PLANS)[at], "turn", 10 + number * (steps + 3), steps))
+    measured = np.median(seconds.reshape(options.rounds, turns, -1), axis=1)  # [rounds, plans]
     figures = {}
-    for plan, guess, seconds in zip(PLANS, estimated, np.median(measured, axis=0), strict=True):
-        figures |= {f"{plan} ms": 1000 * seconds, f"{plan} estimate": 1000 * guess}
+    for plan, guess, step in zip(PLANS, estimated, np.median(measured, axis=0), strict=True):
+        figures |= {f"{plan} ms": 1000 * step, f"{plan} estimate": 1000 * guess}
     figures["rank correlation %"] = 100 * np.median([rank_correlation(estimated, each) for each in measured])
     # A constraint may give the very plan that was chosen. Its turns are then more turns of that plan.
     best = np.median(measured, axis=0)[~twins].argmin()

@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 import numpy as np
 
 from forerec.data import BatchStream, DataOptions, prepare
+from forerec.data.options import ReadOptions
 
 
 def make_rows(count=300, seed=0):
@@ -67,4 +68,4 @@ def everything(data):
 
 
 def streamed(encoder, paths, labels=True, **options):
-    return contents(BatchStream(encoder, paths, 128, labels=labels, **options))
+    return contents(BatchStream(encoder, paths, 128, labels=labels, reading=ReadOptions(**options)))

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from forerec.data import BatchStream, DataOptions, prepare
+from forerec.data.options import ReadOptions
 from forerec.data.readers import text
 from forerec.errors import InputError
 from tests.data.logs import as_text, everything, make_rows, prepared, save, streamed
@@ -74,7 +75,7 @@ def test_a_skipped_row_is_counted_and_leaves_no_trace(message, clean, clean_path
     path = save(tmp_path, BAD_ROWS[message])
     data = prepared(tmp_path, path, skip_bad_rows=True)
     assert (data.skipped, everything(data)) == (1, everything(clean))
-    stream = BatchStream(clean.encoder, path, 64, labels=True, skip_bad_rows=True)
+    stream = BatchStream(clean.encoder, path, 64, labels=True, reading=ReadOptions(skip_bad_rows=True))
     assert (sum(batch.total for batch in stream), stream.rows, stream.skipped) == (300, 300, 1)
 
 

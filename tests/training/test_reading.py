@@ -1,6 +1,8 @@
 """The reader for loops of one's own, and runs that share their prepared rows."""
 
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ from forerec.data.preparing import parsing
 from forerec.training import run
 from forerec.training.site import Silence, Site
 from forerec.training.stopping import Stopped
+
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 @pytest.fixture
@@ -50,6 +54,18 @@ def test_a_loop_learns_alike_on_ranks_and_when_resumed(log, tmp_path, ranks):
     alone = own_loop(None, log, tmp_path / "one", 0)
     assert alone["auc"] > 0.6 and 100 < alone["rows"] < 200
     assert ranks.run(2, own_loop, log, tmp_path / "two", 7) == [pytest.approx(alone, abs=1e-3)] * 2
+
+
+def test_stored_rows_are_reused_and_equal_new_ones(tmp_path, monkeypatch):
+    stored = shutil.copytree(SAMPLES / "prepared-v2", tmp_path / "stored")
+    log = SAMPLES / "run-v2" / "log.csv"
+    new = fr.prepare(log, tmp_path / "new", progress=False, label="click")
+    monkeypatch.delattr("forerec.data.preparing.prepared.Log")  # So nothing can be prepared again.
+    old = fr.prepare(log, stored, progress=False, label="click")
+    assert old.batch_count(8) > 5
+    for ours, theirs in zip(old.batches(8), new.batches(8), strict=True):
+        assert torch.equal(ours.dense, theirs.dense) and torch.equal(ours.labels, theirs.labels)
+        assert torch.equal(ours.sparse.values(), theirs.sparse.values())
 
 
 @pytest.mark.parametrize(

@@ -39,14 +39,16 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a run's model and its feature transforms to one folder. It gives the run's scores."""
+    from forerec.data.options import ReadOptions
     from forerec.training import exporting, scoring
 
     if since is not None and data:
         raise InputError("--data measures a whole export, and --since writes an update: give one of them")
+    reading = ReadOptions(encoding, skip_bad_rows)
     run_on_ranks(
         context.obj,
         lambda site: (
-            scoring.export(site, run, out, precision or "fp32", data or [], skip_bad_rows, encoding, custom)
+            scoring.export(site, run, out, precision or "fp32", data or [], reading, custom)
             if since is None
             else exporting.update_from_run(run, out, precision, since, custom)
         ),

@@ -43,15 +43,15 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Measure a model on labelled rows: AUC and log loss, the errors of a regression, or NDCG."""
+    from forerec.data.options import ReadOptions
     from forerec.training import scoring
 
     lists = scoring.Lists(k, repeat, tuple(history or ()))
     where = scoring.Devices(options.device_names(devices), plan)
+    reading = ReadOptions(encoding, skip_bad_rows)
     run_on_ranks(
         context.obj,
-        lambda site: scoring.evaluate(
-            site, model, data, skip_bad_rows, where, encoding, group, custom, lists
-        ),
+        lambda site: scoring.evaluate(site, model, data, reading, where, group, custom, lists),
         ranks=ranks,
         device=device,
         backend=backend,
@@ -83,16 +83,16 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Write each row's scores, in order. The labels may be absent."""
+    from forerec.data.options import ReadOptions
     from forerec.training import scoring
     from forerec.training.settings import split_names
 
     kept = split_names(keep) or []
     where = scoring.Devices(options.device_names(devices), plan)
+    reading = ReadOptions(encoding, skip_bad_rows)
     run_on_ranks(
         context.obj,
-        lambda site: scoring.predict(
-            site, model, data, out, overwrite, where, encoding, skip_bad_rows, kept, custom
-        ),
+        lambda site: scoring.predict(site, model, data, out, overwrite, where, reading, kept, custom),
         ranks=ranks,
         device=device,
         backend=backend,
@@ -120,17 +120,17 @@ def recommend(
     as_json: options.Json = False,
 ) -> None:
     """Write each user's best items, as the columns user, rank, item and score."""
+    from forerec.data.options import ReadOptions
     from forerec.training import opening, recommending
 
     where, lists = (
         opening.Devices(options.device_names(devices), plan),
         recommending.Lists(k, repeat, history),
     )
+    reading = ReadOptions(encoding, skip_bad_rows)
     run_on_ranks(
         context.obj,
-        lambda site: recommending.recommend(
-            site, model, lists, out, overwrite, where, skip_bad_rows, encoding
-        ),
+        lambda site: recommending.recommend(site, model, lists, out, overwrite, where, reading),
         ranks=ranks,
         device=device,
         backend=backend,
@@ -157,13 +157,13 @@ def vectors(
     as_json: options.Json = False,
 ) -> None:
     """Write the vector of each id of a column, as the columns id and vector, for an index of your own."""
+    from forerec.data.options import ReadOptions
     from forerec.training.vectors import write_vectors
 
+    reading = ReadOptions(encoding, skip_bad_rows)
     run_on_ranks(
         context.obj,
-        lambda site: write_vectors(
-            site, model, column, data or [], out, overwrite, skip_bad_rows, encoding, custom
-        ),
+        lambda site: write_vectors(site, model, column, data or [], out, overwrite, reading, custom),
         ranks=1,
         device=device,
         memory=memory,

@@ -1,4 +1,4 @@
-"""The settings of data preparation."""
+"""The settings for reading and preparing files."""
 
 import sys
 from dataclasses import dataclass
@@ -11,6 +11,20 @@ from forerec.tasks import TASKS
 
 _OF_EVENTS = ("user", "item", "time", "context", "negatives")
 _OF_ROWS = ("label", "weight", "split_by", "dense", "sparse", "list", "vector", "min_count", "max_vocabulary")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How the files are read that a trained model is used on."""
+
+    encoding: str | None = None
+    skip_bad_rows: bool = False
+
+    def __post_init__(self) -> None:
+        check_encoding(self.encoding)
+
+
+STRICT = ReadOptions()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ import torch
 
 from forerec.data.arrays import decoded, is_list, repeat_text, to_arrow
 from forerec.errors import InputError, writing
-from forerec.paths import Where, locate
+from forerec.paths import Location, Where, locate
 from forerec.paths.atomic import replacing
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
@@ -42,6 +42,17 @@ def _header(names: list[str], separator: str) -> bytes:
     return line.getvalue().encode()
 
 
+def check_name(path: Location, overwrite: bool) -> tuple[str, str | None]:
+    """Refuse a name that is taken or tells no format. Returns the format's suffix, and the compression."""
+    compression = _COMPRESSIONS.get(path.suffix.lower())
+    suffix = Path(Path(path.name).stem if compression else path.name).suffix.lower()
+    if suffix not in _SEPARATORS and (suffix not in (".parquet", ".pq") or compression):
+        raise InputError(f"{path}: end the name in .csv, .tsv or .parquet; text may add .gz, .zst or .bz2.")
+    if path.exists() and not (overwrite and path.is_file()):
+        raise InputError(f"{path} already exists. Remove it, or choose another name.")
+    return suffix, compression
+
+
 class TableWriter:
     """A context manager. The suffix chooses the format; `bare` text has tabs, no quotes and no header.
 
@@ -53,14 +64,7 @@ class TableWriter:
     ) -> None:
         self.path, self._schema, self._bare = locate(path), schema, bare
         self._withheld = withheld
-        self._compression = _COMPRESSIONS.get(self.path.suffix.lower())
-        self._suffix = Path(Path(self.path.name).stem if self._compression else self.path.name).suffix.lower()
-        if self._suffix not in _SEPARATORS and (self._suffix not in (".parquet", ".pq") or self._compression):
-            raise InputError(
-                f"{path}: end the name in .csv, .tsv or .parquet; text may add .gz, .zst or .bz2."
-            )
-        if self.path.exists() and not (overwrite and self.path.is_file()):
-            raise InputError(f"{path} already exists. Remove it, or choose another name.")
+        self._suffix, self._compression = check_name(self.path, overwrite)
         self._pending: list[pa.Table] = []
         self._pending_rows = 0
 

@@ -17,6 +17,7 @@ from forerec.data import Batch, Encoder
 from forerec.data.batches.rows import SCORED_ROWS
 from forerec.data.names import listing
 from forerec.data.readers.files import list_files, signature
+from forerec.data.writers import check_name
 from forerec.errors import InputError
 from forerec.inference import Predictor
 from forerec.inference.folder import is_export
@@ -58,6 +59,24 @@ def check_output(out: Location, model: Location, paths: Sequence[Location], plan
     exported = is_export(model)
     check_outputs("--out", [out], paths, [*([model] if exported else run.parts), plan])
     return permissions_to_withhold(out, paths, [model] if exported else [run.encoder, run.model])
+
+
+def check_table(
+    site: Site,
+    out: Location,
+    overwrite: bool,
+    model: Location,
+    paths: Sequence[Location],
+    devices: Devices | None = None,
+) -> int:
+    """As `check_output`, for a table that rank 0 will write. A wrong or taken name is refused too."""
+
+    def check() -> int:
+        withheld = check_output(out, model, paths, devices.plan if devices else None)
+        check_name(out, overwrite)
+        return withheld
+
+    return site.on_first(check)
 
 
 def _by_predictor(

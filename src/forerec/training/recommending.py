@@ -14,13 +14,14 @@ from forerec.data import Encoder
 from forerec.data.arrays import to_arrow
 from forerec.data.encoding.catalogue import ITEM
 from forerec.data.events.histories import USERS, Histories, HistoryStream, to_score
+from forerec.data.options import STRICT, ReadOptions
 from forerec.data.readers.cells import IdLists
 from forerec.data.readers.tally import describe_rows
 from forerec.data.writers import TableWriter
 from forerec.inference.recommending import best_items
 from forerec.paths import Location
 from forerec.training.measuring import measures_of, watched
-from forerec.training.opening import Devices, Opened, check_output, open_model
+from forerec.training.opening import Devices, Opened, check_table, open_model
 from forerec.training.sampling import sample_batch
 from forerec.training.site import Site
 from forerec.training.tasks.next_item import K, NextItemMeasures
@@ -39,8 +40,7 @@ def history_stream(
     site: Site,
     encoder: Encoder,
     history: Sequence[Location],
-    skip_bad_rows: bool,
-    encoding: str | None,
+    reading: ReadOptions,
     later: Sequence[Location] | None = None,
 ) -> HistoryStream:
     """With `later`, the users are measured."""
@@ -52,8 +52,7 @@ def history_stream(
         measured=later is not None,
         rank=site.rank,
         world_size=site.world_size,
-        skip_bad_rows=skip_bad_rows,
-        encoding=encoding,
+        reading=reading,
     )
 
 
@@ -71,12 +70,11 @@ def measure_lists(
     opened: Opened,
     paths: Sequence[Location],
     lists: Lists,
-    skip_bad_rows: bool,
-    encoding: str | None,
+    reading: ReadOptions,
 ) -> dict[str, Any]:
     """Against each user's items in `paths` or, with no history, against the last of them."""
     history, later = (lists.history, paths) if lists.history else (paths, ())
-    stream = history_stream(site, opened.encoder, history, skip_bad_rows, encoding, later)
+    stream = history_stream(site, opened.encoder, history, reading, later)
     measures = NextItemMeasures(opened.encoder, opened.model, lists.k, lists.k, lists.repeat)
     result = measures_of(site, measures, opened.score(stream)).result()
     account(site, stream)
@@ -100,20 +98,14 @@ def recommend(
     out: Location,
     overwrite: bool = False,
     devices: Devices | None = None,
-    skip_bad_rows: bool = False,
-    encoding: str | None = None,
+    reading: ReadOptions = STRICT,
 ) -> dict[str, Any]:
     """Write a row for each place of each user's list. Rank 0 alone writes."""
-
-    def check() -> int:
-        withheld = check_output(out, model, lists.history, devices.plan if devices else None)
-        TableWriter(out, pa.schema([]), overwrite=overwrite)  # It refuses a wrong or taken name.
-        return withheld
-
-    withheld, writer, written = site.on_first(check), None, 0
+    withheld = check_table(site, out, overwrite, model, lists.history, devices)
+    writer, written = None, 0
     with contextlib.ExitStack() as stack:
         encoder, score, module = stack.enter_context(open_model(site, model, devices, None))
-        stream = history_stream(site, encoder, lists.history, skip_bad_rows, encoding)
+        stream = history_stream(site, encoder, lists.history, reading)
         for batch, vectors in watched(site, score(stream)):
             assert isinstance(batch, Histories)
             best = best_items(module, encoder.catalogue, batch, vectors, lists.k, lists.repeat)

@@ -14,6 +14,7 @@ from torch import Tensor
 from forerec.data import BatchStream, Encoder, ScoreWriter
 from forerec.data.batches.rows import SCORED_ROWS
 from forerec.data.names import fold
+from forerec.data.options import STRICT, ReadOptions
 from forerec.data.readers.cells import read_cells
 from forerec.data.readers.parsing import MISSING_KEY
 from forerec.data.readers.tally import describe_rows
@@ -27,7 +28,7 @@ from forerec.tables import data_types
 from forerec.training.exporting import export_run, open_run
 from forerec.training.folder import RunFolder
 from forerec.training.measuring import Scored, labels_of, measures_of, watched
-from forerec.training.opening import Devices, check_output, name_training_files, open_model
+from forerec.training.opening import Devices, check_output, check_table, name_training_files, open_model
 from forerec.training.recommending import Lists, measure_lists, sample_scores
 from forerec.training.sampling import sample_batch
 from forerec.training.site import Site
@@ -38,9 +39,8 @@ def evaluate(
     site: Site,
     model: Location,
     paths: Sequence[Location],
-    skip_bad_rows: bool = False,
+    reading: ReadOptions = STRICT,
     devices: Devices | None = None,
-    encoding: str | None = None,
     group: str | None = None,
     custom: OwnModel = None,
     lists: Lists | None = None,
@@ -50,13 +50,13 @@ def evaluate(
         encoder, score, _ = opened
         if encoder.recommends and group is None:
             name_training_files(site, model, paths)
-            return measure_lists(site, opened, paths, lists or Lists(), skip_bad_rows, encoding)
+            return measure_lists(site, opened, paths, lists or Lists(), reading)
         if lists not in (None, Lists()):
             raise InputError("--history, --k and --repeat are for a next-item model, and --group is not")
         objective, carried = encoder.ranking, [] if group is None else [group]
         if carried and objective.task.labels != "classes":
             raise InputError("--group gives the AUC within groups, which needs a binary label")
-        stream = _stream(site, encoder, paths, encoding, True, skip_bad_rows, carried)
+        stream = _stream(site, encoder, paths, reading, True, carried)
         name_training_files(site, model, paths)
         if encoder.weight is not None and not stream.weighted:
             site.watcher.say(f"the rows have no column {encoder.weight!r}, so each weighs 1")
@@ -74,7 +74,7 @@ class _Groups:
     """Gathers on rank 0 each row's group, which is the stream's carried column, and its scores and truth."""
 
     def __init__(self, site: Site, stream: BatchStream) -> None:
-        self._job, self._stream = site, stream
+        self._site, self._stream = site, stream
         self._keys: list[np.ndarray] = []
         self._rows: list[Tensor] = []  # [rows, the weight + outputs + labels]
 
@@ -82,7 +82,7 @@ class _Groups:
         for batch, outputs in scored:
             weights = torch.ones(len(outputs)) if batch.weights is None else batch.weights
             columns = [each.cpu().float() for each in (weights, outputs, labels_of(batch))]
-            self._rows.append(self._job.gather(torch.column_stack(columns)))
+            self._rows.append(self._site.gather(torch.column_stack(columns)))
             parts = self._stream.take(batch.total)
             self._keys += [_group_keys(part) for part in parts]
             yield batch, outputs
@@ -118,25 +118,18 @@ def predict(
     out: Location,
     overwrite: bool = False,
     devices: Devices | None = None,
-    encoding: str | None = None,
-    skip_bad_rows: bool = False,
+    reading: ReadOptions = STRICT,
     keep: Sequence[str] = (),
     custom: OwnModel = None,
 ) -> dict[str, Any]:
     """Write the columns `keep` and the scores of each row, in order. Rank 0 alone writes."""
-
-    def check() -> int:
-        withheld = check_output(out, model, paths, devices.plan if devices else None)
-        ScoreWriter(out, overwrite=overwrite)  # It refuses a wrong or taken name.
-        return withheld
-
-    withheld = site.on_first(check)
+    withheld = check_table(site, out, overwrite, model, paths, devices)
     with contextlib.ExitStack() as stack:
         encoder, score, _ = stack.enter_context(open_model(site, model, devices, custom))
         objective, keep = encoder.ranking, list(dict.fromkeys(keep))
         if taken := [name for name in keep if fold(name) in map(fold, objective.outputs)]:
             raise InputError(f"--keep cannot take {taken[0]!r}, since the scores get that name")
-        stream = _stream(site, encoder, paths, encoding, False, skip_bad_rows, keep)
+        stream = _stream(site, encoder, paths, reading, False, keep)
         writer = None
         for batch, outputs in watched(site, score(stream)):
             scores, kept = site.gather(objective.scores(outputs)), stream.take(batch.total)
@@ -162,8 +155,7 @@ def export(
     out: Location,
     precision: str,
     paths: Sequence[Location],
-    skip_bad_rows: bool = False,
-    encoding: str | None = None,
+    reading: ReadOptions = STRICT,
     custom: OwnModel = None,
 ) -> dict[str, Any]:
     """Export a run, and measure what that cost: on the rows given or else, if it quantises, on made-up rows.
@@ -174,7 +166,7 @@ def export(
     check_free(out)
     # A wrong run or precision is named before any scoring.
     data_types(open_run(RunFolder(run), custom)[0], precision)
-    measure = functools.partial(_measure, site, paths, skip_bad_rows, encoding, custom)
+    measure = functools.partial(_measure, site, paths, reading, custom)
     before = measure(run) if paths or precision != "fp32" else None
     site.watcher.advance("exporting", 0)
     with withholding(withheld):
@@ -208,8 +200,7 @@ class _Measured:
 def _measure(
     site: Site,
     paths: Sequence[Location],
-    skip_bad_rows: bool,
-    encoding: str | None,
+    reading: ReadOptions,
     custom: OwnModel,
     model: Location,
 ) -> _Measured:
@@ -223,14 +214,14 @@ def _measure(
     with open_model(site, model, None, custom) as opened:
         encoder, score, _ = opened
         if encoder.recommends:
-            result = measure_lists(site, opened, paths, Lists(), skip_bad_rows, encoding) if paths else {}
+            result = measure_lists(site, opened, paths, Lists(), reading) if paths else {}
             headlines = {"ndcg": result["ndcg"]} if paths else {}
             return _Measured(sample_scores(opened), headlines, 1, result.get("skipped", 0), made_up=True)
         objective, task = encoder.ranking, encoder.ranking.task
         if not paths:
             ((_, outputs),) = score([sample_batch(encoder, SCORED_ROWS)])
             return _Measured(objective.scores(outputs), made_up=True)
-        stream = _stream(site, encoder, paths, encoding, labels=True, skip_bad_rows=skip_bad_rows)
+        stream = _stream(site, encoder, paths, reading, labels=True)
         result = measures_of(site, RankingMeasures(objective), keeping(score(stream))).result()
         if not is_export(model):  # The export is then measured on the same rows.
             _account(site, stream)
@@ -243,9 +234,8 @@ def _stream(
     site: Site,
     encoder: Encoder,
     paths: Sequence[Location],
-    encoding: str | None,
+    reading: ReadOptions,
     labels: bool,
-    skip_bad_rows: bool = False,
     carried: Sequence[str] = (),
 ) -> BatchStream:
     return BatchStream(
@@ -255,7 +245,6 @@ def _stream(
         labels=labels,
         rank=site.rank,
         world_size=site.world_size,
-        skip_bad_rows=skip_bad_rows,
-        encoding=encoding,
+        reading=reading,
         carried=carried,
     )

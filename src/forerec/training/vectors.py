@@ -13,6 +13,7 @@ from forerec.data.arrays import to_arrow
 from forerec.data.encoding.catalogue import ITEM
 from forerec.data.encoding.written import WrittenIds, common_type
 from forerec.data.names import find_columns
+from forerec.data.options import STRICT, ReadOptions
 from forerec.data.readers.cells import read_cells
 from forerec.data.readers.files import list_files
 from forerec.data.readers.parsing import MISSING_KEY
@@ -26,7 +27,7 @@ from forerec.rows import read_rows
 from forerec.tables import named_tables
 from forerec.tables.devices import one_replica
 from forerec.training.measuring import watched
-from forerec.training.opening import Opened, check_output, open_model
+from forerec.training.opening import Opened, check_table, open_model
 from forerec.training.recommending import account, history_stream
 from forerec.training.site import Site
 
@@ -41,19 +42,17 @@ def write_vectors(
     paths: Sequence[Location],
     out: Location,
     overwrite: bool = False,
-    skip_bad_rows: bool = False,
-    encoding: str | None = None,
+    reading: ReadOptions = STRICT,
     custom: OwnModel = None,
 ) -> dict[str, Any]:
     """In one process. Ids for which the model has no vector of their own are left out."""
-    withheld, writer, written = check_output(out, model, paths), None, 0
     if out.suffix.lower() not in (".parquet", ".pq"):
         raise InputError(f"{out}: vectors are written as Parquet, so end the name in .parquet.")
-    TableWriter(out, pa.schema([]), overwrite=overwrite)  # It refuses a taken name.
+    withheld, writer, written = check_table(site, out, overwrite, model, paths), None, 0
     with contextlib.ExitStack() as stack:
         opened = stack.enter_context(open_model(site, model, None, custom))
         find = _of_events if opened.encoder.recommends else _of_rows
-        for ids, vectors in find(site, opened, column, paths, skip_bad_rows, encoding):
+        for ids, vectors in find(site, opened, column, paths, reading):
             lists = pa.FixedSizeListArray.from_arrays(
                 to_arrow(vectors.cpu().numpy().ravel()), vectors.shape[1]
             )
@@ -79,8 +78,7 @@ def _of_events(
     opened: Opened,
     column: str,
     paths: Sequence[Location],
-    skip_bad_rows: bool,
-    encoding: str | None,
+    reading: ReadOptions,
 ) -> Blocks:
     """A user's vector is that of the history, so its dot product with an item's is their score."""
     catalogue = opened.encoder.catalogue
@@ -91,7 +89,7 @@ def _of_events(
             yield catalogue.written(rows), read_rows(opened.model, ITEM, rows)
         return
     _need(paths, name)
-    stream = history_stream(site, opened.encoder, paths, skip_bad_rows, encoding)
+    stream = history_stream(site, opened.encoder, paths, reading)
     for batch, vectors in watched(site, opened.score(stream)):
         known = batch.sparse.lengths().cpu() > 0
         yield stream.take().filter(to_arrow(known.numpy())), vectors.cpu()[known]
@@ -103,10 +101,9 @@ def _of_rows(
     opened: Opened,
     column: str,
     paths: Sequence[Location],
-    skip_bad_rows: bool,
-    encoding: str | None,
+    reading: ReadOptions,
 ) -> Blocks:
-    encoder, tally, ids = opened.encoder, Tally(skip_bad_rows), WrittenIds()
+    encoder, tally, ids = opened.encoder, Tally(reading.skip_bad_rows), WrittenIds()
     pairs = {
         f.column: (f, t) for f, t in zip(encoder.features, encoder.transforms, strict=True) if t.takes_keys
     }
@@ -114,7 +111,7 @@ def _of_rows(
     _need(paths, name)
     (feature, transform), parser = pairs[name], encoder.parser(tally, labels=False)
     parser.expected, order = {name: parser.expected[name]}, [each.name for each in encoder.columns]
-    for parsed in Reader(list_files(paths), parser, order, encoder.moments, encoding):
+    for parsed in Reader(list_files(paths), parser, order, encoder.moments, reading.encoding):
         values = parser.single_ids(parsed, name)
         keys = read_cells(values, parser.spellings.key_rule).keys
         ids.add(keys[keys != MISSING_KEY], values.filter(to_arrow(keys != MISSING_KEY)))

@@ -8,10 +8,10 @@ import pyarrow as pa
 from forerec.data.encoding.batch import Batch, Block, Slicing
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.names import fold
+from forerec.data.options import STRICT, ReadOptions
 from forerec.data.readers.files import Paths, list_files, open_source
 from forerec.data.readers.reader import Reader
 from forerec.data.readers.tally import Tally
-from forerec.data.readers.text import check_encoding
 
 
 class BatchStream:
@@ -31,22 +31,23 @@ class BatchStream:
         labels: bool,
         rank: int = 0,
         world_size: int = 1,
-        skip_bad_rows: bool = False,
-        encoding: str | None = None,
+        reading: ReadOptions = STRICT,
         carried: Sequence[str] = (),
     ) -> None:
-        check_encoding(encoding)
         self._encoder, self._slicing = encoder, Slicing(batch_size, rank, world_size)
-        self.tally, self.drift = Tally(skip_bad_rows, locate=not labels and rank == 0), encoder.drift()
+        self.tally, self.drift = (
+            Tally(reading.skip_bad_rows, locate=not labels and rank == 0),
+            encoder.drift(),
+        )
         order = [column.name for column in encoder.columns]
         files = list_files(paths)
         self.weighted = False
         if labels and files and encoder.weight is not None:
-            first = open_source(files[0].path, {fold(name) for name in order}, encoding)
+            first = open_source(files[0].path, {fold(name) for name in order}, reading.encoding)
             own = {fold(name) for name in (*first.names, *files[0].partition)}
             self.weighted = not first.has_names or fold(encoder.weight) in own
         parser = encoder.parser(self.tally, labels, self.weighted)
-        self._reader = Reader(files, parser, order, encoder.moments, encoding, carried=carried)
+        self._reader = Reader(files, parser, order, encoder.moments, reading.encoding, carried=carried)
         self._carried = list(carried)
         self._waiting: deque[pa.RecordBatch] = deque()
         self.rows = 0  # So far in this pass, over all ranks.

@@ -17,11 +17,11 @@ from forerec.data.encoding.catalogue import ITEM
 from forerec.data.encoding.encoder import Encoder
 from forerec.data.encoding.written import common_type
 from forerec.data.events.grouping import Events, Users, event_reader
+from forerec.data.options import STRICT, ReadOptions
 from forerec.data.readers.cells import IdLists
 from forerec.data.readers.files import Paths, list_files
 from forerec.data.readers.spellings import Spellings
 from forerec.data.readers.tally import Tally
-from forerec.data.readers.text import check_encoding
 from forerec.paths import Location
 from forerec.tasks import Draws
 
@@ -78,16 +78,14 @@ class HistoryStream:
         measured: bool,
         rank: int = 0,
         world_size: int = 1,
-        skip_bad_rows: bool = False,
-        encoding: str | None = None,
+        reading: ReadOptions = STRICT,
     ) -> None:
-        check_encoding(encoding)
         self._encoder, self._log, self._measured = encoder, encoder.catalogue.log, measured
         self._rank, self._world_size, self._has_later = rank, world_size, bool(later)
-        self.tally = Tally(skip_bad_rows)
+        self.tally = Tally(reading.skip_bad_rows)
         spellings = Spellings(self._log.spellings, encoder.options.date_format, "text")
         self._readers = [
-            event_reader(list_files(files), self._log, spellings, self.tally, encoding, timed)
+            event_reader(list_files(files), self._log, spellings, self.tally, reading.encoding, timed)
             for files, timed in ((paths, True), (later, False))
             if files
         ]

@@ -15,7 +15,7 @@ _REPORT_SECONDS = 0.1
 
 
 def thread_count() -> int:
-    """This rank's share of the cores, and one more for the time that a thread waits for the disk or Python."""
+    """This rank's share of the cores, and one more, since threads wait for the disk and for Python."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return min(-(-len(os.sched_getaffinity(0)) // ranks) + 1, _MOST_THREADS)
 
