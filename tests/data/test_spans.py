@@ -231,7 +231,9 @@ def test_a_file_that_grows_while_it_is_read_is_refused(log, tmp_path):
         prepare(log, tmp_path / "rows", SKIPPING, progress=progress)
 
 
-def test_replacing_rows_spares_other_files(log, tmp_path):
+def test_replacing_rows_gives_those_of_a_fresh_folder_and_spares_other_files(log, tmp_path):
     prepare(log, tmp_path / "rows", SKIPPING)
     own = save(tmp_path / "rows", as_text(make_rows()))
-    assert prepare(own, tmp_path / "rows", replace=True).rows == 300 and own.exists()
+    replaced = prepare(own, tmp_path / "rows", replace=True)
+    assert replaced.rows == 300 and own.exists()
+    assert everything(replaced) == everything(prepare(own, tmp_path / "fresh"))

@@ -82,6 +82,6 @@ def test_a_server_that_dies_in_a_read_is_not_taken_for_the_end_of_the_log(
 ):
     store.put(f"{store.url}/log.csv", write_log(tmp_path / "log.csv", 40_000).read_bytes())
     monkeypatch.setattr(text, "BLOCK_BYTES", 1 << 18)
-    monkeypatch.setattr(text, "_clean", at_call(2, text._clean, store.kill))
+    monkeypatch.setattr(text, "with_line_feeds", at_call(2, text.with_line_feeds, store.kill))
     assert "Check the store" in command("train @/log.csv --out run", 2)
     assert not (tmp_path / "run").exists()

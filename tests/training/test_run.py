@@ -158,6 +158,15 @@ def test_ranks_agree_on_a_timed_checkpoint_and_all_keep_a_log_private(ranks, tmp
     assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
 
 
+def test_resuming_keeps_the_settings_that_are_not_given_again(tmp_path):
+    """So a run also outlasts a release that changes a default."""
+    log, narrow = write_log(tmp_path / "log.csv"), SHORT | {"model": {"dim": 8}}
+    (tmp_path / "whole").mkdir()
+    expected = run_scores(None, tmp_path / "whole", log, narrow)
+    run_until_signal(None, tmp_path, log, narrow, 1)
+    np.testing.assert_array_equal(run_scores(None, tmp_path, log, {}, resume=True), expected)
+
+
 def test_resuming_with_other_settings_or_data_names_the_difference(tmp_path):
     log = write_log(tmp_path / "log.csv")
     run_until_signal(None, tmp_path, log, SHORT, 1)

@@ -47,7 +47,7 @@ class EarlierRun:
         if changes := fixed.differences(before.sections()):
             raise InputError(
                 f"a run that goes on from {self.folder.path} has its labels, roles, scaling and model, but "
-                f"{'; '.join(changes)}. Leave that out, or train anew without --from"
+                f"{'; '.join(changes.values())}. Leave that out, or train anew without --from"
             )
         return now
 

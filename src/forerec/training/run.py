@@ -65,6 +65,9 @@ class RunRequest:
         names = (layer.get("model", {}).get("name") for layer in reversed(self.all_layers))
         return next(filter(None, names), None)
 
+    def gives(self, section: str, key: str) -> bool:
+        return any(layer.get(section, {}).get(key) is not None for layer in self.all_layers)
+
     def settings(self, earlier: EarlierRun | None) -> RunSettings:
         layers = self.all_layers
         settings = RunSettings.from_sections(*layers) if earlier is None else earlier.settings(*layers)
@@ -109,7 +112,7 @@ def train(site: Site, request: RunRequest) -> dict[str, Any]:
 
         finished, is_new = site.on_first(begin)
         if not is_new:
-            _check_unchanged(site, folder, request, settings, earlier)
+            settings = _resumed(site, folder, request, settings, earlier)
         if finished:
             site.watcher.say(f"the run {out} has already finished")
         else:
@@ -139,11 +142,13 @@ def _make_trace(file: Path, withheld: int) -> None:
         withhold(file, withheld)
 
 
-def _check_unchanged(
+def _resumed(
     site: Site, folder: RunFolder, request: RunRequest, settings: RunSettings, earlier: EarlierRun | None
-) -> None:
+) -> RunSettings:
+    """The settings that the run began with, whatever the defaults are now. Asking for others is refused."""
     config = folder.read_config()
-    changes = settings.differences(config.asked.model_dump())
+    differences = settings.differences(began := config.asked.model_dump())
+    changes = site.on_first(lambda: [text for name, text in differences.items() if request.gives(*name)])
     workers = Workers(site.ranks, site.watcher.advance)
     if not has_fingerprint(config.fingerprint, request.paths, request.valid, workers):
         before = ", ".join(name for names in config.files.values() for name in names)
@@ -158,6 +163,9 @@ def _check_unchanged(
         raise InputError(
             f"cannot resume {folder.path}: {'; '.join(changes)}. Repeat its command, or choose another --out"
         )
+    for section, key in differences:
+        site.watcher.say(f"{section}.{key} stays {began[section].get(key)!r}, as when the run began")
+    return RunSettings.from_sections(began)
 
 
 def _prepare(

@@ -16,8 +16,6 @@ from forerec.training.recipe.choice import Recipe
 
 Sections = Mapping[str, Mapping[str, Any]]
 _KINDS = {"data": DataOptions, "model": Architecture, "train": Recipe}
-# Runs of forerec 0.1 recorded this default as if it had been asked for. Their command still resumes them.
-_FORMER_DEFAULT = ("max_vocabulary", 1_000_000, None)
 
 
 @dataclass(frozen=True)
@@ -58,16 +56,16 @@ class RunSettings:
         except TypeError as error:
             raise InputError(f"settings must be numbers, texts, booleans or lists: {error}") from None
 
-    def differences(self, before: Sections) -> list[str]:
+    def differences(self, before: Sections) -> dict[tuple[str, str], str]:
+        """A sentence for each section and key whose value has changed."""
         # Settings that a run's release did not know have their defaults.
         before = RunSettings.from_sections(before).sections()
-        return [
-            f"{section}.{key} was {_text(before[section].get(key))} and is now {_text(values.get(key))}"
+        return {
+            (section, key): f"{section}.{key} was {_text(old)} and is now {_text(new)}"
             for section, values in self.sections().items()
             for key in {**before[section], **values}
-            if values.get(key) != before[section].get(key)
-            and (key, before[section].get(key), values.get(key)) != _FORMER_DEFAULT
-        ]
+            if (old := before[section].get(key)) != (new := values.get(key))
+        }
 
 
 def _text(value: Any) -> str:

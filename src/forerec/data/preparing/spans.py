@@ -61,11 +61,12 @@ class LogFiles:
         self._sizes = [size for size, _ in stamps]
         sees = ranks.on_each(lambda: not ranks.rank or _sees(self.files, stamps))
         self.readers = [rank for rank, can in enumerate(sees) if can]
-        self._cuts: list[list[Stretch] | None] = [[Stretch()] for _ in listed]
+        # None is a file that may be cut at any line. Until `check` knows better, each has its lines counted.
+        self._cuts: list[list[Stretch] | None] = [None] * len(listed)
         self._ranges: list[list[Range]] = []
 
     def check(self, numbers: range, wanted: Wanted) -> None:
-        """Refuse a file that lacks the columns, and learn where the others can be cut. Call this first."""
+        """Refuse a file that lacks the columns, and learn where the others can be cut, for `spans`."""
 
         def cuts(number: int) -> list | None:
             stretches = LogFile(self.files[number], wanted).source.cuts(SPAN_BYTES)

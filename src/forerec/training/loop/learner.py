@@ -23,8 +23,11 @@ UNIT = 1024
 DENSE_EPS = 1e-5
 
 
-class DenseAdam(torch.optim.Adam):
-    """Torch's, without the wrappers that import its compiler, which takes longer than many runs train."""
+class Adam(torch.optim.Adam):
+    """Torch's, without the wrappers that import its compiler, which takes longer than many runs train.
+
+    Checkpoints know an optimizer by the name of its class, so this one must keep torch's.
+    """
 
     add_param_group = inspect.unwrap(torch.optim.Adam.add_param_group)
     zero_grad = inspect.unwrap(torch.optim.Adam.zero_grad)

@@ -18,7 +18,7 @@ from forerec.metrics.retrieval import RetrievalMetrics
 from forerec.models.description import Architecture
 from forerec.models.sasrec import SASRec
 from forerec.tables import dense_parameters, unwrap
-from forerec.training.loop.learner import DENSE_EPS, UNIT, DenseAdam, Learner
+from forerec.training.loop.learner import DENSE_EPS, UNIT, Adam, Learner
 from forerec.training.measuring import Measures, by_model, evaluating, measures_of
 from forerec.training.recipe.choice import Recipe, onward_rate
 from forerec.training.records import Config, Origin
@@ -86,7 +86,7 @@ class NextItemLearner(Learner):
         self._tables = optim.Adam(
             model, eps=DENSE_EPS if recipe.table_eps is None else recipe.table_eps / UNIT
         )
-        self._dense = DenseAdam(dense_parameters(model), eps=DENSE_EPS, fused=True)
+        self._dense = Adam(dense_parameters(model), eps=DENSE_EPS, fused=True)
         self.optimizers = [self._tables, self._dense]
 
     @staticmethod

@@ -16,7 +16,7 @@ from forerec.optim import RowWiseAdagrad
 from forerec.sparse import KeyedJaggedTensor
 from forerec.tables import dense_parameters, named_tables, unwrap
 from forerec.tasks import Metrics, RankingObjective
-from forerec.training.loop.learner import DENSE_EPS, UNIT, DenseAdam, Learner
+from forerec.training.loop.learner import DENSE_EPS, UNIT, Adam, Learner
 from forerec.training.measuring import Measures, by_model, evaluating, labels_of, measures_of
 from forerec.training.recipe.choice import Recipe, novelty
 from forerec.training.recipe.evidence import DENSE, USUAL, linear_penalties
@@ -96,7 +96,7 @@ class RankingLearner(Learner):
             if parameter in dense and parameter.requires_grad:
                 groups["linear" if has_linear and name.startswith("linear.") else "layers"].append(parameter)
         self.tables = RowWiseAdagrad(model)
-        self.dense = DenseAdam(
+        self.dense = Adam(
             [{"name": k, "params": own} for k, own in groups.items()], eps=DENSE_EPS, fused=True
         )
         self.optimizers = [self.tables, self.dense]
