@@ -455,6 +455,20 @@ def precision(request):
     matmul.fp32_precision = before
 
 
+@pytest.mark.parametrize("lead", [0, 13])
+@pytest.mark.parametrize("shape", [(130, 17, 87), (2, 1, 3), (0, 2, 4)], ids=str)
+def test_pair_sums_are_those_of_every_pair_in_value_and_gradient(bench, lead, shape):
+    dense, sparse = bench.normal(shape[0], lead), bench.normal(*shape).double().requires_grad_()
+    products = (sparse[:, i] * sparse[:, j] for i, j in itertools.combinations(range(shape[1]), 2))
+    expected = torch.cat([dense, sparse.flatten(1)], 1), sum(products, 0 * sparse[:, 0])
+    gradients = [bench.normal(*each.shape) for each in expected]
+    torch.autograd.backward(expected, [each.double() for each in gradients])
+    given = bench.put(sparse.detach().float())
+    for found, wanted in zip(bench.kernels.factorise(bench.put(dense), given), expected, strict=True):
+        close(found, wanted.detach(), 1e-4)
+    close(bench.kernels.factorise_backward(given, *map(bench.put, gradients)), sparse.grad, 1e-4)
+
+
 @pytest.mark.parametrize("with_dense", [False, True])
 @pytest.mark.parametrize("shape", [(37, 5, 24), (2, 1, 3), (0, 2, 4)], ids=str)
 def test_the_interaction_keeps_float32_under_autocast_and_tf32(bench, precision, with_dense, shape):

@@ -5,6 +5,7 @@ import torch
 
 import forerec as fr
 from forerec.models import layers
+from forerec.models.interaction import factorise
 
 KEYS = ["a", "b", "c"]
 
@@ -42,6 +43,19 @@ def test_the_interactions_second_derivative_is_torchs():
     torch.testing.assert_close(second(fr.dot_interaction), second(plain))
 
 
+def test_the_pair_sums_second_derivative_is_torchs_and_a_short_dense_input_is_refused():
+    def second(joined, sums):
+        first = torch.autograd.grad(joined.square().sum() + sums.square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), inputs)
+
+    dense, pooled = inputs = torch.randn(6, 2, requires_grad=True), torch.randn(6, 15, requires_grad=True)
+    a, b, c = pooled.split(5, 1)
+    expected = second(torch.cat(inputs, 1), a * b + a * c + b * c)
+    torch.testing.assert_close(second(*factorise(dense, pooled, 5)), expected, rtol=1e-4, atol=1e-3)
+    with pytest.raises(RuntimeError, match="must match"):
+        factorise(dense[:5], pooled, 5)
+
+
 def test_a_lookups_second_derivative_is_refused():
     model, *inputs = built(fr.models.DLRM)
     with pytest.raises(fr.UsageError, match="no second derivative"):
@@ -73,9 +87,10 @@ def test_grad_leaves_no_gradient_with_the_tables_and_cannot_give_theirs():
         torch.autograd.grad(tables(batch).values().sum(), [weight])
 
 
-def test_a_compiled_model_trains_as_it_does_uncompiled():
+@pytest.mark.parametrize("kind", [fr.models.DLRM, fr.models.DeepFM])
+def test_a_compiled_model_trains_as_it_does_uncompiled(kind):
     def after(wrap):
-        model, *inputs = built(fr.models.DLRM)
+        model, *inputs = built(kind)
         optimizer = fr.optim.SGD(model, lr=1)
         wrap(model)(*inputs).sum().backward()
         optimizer.step()

@@ -127,6 +127,12 @@ class Kernels(Protocol):
         self, dense: Tensor | None, sparse: Tensor, gradient: Tensor
     ) -> tuple[Tensor | None, Tensor]: ...
 
+    def factorise(self, dense: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
+        """From [samples, inputs] and [samples, features, width]: both side by side, and the pair sums."""
+
+    def factorise_backward(self, sparse: Tensor, of_joined: Tensor, of_pairs: Tensor) -> Tensor:
+        """The gradient of `sparse`, from those of both results."""
+
     def best_rows(self, rows: Tensor, data_type: DataType, queries: Tensor, k: int, barred: Tensor) -> Tensor:
         """For each query, the `ranking` keys of its k best rows, descending: int64 [queries, k].
 

@@ -1,4 +1,4 @@
-"""DLRM's pairwise dot products, by batched matrix products of full float32 precision.
+"""The products of all pairs of features, by torch's operations in full float32 precision.
 
 These serve CUDA, and on any device whatever must be traced or differentiated again.
 """
@@ -40,3 +40,12 @@ def interact_backward(
         if dense is None:
             return None, results
         return results[:, 0] + gradient[:, :width], results[:, 1:].contiguous()
+
+
+def factorise(dense: torch.Tensor, sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.cat([dense, sparse.flatten(1)], 1), (sparse.sum(1).square() - (sparse * sparse).sum(1)) / 2
+
+
+def factorise_backward(sparse: torch.Tensor, of_joined: torch.Tensor, of_pairs: torch.Tensor) -> torch.Tensor:
+    direct = of_joined[:, -sparse.shape[1] * sparse.shape[2] :].unflatten(1, sparse.shape[1:])
+    return torch.addcmul(direct, of_pairs[:, None], sparse.sum(1, keepdim=True) - sparse)

@@ -106,7 +106,3 @@ class ClickModel(nn.Module):
             )
             stack.append(nn.ReLU(inplace=True) if relu else nn.SiLU())
         return stack
-
-
-def beside(dense: Tensor | None, pooled: Tensor) -> Tensor:
-    return pooled if dense is None else torch.cat([dense, pooled], 1)

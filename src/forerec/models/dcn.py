@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from forerec.models.base import ClickModel, beside
+from forerec.models.base import ClickModel
 from forerec.planner import checks
 from forerec.tables import EmbeddingBagCollection
 
@@ -43,7 +43,7 @@ class DCNv2(ClickModel):
         self.output = nn.Linear([inputs, *top][-1], outputs, device=self.first_device)
 
     def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:
-        first = crossed = beside(dense, pooled)
+        first = crossed = pooled if dense is None else torch.cat([dense, pooled], 1)
         for layer in self.cross:
             crossed = torch.addcmul(crossed, first, layer(crossed))
         return self.through(crossed, "top").squeeze(1)

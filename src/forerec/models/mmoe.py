@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from forerec.errors import InputError
-from forerec.models.base import QUIET_START, ClickModel, beside
-from forerec.models.deepfm import pair_sums
+from forerec.models.base import QUIET_START, ClickModel
+from forerec.models.interaction import factorise
 from forerec.planner import checks
 from forerec.tables import EmbeddingBagCollection
 
@@ -49,9 +49,8 @@ class MMoE(ClickModel):
         self.output.weight.mul_(QUIET_START)
 
     def deep(self, dense: Tensor | None, pooled: Tensor) -> Tensor:
-        inputs = beside(dense, pooled)
+        inputs, pairs = factorise(dense, pooled, self.widths[0])
         gates = self.gates(inputs).unflatten(1, (self.outputs, len(self.experts))).softmax(2)
         # The last layer is linear, so it may come before the mixing: [B, outputs, experts].
         opinions = torch.stack([self.output(expert(inputs)) for expert in self.experts], 2)
-        pairs = pair_sums(pooled, self.widths[0])
         return ((gates * opinions).sum(2) + pairs.sum(1, keepdim=True) + self.pairs(pairs)).squeeze(1)

@@ -2,6 +2,7 @@
 
 from forerec.kernels.cpu.best import best_rows
 from forerec.kernels.cpu.buffers import empty, put, zeros
+from forerec.kernels.cpu.factors import factorise, factorise_backward
 from forerec.kernels.cpu.group import Grouper as grouper
 from forerec.kernels.cpu.group import shift
 from forerec.kernels.cpu.initialise import initialise
@@ -20,6 +21,8 @@ __all__ = [
     "copy",
     "dots",
     "empty",
+    "factorise",
+    "factorise_backward",
     "grouper",
     "initialise",
     "interact",

@@ -117,17 +117,8 @@ def interact(dense: torch.Tensor | None, sparse: torch.Tensor) -> torch.Tensor:
     columns = lead + count * (count - 1) // 2
     out = empty((samples, columns))
     tasks, threads = -(-samples // _SAMPLES), threads_for(samples * features)
-    _interact(
-        tasks,
-        samples,
-        features,
-        width,
-        address(dense),
-        sparse.data_ptr(),
-        out.data_ptr(),
-        4 * columns,
-        threads=threads,
-    )
+    addresses = address(dense), sparse.data_ptr(), out.data_ptr()
+    _interact.run(tasks, threads, samples, features, width, *addresses, 4 * columns)
     return out
 
 

@@ -13,6 +13,7 @@ from forerec.kernels.cpu.launch import Kernel, address_in
 from forerec.kernels.cpu.memory import floats, inline, prefetch
 from forerec.kernels.cpu.vector import ZERO, gated, load_some, multiply_add, splat, store_some
 from forerec.kernels.jobs import FP32, job_record
+from forerec.kernels.threads import threads_here
 
 # target [rows, columns] = left [rows, depth] @ right [depth, columns] + bias, all float32. `left` has any
 # strides, in bytes, and the others are contiguous. With a `gate` of the target's shape, the target is zero
@@ -108,7 +109,8 @@ def _kernel(lanes: int) -> Kernel:
 def multiply_in_turn(products: list[bytes], rows: int) -> None:
     """Products of the same rows, each of which may read the targets of those before it."""
     jobs = bytearray().join(products)
-    _kernel(LANES)(-(-rows // _ROWS), address_in(jobs), len(products), _ROWS, 1 << 40, 1)
+    threads = threads_here.count() if rows > _ROWS else 1
+    _kernel(LANES).run(-(-rows // _ROWS), threads, address_in(jobs), len(products), _ROWS, 1 << 40, 1)
 
 
 def multiply_apart(products: list[bytes], rows: int, columns: int) -> None:

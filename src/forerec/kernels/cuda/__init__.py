@@ -13,7 +13,7 @@ from forerec.kernels.cuda.pool import Pooler, dots
 from forerec.kernels.cuda.select import Selector
 from forerec.kernels.cuda.slots import SlotIndex
 from forerec.kernels.cuda.update import Updater
-from forerec.kernels.pairs import interact, interact_backward
+from forerec.kernels.pairs import factorise, factorise_backward, interact, interact_backward
 from forerec.kernels.ranking import best_rows
 
 
@@ -33,4 +33,5 @@ class Backend:
         self.dots, self.shift = partial(dots, launcher), partial(shift, launcher)
         self.initialise, self.SlotIndex = partial(initialise, launcher), partial(SlotIndex, launcher)
         self.interact, self.interact_backward = interact, interact_backward
+        self.factorise, self.factorise_backward = factorise, factorise_backward
         self.best_rows = best_rows
