@@ -12,7 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from forerec.errors import InputError
 from forerec.metrics import BinaryMetrics, RegressionMetrics
-from forerec.metrics.curves import Curve
+from forerec.metrics.common import Curve
 
 
 class Metrics(Protocol):

@@ -8,14 +8,29 @@ import torch
 from torch import Tensor, nn
 
 from forerec.errors import InputError
-from forerec.metrics.columns import check_totals, columns
-from forerec.metrics.curves import Curve
-from forerec.metrics.scale import BINS, logit_at, place_of
+from forerec.metrics.common import Curve, check_totals, columns
 from forerec.tables import communicator_of
+
+# A fixed, increasing map takes logits to places in a histogram, so that histograms merge by addition.
+# Bins are 1e-7 wide around a logit of zero. From 0.01 to 80 their width is a ten-thousandth of the logit.
+# Coarser ones reach to the end of float32, so that very large logits keep their order too.
+BINS = 2**18
+_UNIT = 1e-3
+_KNOTS = (-100.0, -12.0, 12.0, 100.0)  # Of asinh(logit / _UNIT).
+_PLACES = (0.0, 8192.0, BINS - 8192.0, BINS - 0.5)
 
 _LOSS, _PREDICTED, _NOT_FINITE, _ROWS, _WEIGHTED = range(5)
 _TOTALS = 5
 _STATE_SIZE = _TOTALS + 4 * BINS
+
+
+def place_of(logits: np.ndarray) -> np.ndarray:
+    """The whole part is the bin; the fraction is how far through that bin the logit lies."""
+    return np.interp(np.arcsinh(logits / _UNIT), _KNOTS, _PLACES)
+
+
+def logit_at(places: np.ndarray) -> np.ndarray:
+    return np.sinh(np.interp(places, _PLACES, _KNOTS)) * _UNIT
 
 
 class BinaryResult(TypedDict):

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from forerec.errors import InputError
-from forerec.metrics.columns import check_totals, columns
-from forerec.metrics.curves import Curve
+from forerec.metrics.common import Curve, check_totals, columns
 
 _ROWS, _NOT_FINITE, _SQUARES, _SIZES, _LABEL_SQUARES = range(5)
 _TOTALS = 5

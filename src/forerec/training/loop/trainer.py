@@ -16,7 +16,6 @@ from forerec.tables import dense_parameters
 from forerec.training.folder import RunFolder
 from forerec.training.loop.learner import Learner
 from forerec.training.loop.passes import Passes, Upcoming
-from forerec.training.loop.progress import Progress
 from forerec.training.measuring import Measures
 from forerec.training.recipe.choice import REFIT_PENALTY
 from forerec.training.site import Site
@@ -28,6 +27,22 @@ SYNC_STEPS = 8  # How often ranks add up their losses and agree on whether a sig
 # Unless steps are given, a checkpoint is due this long after the last one, or later if saving would otherwise
 # take more than this share of the time.
 CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 60.0, 0.05
+
+
+@dataclasses.dataclass
+class Progress:
+    """How far a run has come. A checkpoint holds this record beside the weights."""
+
+    step: int = 0  # Steps of the search, and once that is over, of the refit.
+    steps: int = 0  # Steps of both.
+    seconds: float = 0.0
+    # Each label's sum of losses, then each one's sum of weights, since the last evaluation.
+    sums: list[float] = dataclasses.field(default_factory=list)
+    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # One record for each evaluation.
+    best: dict[str, Any] = dataclasses.field(default_factory=dict)  # The record of the model that is kept.
+    to_beat: float | None = None  # The validation loss that would replace it.
+    setbacks: int = 0  # Evaluations since then that count against the patience.
+    valid: dict[str, Any] | None = None  # The kept model's metrics, once the search is over.
 
 
 def falling_rate(step: int, steps: int) -> float:

@@ -6,7 +6,7 @@ from html import escape
 from numbers import Integral, Real
 from typing import Any
 
-from forerec.metrics.curves import Curve
+from forerec.metrics.common import Curve
 from forerec.paths import Where, locate
 from forerec.paths.atomic import replace_bytes
 from forerec.tasks import Figure, Metrics, Objective

@@ -13,7 +13,7 @@ from forerec.data.events.histories import Histories
 from forerec.data.readers.cells import IdLists
 from forerec.errors import InputError
 from forerec.inference.recommending import barred_of, best_items
-from forerec.metrics.curves import Curve
+from forerec.metrics.common import Curve
 from forerec.metrics.retrieval import RetrievalMetrics
 from forerec.models.description import Architecture
 from forerec.models.sasrec import SASRec

@@ -1,9 +1,24 @@
-"""The checks that all metrics make of the rows that they are given."""
+"""What all metrics share: the checks of their rows, and the curves that they offer to a report."""
+
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
 from forerec.errors import InputError
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A line that is judged against the diagonal."""
+
+    title: str
+    x_label: str
+    y_label: str
+    name: str
+    diagonal: str  # What the diagonal stands for.
+    points: list[tuple[float, float]]
+    dots: bool = True
 
 
 def _column(values: Tensor, name: str) -> np.ndarray:
