@@ -103,6 +103,38 @@ def test_a_model_may_branch_call_twice_look_up_other_ids_and_have_its_tables_cha
     torch.testing.assert_close(found, run(whole, fr.optim.Adam(whole, 0.1), fresh[1]), rtol=0, atol=0)
 
 
+WRITERS = {"numpy": lambda tensor: tensor.numpy(), "data": lambda tensor: tensor.data}
+
+
+@pytest.mark.parametrize("schedule", EXACT)
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("part", ["values", "lengths", "weights"])
+def test_a_write_to_a_batch_that_torch_does_not_count_is_noticed(schedule, writer, part):
+    def batches():
+        for seed in range(5):
+            ids = 1 + (torch.arange(300) + seed) % 25
+            yield fr.KeyedJaggedTensor(["x"], ids, weights=ids / 7, lengths=torch.tensor([100, 200]))
+
+    def run(model, batches):
+        seen = []
+        for batch in batches:
+            model(batch)  # So that the work ahead has ended.
+            WRITERS[writer](getattr(batch, part)())[-1] -= 1
+            WRITERS[writer](getattr(batch, part)())[0] += 1
+            seen.append(model(batch).values())
+        return seen
+
+    def weighted(device):
+        torch.manual_seed(0)
+        config = fr.EmbeddingBagConfig(60, 4, "t", feature_names=["x"])
+        return fr.EmbeddingBagCollection([config], is_weighted=True, device=device)
+
+    model = placed(weighted("meta"), tier="host", cache_rows=30)
+    with torch.no_grad():
+        found = run(model, fr.prefetch(model, batches(), 2, schedule))
+        torch.testing.assert_close(found, run(weighted("cpu"), batches()), rtol=0, atol=0)
+
+
 def test_an_early_lookup_is_redone_after_a_stock_optimizers_step():
     model = one_table(60)
     optimizer, expected = torch.optim.SGD(model.parameters(), 0.1), one_table(60)

@@ -14,7 +14,14 @@ _NOT_ROUTED = InputError("no features for this collection in the batch")
 
 
 def _stamp(features: KeyedJaggedTensor) -> Any:
-    return stamp(features.values(), features.lengths(), features.weights_or_none())
+    """Torch does not count a write through NumPy or `.data`, so on a CPU the bytes are compared too."""
+    parts = features.values(), features.lengths(), features.weights_or_none()
+    on_cpu = [part for part in parts if part is not None and part.is_cpu]
+    if not on_cpu:
+        return stamp(*parts)
+    from forerec.kernels.cpu.fingerprints import fingerprints  # It loads Numba.
+
+    return stamp(*parts), [fingerprints(part).tobytes() for part in on_cpu]
 
 
 class WorkAhead:

@@ -21,8 +21,9 @@ def _fingerprint(task: int, worker: int, data: int, blocks: int, factors: I64, r
         results[block] = total
 
 
-def fingerprints(data: torch.Tensor) -> Ints:
-    """64 bits for each block of a vector of bytes on the CPU. The last block may be short."""
+def fingerprints(tensor: torch.Tensor) -> Ints:
+    """64 bits for each block of the bytes of a tensor on the CPU. The last block may be short."""
+    data = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     whole, rest = divmod(len(data), BLOCK_BYTES)
     results, tasks = np.empty(whole + bool(rest), np.int64), -(-whole // _BLOCKS_A_TASK)
     _fingerprint(tasks, data, whole, _FACTORS, results, threads=threads_for(whole))
