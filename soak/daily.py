@@ -74,7 +74,8 @@ def preparations(workload: Workload, folder: Path, number: int, random: Random) 
     """kill -9 while a log of many spans is prepared; then the same call."""
     expected, seconds = _prepared(workload)
     yield from _killed_until_done(lambda: Command(workload.log, folder, program=_prepare), seconds, random)
-    require(_files(folder) == expected, "the prepared rows differ from those of an uninterrupted call")
+    differing = sorted({str(name) for name, _ in _files(folder).items() ^ expected.items()})
+    require(not differing, f"these files differ from an uninterrupted call's: {differing}")
     yield "preparations that ended with the same bytes"
 
 

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow.csv
@@ -178,6 +179,26 @@ def test_an_interrupted_preparation_goes_on(stage, log, tmp_path, parsed_spans, 
     monkeypatch.setattr(Scratch, "remember", lambda *given: written.append(given[1]) or remember(*given))
     prepare(log, tmp_path / "rows", SKIPPING)
     assert len(kept) > 5 and kept.isdisjoint(written)
+    assert files_of(tmp_path / "rows") == files_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_kill_beside_the_commit_leaves_no_file_behind(committed, log, tmp_path, monkeypatch):
+    def replace(source, target, original=os.replace):
+        """Keeps the folder as a kill would leave it."""
+        if committed:
+            original(source, target)
+        if Path(target).name == "prepared.json":
+            shutil.copytree(tmp_path / "whole", tmp_path / "rows")
+        if not committed:
+            original(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", replace)
+        patch.setattr(os, "getpid", lambda: 1)
+        prepare(log, tmp_path / "whole", SKIPPING)
+    assert (tmp_path / "rows" / "preparing.lock").exists()
+    prepare(log, tmp_path / "rows", SKIPPING)
     assert files_of(tmp_path / "rows") == files_of(tmp_path / "whole")
 
 

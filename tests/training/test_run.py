@@ -10,8 +10,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
 from forerec.data.batches.rows import SCORED_ROWS
-from forerec.errors import InputError
+from forerec.errors import InputError, StorageError
+from forerec.paths.atomic import replacing
 from forerec.training import run
+from forerec.training.folder import RunFolder
 from forerec.training.loop import trainer
 from forerec.training.scoring import evaluate, predict
 from forerec.training.site import Silence, Site
@@ -178,6 +180,38 @@ def test_resuming_with_other_settings_or_data_names_the_difference(tmp_path):
     with pytest.raises(InputError, match="the data differ"):
         run_scores(None, tmp_path, log, SHORT, resume=True)
     assert (tmp_path / "run/work/checkpoint").exists()
+
+
+def test_resuming_names_damage_to_what_only_a_later_run_reads(tmp_path, log):
+    run_until_signal(None, tmp_path, log, SHORT, 1)
+    for name in ("counts.safetensors", "kept/0.rows", "encoder/encoder.safetensors"):
+        sound = (file := tmp_path / "run" / name).read_bytes()
+        file.write_bytes(sound[:-1])
+        with pytest.raises(StorageError, match=file.name):
+            run_scores(None, tmp_path, log, SHORT, resume=True)
+        file.write_bytes(sound)
+
+
+def test_a_resume_removes_the_records_that_a_kill_left_half_written(tmp_path, log, monkeypatch):
+    run_until_signal(None, tmp_path, log, SHORT, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: 1)
+        writers = [
+            replacing(tmp_path / "run" / name) for name in ("config.json", "metrics.json", "report.html")
+        ]
+        left = [writer.__enter__() for writer in writers]
+    assert all(file.exists() for file in left)
+    run_scores(None, tmp_path, log, SHORT, resume=True)
+    assert not any(file.exists() for file in left)
+
+
+def test_a_config_with_an_unknown_setting_of_the_model_is_named(tmp_path, log):
+    run_until_signal(None, tmp_path, log, SHORT, 1)
+    config = (folder := RunFolder(tmp_path / "run")).read_config()
+    config.description.architecture["depth"] = 3
+    folder.write(config)
+    with pytest.raises(StorageError, match=r"config\.json is damaged.*'depth'"):
+        folder.read_config()
 
 
 @pytest.mark.parametrize("world_size", [2, 3])

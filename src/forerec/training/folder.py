@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator
 
 from forerec.checkpoint import has_checkpoint
-from forerec.data import Encoder
-from forerec.data.encoding.counts import COUNTS
+from forerec.data import EncodedRows, Encoder
+from forerec.data.encoding.counts import COUNTS, Counts
 from forerec.data.manifest import digest
 from forerec.data.preparing.past import KEPT
+from forerec.data.preparing.prepared import read_counts
 from forerec.errors import MALFORMED, CollectiveError, InputError, StorageError
 from forerec.inference.folder import is_export
 from forerec.paths import Location, Url, Where, files_under, locate
@@ -18,6 +19,7 @@ from forerec.training.records import CONFIG, NAME, RESULTS, Config, Results
 
 # All that training writes into `work`, with the names that each has while it is incomplete.
 _WORK = re.compile(r"rows|best|checkpoint|\.(rows|best|checkpoint)\.(partial|unfinished)|storage-\w{8}")
+_HALF_WRITTEN = re.compile(r"\.(config\.json|metrics\.json|report\.html)\.\d+\.partial")  # A kill leaves one.
 
 
 class RunFolder:
@@ -109,6 +111,9 @@ class RunFolder:
             if _WORK.fullmatch(entry.name) and not (keep_rows and entry == self.rows):
                 remove_tree(entry)
         _remove_if_empty(self.work)
+        for entry in self.path.iterdir():
+            if _HALF_WRITTEN.fullmatch(entry.name):
+                entry.unlink()
 
     def write(self, record: Config | Results) -> None:
         content = record.model_dump()
@@ -135,6 +140,14 @@ class RunFolder:
                 f"the run {self.path} has not finished; repeat its `forerec train` command with --resume"
             )
         return config
+
+    def read_handed_on(self, config: Config) -> tuple[Encoder, Counts, EncodedRows | None]:
+        """What a later run goes on from, apart from the weights. Every file is checked."""
+        encoder, part = Encoder.load(self.encoder), config.kept
+        kept = None if part is None else EncodedRows(self.kept, encoder, part.sizes, part.checksums)
+        if kept is not None and kept.rows:
+            kept.sample(1)  # They are one piece.
+        return encoder, read_counts(self.path, config.counts, encoder), kept
 
     def read_results(self) -> Results:
         return RESULTS.read(self.metrics)

@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 
-from forerec.data import EncodedRows, Encoder
+from forerec.data import Encoder
 from forerec.data.manifest import digest
 from forerec.data.names import fold
 from forerec.data.preparing.past import Past
-from forerec.data.preparing.prepared import read_counts
 from forerec.errors import InputError
 from forerec.paths import Location
 from forerec.training.folder import RunFolder
@@ -66,7 +65,5 @@ class EarlierRun:
 
     @functools.cached_property
     def past(self) -> Past:
-        encoder, part = Encoder.load(self.folder.encoder), self.config.kept
-        kept = None if part is None else EncodedRows(self.folder.kept, encoder, part.sizes, part.checksums)
-        counts, origin = read_counts(self.folder.path, self.config.counts, encoder), self.record
+        (encoder, counts, kept), origin = self.folder.read_handed_on(self.config), self.record
         return Past(encoder, counts, origin.rows, kept, origin.digest)

@@ -1,12 +1,14 @@
 """What a run's config.json and metrics.json hold."""
 
+import dataclasses
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from forerec.data.batches.rows import PieceList
 from forerec.data.manifest import REMEDY, checked
 from forerec.manifests import Format, Manifest, Record
+from forerec.models.description import Architecture
 
 NAME = "forerec-run"
 
@@ -24,6 +26,13 @@ class Description(Manifest):
     dense_features: int = Field(ge=0)
     features: list[TableRecord] = Field(min_length=1)
     outputs: int = Field(1, ge=1)
+
+    @field_validator("architecture")
+    @classmethod
+    def _has_known_settings(cls, architecture: Record) -> Record:
+        if unknown := architecture.keys() - {field.name for field in dataclasses.fields(Architecture)}:
+            raise ValueError(f"no model has the setting {min(unknown)!r:.40}")
+        return architecture
 
 
 class Sections(Manifest):

@@ -163,6 +163,8 @@ def _resumed(
         raise InputError(
             f"cannot resume {folder.path}: {'; '.join(changes)}. Repeat its command, or choose another --out"
         )
+    if not folder.is_finished():  # Training reads none of these, and must not end in a run that lacks them.
+        site.on_first(lambda: bool(folder.read_handed_on(config)))
     for section, key in differences:
         site.watcher.say(f"{section}.{key} stays {began[section].get(key)!r}, as when the run began")
     return RunSettings.from_sections(began)

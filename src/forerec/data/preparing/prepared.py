@@ -140,7 +140,7 @@ def prepare(
     asked = json.loads(json.dumps(dataclasses.asdict(options))) | {"from": earlier}
     if ranks.on_first((folder / MANIFEST).exists):
         fingerprint = files.fingerprint()
-        if ranks.on_first(lambda: _is_reused(folder, fingerprint, asked, replace)):
+        if ranks.on_first(lambda: _is_reused(folder, files, fingerprint, asked, replace)):
             return Prepared.open(folder)
     with writing(folder), contextlib.ExitStack() as stack:
         log = None if TASKS[options.task].labels == "events" else Log(files, options, past, workers)
@@ -158,14 +158,16 @@ def prepare(
             for each in ("train", "valid", KEPT) if log else ():
                 sync(folder / each)
             locks[0].check()
-            replace_bytes(folder / MANIFEST, manifest_bytes(_FORMAT.version, content))
+            replace_bytes(
+                folder / MANIFEST, manifest_bytes(_FORMAT.version, content), folder / _SCRATCH / MANIFEST
+            )
 
         ranks.on_first(commit)
         ranks.on_first(stack.close)  # So that no rank returns while the working files are still there.
     return Prepared.open(folder)
 
 
-def _is_reused(folder: Location, fingerprint: str, asked: Record, replace: bool) -> bool:
+def _is_reused(folder: Location, files: LogFiles, fingerprint: str, asked: Record, replace: bool) -> bool:
     """Return whether the rows can be reused. If not, raise, or with `replace` give them up."""
     record = _FORMAT.read(folder / MANIFEST)
     changes = ["other files"] * (record.fingerprint != fingerprint) + [
@@ -180,15 +182,18 @@ def _is_reused(folder: Location, fingerprint: str, asked: Record, replace: bool)
         )
     if changes:
         (folder / MANIFEST).unlink()
-    else:  # A kill may have come just after the manifest.
-        with contextlib.suppress(OSError):
-            remove_tree(folder / _SCRATCH)
+    elif (folder / _LOCK).exists():  # A kill came just after the manifest, or its writer is tidying up now.
+        with contextlib.suppress(OSError, InputError), _claim(folder, files, is_ours=True):
+            pass
     return not changes
 
 
 @contextlib.contextmanager
 def _claim(folder: Location, files: LogFiles, is_ours: bool) -> Iterator[Lock]:
-    """Lock the folder. An InputError deletes the work so far; other errors keep it for a resume."""
+    """Lock the folder, and at the end remove the working files.
+
+    An InputError deletes the work so far; other errors keep it for a resume.
+    """
     existed, lock = folder.exists(), folder / _LOCK
     if existed and not (is_ours or lock.exists()) and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not empty. Choose another folder.")
