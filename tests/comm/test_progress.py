@@ -1,6 +1,7 @@
 import sys
 import threading
 import time
+import types
 from concurrent.futures import Future
 
 from forerec.comm import progress
@@ -53,3 +54,27 @@ def test_a_broken_job_is_reported_and_the_thread_goes_on(monkeypatch):
     start(Wait(lambda: 1 / 0))
     assert start(Wait(lambda: True)).result(30)
     assert reported == [ZeroDivisionError]
+
+
+def test_a_deadline_that_passes_as_the_thread_falls_asleep_still_wakes_it(monkeypatch):
+    """It takes an interrupt at that instant, so there are many tries, each just before its deadline."""
+    finished, looks = threading.Event(), [0]
+
+    def clock():
+        looks[0] += 1
+        return 1 - 1e-9 if looks[0] <= 4 else 2
+
+    def job():
+        for _ in range(20_000):
+            looks[0] = 0
+            progress.wake()
+            yield Wait(lambda: False, 1)
+        finished.set()
+
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=clock))
+    progress.submit(job())
+    try:
+        assert finished.wait(30)
+    finally:
+        looks[0] = 4
+        progress.wake()

@@ -1,5 +1,6 @@
 """The process's one progress thread. It runs jobs: generators that post work and yield what they await."""
 
+import contextlib
 import ctypes
 import math
 import os
@@ -43,6 +44,16 @@ class _Progress:
         self.stopping = False
         self.bell = np.zeros(1, np.uint8)  # Set after each addition to the inbox.
         self.ring = self.bell.data
+        # Released after each addition too. The thread sleeps on this, because a timed `inbox.get` can
+        # sleep for ever: CPython takes a timeout that runs out within the call for none.
+        self.alarm = threading.Lock()
+
+    def put(self, job: Job | None) -> None:
+        self.inbox.put(job)
+        self.ring[0] = 1
+        if self.alarm.locked():
+            with contextlib.suppress(RuntimeError):  # Another thread came first.
+                self.alarm.release()
 
     def run(self) -> None:
         while self.waiting or not (self.stopping and self.inbox.empty()):
@@ -61,15 +72,13 @@ class _Progress:
         deadline, poll = math.inf, None
         for wait in self.waiting.values():
             deadline, poll = min(deadline, wait.deadline), poll or wait.poll
-        if poll is not None and self.inbox.empty():
+        if not self.inbox.empty():
+            return self.inbox.get()
+        if poll is not None:
             poll(self.bell, deadline)
-            return None
-        try:
-            return self.inbox.get(
-                timeout=None if deadline == math.inf else max(deadline - time.monotonic(), 0)
-            )
-        except queue.Empty:
-            return None
+        else:
+            self.alarm.acquire(timeout=-1 if deadline == math.inf else max(deadline - time.monotonic(), 0))
+        return None
 
     def advance(self, job: Job, wait: Wait | None) -> None:
         """Run the job for as long as what it awaits is there."""
@@ -101,8 +110,7 @@ def submit(job: Job) -> None:
     A job never blocks, and neither does a callback on a future that a job completes.
     """
     with _progress.lock:
-        _progress.inbox.put(job)
-        _progress.ring[0] = 1
+        _progress.put(job)
         if _progress.thread is None:
             _progress.thread = threading.Thread(target=_progress.run, name="forerec-progress", daemon=True)
             _progress.thread.start()
@@ -110,8 +118,7 @@ def submit(job: Job) -> None:
 
 def wake(_: object = None) -> None:
     """Make the thread look at its jobs again. It can be passed as a future's completion callback."""
-    _progress.inbox.put(None)
-    _progress.ring[0] = 1
+    _progress.put(None)
 
 
 def look_until(happened: Callable[[], bool], deadline: float) -> Generator[Wait, bool, bool]:
